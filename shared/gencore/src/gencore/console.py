@@ -1,0 +1,30 @@
+"""Messages for people. They go to standard error, so that standard output holds only results."""
+
+import re
+import sys
+
+from tqdm import tqdm
+
+__all__ = ["say", "warn"]
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_is_main = True
+
+
+def set_main(is_main: bool) -> None:
+    """Tell whether this process is the one that speaks for all ranks."""
+    global _is_main
+    _is_main = is_main
+
+
+def say(message: str, *, every_rank: bool = False) -> None:
+    """Print a line above any progress bar; from the main rank only, unless `every_rank`."""
+    if _is_main or every_rank:
+        # File names and captions come from users' data and must not drive the terminal.
+        text = _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], message)
+        tqdm.write(text, file=sys.stderr)
+        sys.stderr.flush()
+
+
+def warn(message: str, *, every_rank: bool = False) -> None:
+    say(f"warning: {message}", every_rank=every_rank)

@@ -1,0 +1,88 @@
+"""What every kind of data looks like to a trainer: samples, read by number or shard by shard."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+
+class BadSample(Exception):
+    """One sample cannot be used. It is skipped, counted, and named with this reason."""
+
+
+@dataclass
+class Sample:
+    """One record of a source. Its picture is decoded only when asked for."""
+
+    key: str
+    """Names the sample in messages: a relative path, or shard and key."""
+    load_image: Callable[[int | None], Image.Image] | None = None
+    captions: tuple[str, ...] = ()
+    label: int | None = None
+    metadata: dict[str, Any] | None = None
+    members: Mapping[str, Any] = field(default_factory=dict)
+    """Everything else, by field: a shard's members as bytes, a cache's rows as arrays."""
+    path: Path | None = None
+    """The image's own file, where it has one."""
+
+    def image(self, min_side: int | None = None) -> Image.Image:
+        """The picture, upright and in RGB. A JPEG may shrink while decoding, down to `min_side`."""
+        if self.load_image is None:
+            raise BadSample("it has no image")
+        return self.load_image(min_side)
+
+
+class Source:
+    """What indexed and streamed data have in common. Sources are picklable, for loader workers."""
+
+    name: str
+    """The path or address that the user gave."""
+    kind: str
+    """For messages: "image folder", "WebDataset shards"."""
+    fingerprint: str
+    """Changes when the samples do, but not when the data is moved or copied."""
+    classes: Sequence[str] = ()
+    """Class names by label; empty when the source names none."""
+
+
+class IndexedSource(Source, ABC):
+    """A finite set that can be read in any order."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def __getitem__(self, index: int) -> Sample:
+        """Raises `BadSample` for a record that cannot be read."""
+
+    def key(self, index: int) -> str:
+        """The name of a sample, even of one that cannot be read."""
+        return f"sample {index}"
+
+
+class StreamSource(Source, ABC):
+    """Shards that can only be read from their start."""
+
+    shards: Sequence[str]
+
+    @abstractmethod
+    def read(self, shard: int) -> Iterator[Sample | tuple[str, BadSample]]:
+        """A shard's records in order; one that cannot be read comes as its key and the reason.
+
+        Raises `BrokenShard` if the shard fails for good, after retries.
+        """
+
+
+class BrokenShard(Exception):
+    """The rest of a streamed shard cannot be had."""
+
+
+Filter = Callable[[Sample], str | None]
+"""Returns the name of the rule that drops a sample, or None to keep it. Sees no pixels."""
+
+Transform = Callable[[Sample, np.random.Generator], dict[str, Any]]
+"""Turns a sample into arrays, numbers and strings, drawing only from the generator given."""

@@ -1,0 +1,3 @@
+from gencore.processes.world import World
+
+__all__ = ["World"]

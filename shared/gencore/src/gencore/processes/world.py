@@ -1,0 +1,92 @@
+"""This process among the others: its rank, its device, and the few things they agree on."""
+
+import json
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from gencore.errors import RunError, UserError
+
+T = TypeVar("T")
+
+_AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass
+class World:
+    """`World()` is one process on the CPU; `open_world` makes the one that the settings ask for."""
+
+    rank: int = 0
+    size: int = 1
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    kind: str = "cpu"
+    """cpu, cuda, mps or hpu."""
+    precision: str = "fp32"
+    control: dist.ProcessGroup | None = None
+    """A CPU group without a practical timeout: waiting on it neither syncs a device nor expires."""
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        dtype = _AUTOCAST_TYPES.get(self.precision)
+        return torch.autocast(self.kind, dtype=dtype, enabled=dtype is not None)
+
+    def barrier(self) -> None:
+        if self.size > 1:
+            dist.barrier(self.control)
+
+    def any(self, flag: bool) -> bool:
+        """Whether any rank raised its flag."""
+        if self.size == 1:
+            return flag
+        return bool(self.sum(torch.tensor(int(flag))).numpy())
+
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The sum over ranks, on the CPU. For logs and scores, not for the training step."""
+        total = tensor.detach().to("cpu", copy=True).contiguous()
+        if self.size > 1:
+            dist.all_reduce(total, group=self.control)
+        return total
+
+    def concatenate(self, rows: torch.Tensor) -> torch.Tensor:
+        """Every rank's rows in rank order, on the CPU. Row counts may differ."""
+        rows = rows.detach().cpu()
+        if self.size == 1:
+            return rows
+        counts = self.sum(torch.eye(self.size, dtype=torch.int64)[self.rank] * len(rows)).tolist()
+        padded = rows.new_zeros(max(counts), *rows.shape[1:])
+        padded[: len(rows)] = rows
+        parts = [torch.empty_like(padded) for _ in counts]
+        dist.all_gather(parts, padded, group=self.control)
+        return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, in rank order. Values travel as JSON."""
+        if self.size == 1:
+            return [value]
+        line = np.frombuffer(json.dumps(value).encode() + b"\n", dtype=np.uint8)
+        lines = self.concatenate(torch.from_numpy(line.copy())).numpy().tobytes()
+        return [json.loads(line) for line in lines.splitlines()]
+
+    def on_main(self, work: Callable[[], T]) -> T:
+        """Do `work` on the main rank. All ranks get its JSON result, or raise its error."""
+        if self.size == 1:
+            return work()
+        outcome: dict[str, Any] = {}
+        if self.is_main:
+            try:
+                outcome = {"result": work()}
+            except (UserError, RunError) as error:
+                outcome = {"error": str(error), "status": error.status}
+        outcome = self.gather(outcome)[0]
+        if "error" in outcome:
+            kind = UserError if outcome["status"] == UserError.status else RunError
+            raise kind(outcome["error"])
+        return outcome["result"]
