@@ -1,0 +1,153 @@
+"""The training loop's view of data: one rank's micro-batches for each step, without end."""
+
+from collections import Counter
+from typing import Any, Self
+
+from gencore.data.indexed import IndexedFeed, select
+from gencore.data.probe import probe
+from gencore.data.reading import Batch, to_device
+from gencore.data.skips import BAD, Tally, Warnings, check_bad_share
+from gencore.data.source import Filter, IndexedSource, Source, StreamSource, Transform
+from gencore.data.streaming import StreamFeed
+from gencore.data.workers import Workers
+from gencore.errors import UserError
+from gencore.processes.world import World
+
+__all__ = ["Batches"]
+
+_STATE_VERSION = 1
+
+
+class Batches:
+    """`next(batches)` is a list of `accumulation` equal micro-batches on this rank's device.
+
+    All ranks make it together, and call `state_dict` and `counts` together.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        transform: Transform,
+        world: World,
+        *,
+        global_batch_size: int,
+        device_batch_size: int | None = None,
+        seed: int,
+        workers: int = 0,
+        keep: Filter | None = None,
+        max_bad_share: float = 0.5,
+    ) -> None:
+        self._batch_size = _share_of_one_rank(global_batch_size, world.size)
+        self.accumulation = _accumulation(self._batch_size, device_batch_size)
+        self.samples_per_epoch: int | None = None
+        self._source, self._world, self._max_bad_share = source, world, max_bad_share
+        self._worker_count = workers
+        self._workers: Workers | None = None
+        self._warnings = Warnings()
+        self._up_front = Tally()  # by the filter on an indexed source; found anew at each start
+        self._resumed: Counter[str] = Counter()  # by all ranks, before this start
+        self._tally = Tally()  # by this rank, since this start
+
+        self._feed: IndexedFeed | StreamFeed
+        share = (seed, world.rank, world.size, self._batch_size)
+        if isinstance(source, StreamSource):
+            probe(source, transform, keep, max_bad_share=max_bad_share)
+            self._feed = StreamFeed(source, transform, keep, *share, max(workers, 1))
+            return
+        assert isinstance(source, IndexedSource)
+        kept = None
+        if keep:
+            kept, self._up_front = select(source, keep, world)
+            # What the filter dropped was readable, so it speaks for the data too.
+            self._up_front.usable = len(source) - self._up_front.counts[BAD]
+            check_bad_share(source.name, self._up_front, max_bad_share, whole=True)
+            self._warnings.name(self._up_front.examples, every_rank=False)
+        probe(source, transform, max_bad_share=max_bad_share, kept=kept)
+        self._feed = IndexedFeed(source, transform, kept, *share)
+        self.samples_per_epoch = self._feed.size
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> list[Batch]:
+        if self._workers is None:
+            self._workers = Workers(self._feed.read, self._worker_count, self._world.device)
+        chunk = next(self._workers)
+        self._feed.advance(chunk.cursor)
+        self._tally.merge(chunk.tally)
+        if self._world.is_main:
+            self._warnings.name(chunk.tally.examples)
+        check_bad_share(self._source.name, self._tally, self._max_bad_share)
+        batch = to_device(chunk.batch, self._world.device)
+        size = self._batch_size // self.accumulation
+        return [
+            {name: values[start : start + size] for name, values in batch.items()}
+            for start in range(0, self._batch_size, size)
+        ]
+
+    def counts(self) -> dict[str, int]:
+        """What was skipped or filtered, in total over ranks and resumes."""
+        return {BAD: 0, **(self._up_front.counts + self._counts_while_training())}
+
+    def _counts_while_training(self) -> Counter[str]:
+        total = Tally.total(self._world.gather(vars(self._tally)))
+        # The main rank names what the others met, so that each sample is named only once.
+        self._warnings.name(total.examples, every_rank=False)
+        return self._resumed + total.counts
+
+    def state_dict(self) -> dict[str, Any]:
+        """What has been consumed, as JSON. The same on every rank."""
+        return {
+            "version": _STATE_VERSION,
+            "fingerprint": self._source.fingerprint,
+            "streamed": isinstance(self._feed, StreamFeed),
+            "counts": dict(self._counts_while_training()),
+            **self._feed.state(self._world),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["version"] > _STATE_VERSION:
+            raise UserError("This run was saved by a newer version. Upgrade to resume it.")
+        now = (self._source.fingerprint, isinstance(self._feed, StreamFeed))
+        if (state["fingerprint"], state["streamed"]) != now:
+            raise UserError(
+                f"The setting `data` ({self._source.name}) gives other samples than when this run "
+                "began. Restore the data, or start a new run in another folder."
+            )
+        self.close()
+        self._feed.restore(state)
+        self._resumed, self._tally = Counter(state["counts"]), Tally()
+
+    def close(self) -> None:
+        """End the workers, and drop what they had read ahead."""
+        if self._workers is not None:
+            self._workers.close()
+            self._workers = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _share_of_one_rank(global_batch_size: int, ranks: int) -> int:
+    share, left_over = divmod(global_batch_size, ranks)
+    if global_batch_size < 1:
+        raise UserError(f"The global batch size is {global_batch_size}. Use {ranks} or more.")
+    if left_over:
+        sizes = " or ".join(str(n * ranks) for n in (share, share + 1) if n)
+        raise UserError(
+            f"{ranks} processes cannot share a global batch of {global_batch_size} equally. "
+            f"Use a multiple of {ranks}, such as {sizes}."
+        )
+    return share
+
+
+def _accumulation(batch_size: int, device_batch_size: int | None) -> int:
+    if device_batch_size is None:
+        return 1
+    if device_batch_size < 1:
+        raise UserError(f"The device batch size is {device_batch_size}. Use 1 or more.")
+    fewest = -(-batch_size // device_batch_size)
+    return next(count for count in range(fewest, batch_size + 1) if batch_size % count == 0)

@@ -1,0 +1,78 @@
+"""Order and randomness as pure functions of a seed and a position, so nothing is ever replayed."""
+
+import hashlib
+import math
+from typing import Any
+
+import numpy as np
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_ROUNDS = 8
+
+
+def derive(*parts: int | str) -> int:
+    """A 64-bit seed of its own for each combination of names and numbers."""
+    text = "/".join(str(part) for part in parts)
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
+
+
+def _mix(words: np.ndarray) -> np.ndarray:
+    """SplitMix64's finaliser (Steele, Lea and Flood, 2014)."""
+    words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return words ^ (words >> np.uint64(31))
+
+
+def random_words(seed: int, positions: np.ndarray) -> np.ndarray:
+    """One random uint64 for each position, under a seed from `derive`."""
+    return _mix(positions.astype(np.uint64) * _GOLDEN + np.uint64(seed))
+
+
+def uniform(words: np.ndarray) -> np.ndarray:
+    """Numbers in [0, 1) that stay below 1 when cast to float32."""
+    return (words >> np.uint64(40)) * 2.0**-24
+
+
+def shuffled(size: int, seed: int, positions: np.ndarray) -> np.ndarray:
+    """The indices at `positions` of an endless sequence of permutations of range(size).
+
+    A Feistel network on a near-square grid, with cycle walking for the few cells past `size`
+    (Black and Rogaway, 2002). It needs no table, whatever the size.
+    """
+    epochs, offsets = np.divmod(positions.astype(np.uint64), np.uint64(size))
+    keys = random_words(derive(seed, "order"), epochs)
+    indices = _permute_grid(offsets, keys, size)
+    while (outside := np.flatnonzero(indices >= size)).size:
+        indices[outside] = _permute_grid(indices[outside], keys[outside], size)
+    return indices.astype(np.int64)
+
+
+def _permute_grid(cells: np.ndarray, keys: np.ndarray, size: int) -> np.ndarray:
+    side = math.isqrt(size - 1) + 1
+    height, width = np.uint64(side), np.uint64(-(-size // side))
+    rows, columns = np.divmod(cells, width)
+    for _ in range(_ROUNDS):
+        keys = keys + _GOLDEN
+        rows, columns = columns, (rows + (_mix(keys + columns) >> np.uint64(1))) % height
+        height, width = width, height
+    return rows * width + columns
+
+
+def spread(size: int, count: int) -> np.ndarray:
+    """One index from each of `count` equal stretches; a fixed stride could hit one class only."""
+    edges = np.arange(count + 1) * size // count
+    jitter = uniform(random_words(derive("spread"), np.arange(count)))
+    return edges[:-1] + (jitter * np.diff(edges)).astype(np.int64)
+
+
+class Generators:
+    """Gives each sample its generator by resetting one, far cheaper than making a new one."""
+
+    def __init__(self) -> None:
+        self._generator = np.random.Generator(np.random.PCG64(0))
+        self._state: Any = self._generator.bit_generator.state
+
+    def at(self, word: int) -> np.random.Generator:
+        self._state["state"]["state"] = word << 64 | word
+        self._generator.bit_generator.state = self._state
+        return self._generator

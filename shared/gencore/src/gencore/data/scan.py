@@ -1,0 +1,128 @@
+"""One pass over a source, for evaluation."""
+
+import itertools
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass
+
+import numpy as np
+
+from gencore.console import say
+from gencore.data.order import spread
+from gencore.data.passes import Pass, Record
+from gencore.data.probe import probe, visit
+from gencore.data.reading import Batch, Chunk, fetch, read_shard, to_device
+from gencore.data.skips import Skip, Tally, Warnings
+from gencore.data.source import Filter, IndexedSource, Source, StreamSource, Transform
+from gencore.data.workers import Read, Workers
+from gencore.errors import UserError
+from gencore.processes.world import World
+
+__all__ = ["scan"]
+
+
+def scan(
+    source: Source,
+    transform: Transform,
+    world: World | None = None,
+    *,
+    batch_size: int,
+    workers: int = 0,
+    keep: Filter | None = None,
+    limit: int | None = None,
+    seed: int = 0,
+) -> Iterator[Batch]:
+    """This rank's share of the usable samples, each once, on its device and with a "key" added.
+
+    Ranks may get different numbers of batches, or none. `limit` counts over all ranks.
+    """
+    world = world or World()
+    if limit is not None and limit < 1:
+        raise UserError(f"The number of samples is limited to {limit}. Use 1 or more.")
+    one_pass = Pass(transform, keep, batch_size, seed)
+    probe(source, transform, keep)
+    tally = Tally()
+    if isinstance(source, StreamSource):
+        read = _StreamScan(source, one_pass, limit, world.rank, world.size).read
+    else:
+        assert isinstance(source, IndexedSource)
+        indices = _subset(source, keep, limit, tally if world.is_main else Tally())
+        read = _IndexedScan(source, one_pass, np.array_split(indices, world.size)[world.rank]).read
+    return _batches(source.name, read, workers, world, tally)
+
+
+def _batches(name: str, read: Read, workers: int, world: World, tally: Tally) -> Iterator[Batch]:
+    warnings = Warnings()
+    warnings.name(tally.examples)
+    with closing(Workers(read, workers, world.device)) as chunks:
+        for chunk in chunks:
+            tally.merge(chunk.tally)
+            warnings.name(chunk.tally.examples)
+            if chunk.batch:
+                yield to_device(chunk.batch, world.device)
+    if losses := tally.losses():
+        who = f"Rank {world.rank} read" if world.size > 1 else "Read"
+        say(f"{who} {tally.usable:,} samples of {name}: {losses}.", every_rank=True)
+
+
+def _subset(
+    source: IndexedSource, keep: Filter | None, limit: int | None, tally: Tally
+) -> np.ndarray:
+    if limit is None or limit >= len(source):
+        return np.arange(len(source))
+    if keep is None:
+        return spread(len(source), limit)
+    chosen: list[int] = []
+    for index in visit(len(source)):
+        if isinstance(skip := fetch(source, index, keep), Skip):
+            tally.add(skip)
+            continue
+        chosen.append(index)
+        if len(chosen) == limit:
+            break
+    return np.sort(np.array(chosen, np.int64))
+
+
+@dataclass
+class _IndexedScan:
+    source: IndexedSource
+    one_pass: Pass
+    indices: np.ndarray
+
+    def read(self, worker: int, workers: int) -> Iterator[Chunk]:
+        size = self.one_pass.batch_size
+        for start in range(worker * size, len(self.indices), workers * size):
+            yield from self.one_pass.over_indices(self.source, self.indices[start : start + size])
+
+
+@dataclass
+class _StreamScan:
+    source: StreamSource
+    one_pass: Pass
+    limit: int | None
+    rank: int
+    ranks: int
+
+    def read(self, worker: int, workers: int) -> Iterator[Chunk]:
+        if self.limit is None:
+            return self.one_pass.over_records(self._share(worker, workers))
+        reader, readers = worker * self.ranks + self.rank, workers * self.ranks
+        records = itertools.islice(self._beginning(self.limit), reader, None, readers)
+        return self.one_pass.over_records(records)
+
+    def _share(self, worker: int, workers: int) -> Iterator[Record]:
+        """Whole shards where there are enough; a rank's share never depends on its workers."""
+        count = len(self.source.shards)
+        shares = len(range(self.rank % count, max(self.ranks, count), count))
+        for shard in range(self.rank % count, count, self.ranks)[worker::workers]:
+            records = read_shard(self.source, shard, self.one_pass.keep, self.rank // count, shares)
+            yield from ((shard, number, sample) for number, sample in records)
+
+    def _beginning(self, limit: int) -> Iterator[Record]:
+        """Every reader passes over the same records, so the subset is the same for any number."""
+        for shard in visit(len(self.source.shards)):
+            for number, sample in read_shard(self.source, shard, self.one_pass.keep):
+                yield shard, number, sample
+                limit -= not isinstance(sample, Skip)
+                if not limit:
+                    return
