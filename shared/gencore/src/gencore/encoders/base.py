@@ -1,0 +1,112 @@
+"""What every encoder offers, whichever library made it."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from gencore.errors import UserError
+
+Device = torch.device | str
+_MAX_CHARACTERS_PER_TOKEN = 100
+
+
+class TextFeatures(NamedTuple):
+    pooled: torch.Tensor
+    """(B, width)"""
+    sequence: torch.Tensor
+    """(B, length, sequence_width)"""
+
+
+class TextEncoder:
+    """Captions to float32 features on the encoder's device, never normalised.
+
+    `encode(captions, pad)` may return a shorter sequence when `pad` is false.
+    """
+
+    def __init__(self, name: str, encode: Callable[[list[str], bool], TextFeatures]) -> None:
+        self.name = name
+        self._encode = encode
+        with torch.no_grad():
+            self._probe = encode(["a"], True)
+        self.width: int = self._probe.pooled.shape[1]
+        self.length: int = self._probe.sequence.shape[1]
+        self.sequence_width: int = self._probe.sequence.shape[2]
+
+    def __call__(self, captions: Sequence[str]) -> TextFeatures:
+        """Both forms, with captions cut or padded to `length` tokens."""
+        return self._run(captions, pad=True)
+
+    def pooled(self, captions: Sequence[str]) -> torch.Tensor:
+        """The pooled form alone, which is cheaper where padding does not affect it."""
+        return self._run(captions, pad=False).pooled
+
+    @torch.no_grad()
+    def _run(self, captions: Sequence[str], pad: bool) -> TextFeatures:
+        if isinstance(captions, str):
+            raise TypeError("Pass a list of captions, not one string.")
+        # Tokenizers work through the whole text before they cut it, and refuse lone surrogates.
+        limit = self.length * _MAX_CHARACTERS_PER_TOKEN
+        texts = [text[:limit].encode(errors="replace").decode() for text in captions]
+        features = self._encode(texts, pad) if texts else (part[:0] for part in self._probe)
+        return TextFeatures(*(part.float() for part in features))
+
+
+class ImageEncoder:
+    """Images to float32 features on the encoder's device, never normalised.
+
+    `encode` takes (B, 3, size, size) in [0, 1], less `mean` and divided by `deviation`.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        encode: Callable[[torch.Tensor], torch.Tensor],
+        device: Device,
+        *,
+        size: int,
+        mean: Sequence[float] | float = 0.0,
+        deviation: Sequence[float] | float = 1.0,
+    ) -> None:
+        self.name = name
+        self.size = size
+        self._encode = encode
+        self._mean = torch.tensor(mean, device=device).view(-1, 1, 1)
+        self._deviation = torch.tensor(deviation, device=device).view(-1, 1, 1)
+        self.width: int = self(torch.zeros(1, 3, size, size)).shape[1]
+
+    @torch.no_grad()
+    def __call__(self, images: torch.Tensor) -> torch.Tensor:
+        """(B, width), from (B, 3 or 1, H, W) that is uint8, or float in [0, 1]."""
+        pixels = as_rgb(images.to(self._mean.device))
+        if len(pixels) == 0:
+            return pixels.new_zeros(0, self.width)
+        return self._encode((self._fit(pixels) - self._mean) / self._deviation).float()
+
+    def _fit(self, pixels: torch.Tensor) -> torch.Tensor:
+        """The central square, at the model's size."""
+        height, width = pixels.shape[2:]
+        side = min(height, width)
+        top, left = (height - side) // 2, (width - side) // 2
+        pixels = pixels[:, :, top : top + side, left : left + side]
+        if side == self.size:
+            return pixels
+        return F.interpolate(pixels, self.size, mode="bicubic", antialias=True).clamp(0, 1)
+
+
+def as_rgb(images: torch.Tensor) -> torch.Tensor:
+    """float32 (B, 3, H, W) in [0, 1]."""
+    if images.ndim != 4 or images.shape[1] not in (1, 3):
+        raise UserError(f"Images must have the shape (B, 3 or 1, H, W), not {tuple(images.shape)}.")
+    pixels = images / 255 if images.dtype == torch.uint8 else images.float().clamp(0, 1)
+    return pixels.expand(-1, 3, -1, -1)
+
+
+def check_size(name: str, size: int, patch: object) -> None:
+    """A side between two multiples of the patch would silently lose the image's edge."""
+    if isinstance(patch, int) and size % patch:
+        raise UserError(
+            f"The image encoder {name!r} reads patches of {patch} px, so it cannot take a size of "
+            f"{size}. Use a multiple of {patch}, such as {max(1, round(size / patch)) * patch}."
+        )

@@ -1,0 +1,84 @@
+"""Loading outside models and libraries, with failures put in words that a user can act on."""
+
+import importlib
+import logging
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from pathlib import Path
+from textwrap import shorten
+from types import ModuleType
+
+import torch
+
+from gencore.errors import RunError, UserError
+
+__all__ = ["fetching", "require"]
+
+_TALKATIVE_LIBRARIES = ("transformers", "diffusers", "huggingface_hub", "open_clip", "timm")
+
+
+def require(module: str, pip_name: str) -> ModuleType:
+    """Import an optional library, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise UserError(
+            f"This needs {pip_name}, which cannot be imported ({_reason(error)}). "
+            f"Install it with: pip install {pip_name}"
+        ) from error
+
+
+@contextmanager
+def fetching(name: str, what: str) -> Iterator[None]:
+    """Load the model `name` in this block; `what` is its role, such as "text encoder".
+
+    Any failure becomes one UserError. Libraries imported before the block keep quiet, apart from
+    download bars on standard error, and torch's global generator is left as it was.
+    """
+    try:
+        with torch.random.fork_rng(devices=[]), redirect_stdout(sys.stderr), _quiet_libraries():
+            yield
+    except (UserError, RunError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # The libraries raise dozens of unrelated types for a bad model.
+        raise UserError(
+            f"Cannot load the {what} {name!r}: {_reason(error)}. {_way_out(name)}"
+        ) from error
+
+
+def _reason(error: Exception) -> str:
+    text = str(error).strip()
+    if "Weights only load failed" in text:  # torch goes on to advise running the file's code
+        return "its file holds more than plain weights, and code from a file is never run"
+    if "trust_remote_code" in text:
+        return "it needs code from its repository, which is never run"
+    first_line = text.splitlines()[0] if text else type(error).__name__
+    return shorten(first_line, 300, placeholder=" [...]").rstrip(".:")
+
+
+def _way_out(name: str) -> str:
+    if "local-dir:" in name or name.startswith(("/", ".", "~")) or Path(name).exists():
+        return "Check that the path holds a whole model of this kind, with its weights."
+    return (
+        "Check the name and the connection (a gated model needs `hf auth login`), "
+        "or download the model on another machine and give its path instead."
+    )
+
+
+@contextmanager
+def _quiet_libraries() -> Iterator[None]:
+    with ExitStack() as restore:
+        for library in _TALKATIVE_LIBRARIES:
+            logger = logging.getLogger(library)
+            restore.callback(logger.setLevel, logger.level)
+            logger.setLevel(logging.CRITICAL)
+        if "transformers" in sys.modules:
+            from huggingface_hub import utils as hub
+            from transformers.utils import logging as bars
+
+            if bars.is_progress_bar_enabled() and not hub.are_progress_bars_disabled():
+                restore.callback(bars.enable_progress_bar)
+                bars.disable_progress_bar()
+                hub.enable_progress_bars()  # A download of gigabytes should not look like a hang.
+        yield
