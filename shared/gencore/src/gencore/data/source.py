@@ -47,6 +47,10 @@ class Source:
     """Changes when the samples do, but not when the data is moved or copied."""
     classes: Sequence[str] = ()
     """Class names by label; empty when the source names none."""
+    split: str | None = None
+    """The split that was chosen; None if the data has no splits."""
+    fields: frozenset[str] = frozenset()
+    """What samples were seen to hold: "image", "caption", "label", and members or columns."""
 
 
 class IndexedSource(Source, ABC):
