@@ -7,25 +7,25 @@ It is written aside and renamed; then a report marks it as done.
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from gencore.console import say
 from gencore.data import manifest as manifests
 from gencore.data.manifest import Manifest
 from gencore.data.order import derive
+from gencore.data.partition import PartReader, part_count, range_of
 from gencore.data.passes import Pass
 from gencore.data.probe import probe
 from gencore.data.progress import Progress
-from gencore.data.reading import Batch, Chunk, read_shard, to_device
-from gencore.data.skips import BROKEN, Tally, Warnings, nothing_usable
-from gencore.data.source import Filter, IndexedSource, Source, StreamSource, Transform
+from gencore.data.reading import Batch, Chunk, to_device
+from gencore.data.skips import BROKEN, Outage, Tally, Warnings, nothing_usable
+from gencore.data.source import Filter, IndexedSource, Source, Transform
 from gencore.data.workers import Workers
 from gencore.errors import RunError, Stopped, UserError
 from gencore.files import sync, write_text
@@ -36,7 +36,6 @@ __all__ = ["Layout", "write_parts"]
 
 _WORK = ".unfinished"
 _HALT = "halt"
-_PARTS_WANTED, _SMALLEST_PART, _LARGEST_PART = 64, 256, 32_768
 
 
 @dataclass(frozen=True)
@@ -85,45 +84,6 @@ def _raise_together(endings: list[tuple[int, str] | None]) -> None:
 
 
 @dataclass
-class _Reader:
-    """Each worker reads whole parts, so a part's batches never depend on the number of workers."""
-
-    source: Source
-    one_pass: Pass
-    parts: list[int]
-
-    def read(self, worker: int, workers: int) -> Iterator[Chunk]:
-        for part in self.parts[worker::workers]:
-            for chunk in self._chunks(part):
-                yield Chunk(chunk.batch, chunk.tally, (part, False))
-            yield Chunk({}, Tally(), (part, True))
-
-    def _chunks(self, part: int) -> Iterator[Chunk]:
-        if isinstance(self.source, IndexedSource):
-            indices = np.array(_range_of(self.source, part))
-            return self.one_pass.over_indices(self.source, indices)
-        assert isinstance(self.source, StreamSource)
-        records = read_shard(self.source, part, self.one_pass.keep)
-        return self.one_pass.over_records((part, number, sample) for number, sample in records)
-
-
-def _part_size(source: IndexedSource) -> int:
-    return min(max(-(-len(source) // _PARTS_WANTED), _SMALLEST_PART), _LARGEST_PART)
-
-
-def _range_of(source: IndexedSource, part: int) -> range:
-    size = _part_size(source)
-    return range(len(source))[part * size : (part + 1) * size]
-
-
-def _part_count(source: Source) -> int:
-    if isinstance(source, IndexedSource):
-        return -(-len(source) // _part_size(source))
-    assert isinstance(source, StreamSource)
-    return len(source.shards)
-
-
-@dataclass
 class _OpenPart:
     aside: Path
     stack: ExitStack = field(default_factory=ExitStack)
@@ -154,8 +114,8 @@ class _Job:
         # A shard that broke gets another chance: the network may be back.
         done = {part for part, r in self._reports().items() if BROKEN not in r["tally"]["counts"]}
         if done:
-            say(f"Resuming {self.out}: {len(done):,} of {_part_count(self.source):,} parts done.")
-        return [part for part in range(_part_count(self.source)) if part not in done]
+            say(f"Resuming {self.out}: {len(done):,} of {part_count(self.source):,} parts done.")
+        return [part for part in range(part_count(self.source)) if part not in done]
 
     def _is_finished(self, manifest: Manifest) -> bool:
         if not os.path.exists(self.manifest_path):
@@ -206,12 +166,12 @@ class _Job:
     ) -> None:
         if not self.work_folder.is_dir():
             raise UserError(f"Rank {world.rank} cannot see {self.out}. Use a shared folder.")
-        source, warnings = self.source, Warnings()
+        source, warnings, outage = self.source, Warnings(), Outage(self.source.name)
         indexed = isinstance(source, IndexedSource)
         total = len(parts)
         if isinstance(source, IndexedSource):
-            total = sum(len(_range_of(source, part)) for part in parts)
-        read = _Reader(source, self.one_pass, parts).read
+            total = sum(len(range_of(source, part)) for part in parts)
+        read = PartReader(source, self.one_pass, parts).read
         open_parts: dict[int, _OpenPart] = {}
         with ExitStack() as stack:
             stack.callback(lambda: [_abandon(part) for part in open_parts.values()])
@@ -230,6 +190,7 @@ class _Job:
                     raise Stopped
                 else:
                     warnings.name(chunk.tally.examples)
+                    outage.check(chunk.tally)
                     self._add(number, open_parts[number], chunk, world)
                 progress.add(chunk.tally.usable + chunk.tally.counts.total() if indexed else ended)
 
@@ -262,7 +223,7 @@ class _Job:
 
     def finish(self, manifest: Manifest) -> None:
         reports = sorted(self._reports().items())
-        if missing := _part_count(self.source) - len(reports):
+        if missing := part_count(self.source) - len(reports):
             raise RunError(f"{self.out} lacks {missing:,} part(s). Run the same command again.")
         tally = Tally.total(report["tally"] for _, report in reports)
         parts = [

@@ -7,9 +7,11 @@ import numpy as np
 
 from gencore.data.order import derive, random_words
 from gencore.data.reading import Chunk, Row, RowMaker, collate, fetch
-from gencore.data.skips import Skip, Tally
+from gencore.data.skips import BROKEN, Skip, Tally
 from gencore.data.source import Filter, IndexedSource, Sample, Transform
 from gencore.errors import UserError
+
+_MOST_SKIPS_HELD = 1000
 
 Record = tuple[int, int, Sample | Skip]
 """A shard's number, a record's number in it, and the record."""
@@ -34,16 +36,19 @@ class Pass:
         maker = RowMaker(self.transform)
         copies = indices[:, None] * self.copies + np.arange(self.copies)
         words = random_words(derive(self.seed, "pass"), copies)  # (samples, copies)
-        if maker.vectorised and not self.keep and self.copies == 1 and len(indices):
-            batch = maker.whole_batch(indices, words[:, 0])
-            if batch is not None:
-                batch["key"] = [source.key(index) for index in indices.tolist()]
-                for start in range(0, len(indices), self.batch_size):
-                    cut = {k: v[start : start + self.batch_size] for k, v in batch.items()}
-                    yield Chunk(cut, Tally(usable=len(cut["key"])))
-                return
+        for start in range(0, len(indices), self.batch_size):
+            stretch = slice(start, start + self.batch_size)
+            yield from self._stretch(source, maker, indices[stretch], words[stretch])
+
+    def _stretch(
+        self, source: IndexedSource, maker: RowMaker, indices: np.ndarray, words: np.ndarray
+    ) -> Iterable[Chunk]:
+        plain = self.keep is None and self.copies == 1
+        if plain and (batch := maker.whole_batch(indices, words[:, 0])):
+            keys = [source.key(index) for index in indices.tolist()]
+            return [Chunk(batch | {"key": keys}, Tally(usable=len(keys)))]
         pairs = zip(indices.tolist(), words.tolist(), strict=True)
-        yield from self._chunks(self._indexed(source, maker, *pair) for pair in pairs)
+        return self._chunks(self._indexed(source, maker, *pair) for pair in pairs)
 
     def _indexed(
         self, source: IndexedSource, maker: RowMaker, index: int, words: list[int]
@@ -66,19 +71,23 @@ class Pass:
         return _keyed(sample.key, (maker.from_sample(sample, word) for word in words))
 
     def _chunks(self, outcomes: Iterable[list[Row] | Skip]) -> Iterator[Chunk]:
-        """Full batches, then a short one. The last may hold no rows, only counts."""
+        """Full batches, then a short one. A chunk may hold no rows, only counts."""
         rows: list[Row] = []
         tally = Tally()
         for outcome in outcomes:
             if isinstance(outcome, Skip):
                 tally.add(outcome)
+                # Handed over at once, so that an outage is noticed and a stop is not held up.
+                if outcome.kind == BROKEN or tally.counts.total() >= _MOST_SKIPS_HELD:
+                    yield Chunk({}, tally)
+                    tally = Tally()
                 continue
             tally.usable += 1
             rows += outcome
             while len(rows) >= self.batch_size:
                 yield Chunk(collate(rows[: self.batch_size]), tally)
                 rows, tally = rows[self.batch_size :], Tally()
-        if rows or tally.counts:
+        if rows or tally.counts or tally.usable:
             yield Chunk(collate(rows), tally)
 
 

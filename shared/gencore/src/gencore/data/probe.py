@@ -10,6 +10,7 @@ from gencore.data.reading import Row, RowMaker, fetch, read_shard
 from gencore.data.skips import (
     AT_START,
     BAD,
+    BROKEN,
     FILTERED,
     Drought,
     Patience,
@@ -21,7 +22,7 @@ from gencore.data.skips import (
 from gencore.data.source import Filter, IndexedSource, Source, StreamSource, Transform
 
 _FEWEST_TRIED, _MOST_TRIED = 16, 256
-_MOST_SKIPPED = 2_000
+_MOST_SKIPPED, _MOST_BROKEN = 2_000, 3
 _BLOCK = 4096
 
 
@@ -62,6 +63,8 @@ def probe(
 
 def _seen_enough(tally: Tally, share: float) -> bool:
     if share >= 1 or tally.tried > _MOST_TRIED or tally.counts.total() > _MOST_SKIPPED:
+        return True
+    if tally.counts[BROKEN] >= _MOST_BROKEN:  # each further one may cost its retries
         return True
     return tally.tried >= _FEWEST_TRIED and tally.counts[BAD] <= share * tally.tried / 2
 

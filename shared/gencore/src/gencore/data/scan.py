@@ -4,15 +4,17 @@ import itertools
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+import torch
 
 from gencore.console import say
 from gencore.data.order import spread
 from gencore.data.passes import Pass, Record
 from gencore.data.probe import probe, visit
 from gencore.data.reading import Batch, Chunk, fetch, read_shard, to_device
-from gencore.data.skips import Skip, Tally, Warnings
+from gencore.data.skips import Outage, Skip, Tally, Warnings
 from gencore.data.source import Filter, IndexedSource, Source, StreamSource, Transform
 from gencore.data.workers import Read, Workers
 from gencore.errors import UserError
@@ -48,16 +50,34 @@ def scan(
         assert isinstance(source, IndexedSource)
         indices = _subset(source, keep, limit, tally if world.is_main else Tally())
         read = _IndexedScan(source, one_pass, np.array_split(indices, world.size)[world.rank]).read
-    return _batches(source.name, read, workers, world, tally)
+    return _filled(_batches(source.name, read, workers, world, tally), batch_size)
+
+
+def _filled(batches: Iterator[Batch], size: int) -> Iterator[Batch]:
+    """Closes the gaps that skipped samples leave, so that only the last batch is short."""
+    held: Batch = {}
+    for batch in batches:
+        held = {name: _joined(held[name], batch[name]) for name in batch} if held else batch
+        if len(held["key"]) >= size:
+            yield {name: values[:size] for name, values in held.items()}
+            rest = {name: values[size:] for name, values in held.items()}
+            held = rest if rest["key"] else {}
+    if held:
+        yield held
+
+
+def _joined(first: Any, second: Any) -> Any:
+    return torch.cat([first, second]) if torch.is_tensor(first) else [*first, *second]
 
 
 def _batches(name: str, read: Read, workers: int, world: World, tally: Tally) -> Iterator[Batch]:
-    warnings = Warnings()
+    warnings, outage = Warnings(), Outage(name)
     warnings.name(tally.examples)
     with closing(Workers(read, workers, world.device)) as chunks:
         for chunk in chunks:
             tally.merge(chunk.tally)
             warnings.name(chunk.tally.examples)
+            outage.check(chunk.tally)
             if chunk.batch:
                 yield to_device(chunk.batch, world.device)
     if losses := tally.losses():

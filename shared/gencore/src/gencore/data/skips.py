@@ -138,6 +138,19 @@ class Drought:
             raise nothing_usable(self._name, self._tally, where)
 
 
+class Outage:
+    """Ends a single pass when shard after shard fails, rather than call what came of it whole."""
+
+    def __init__(self, name: str) -> None:
+        self._drought = Drought(name, UNDER_WAY)
+
+    def check(self, tally: Tally) -> None:
+        if tally.usable:
+            self._drought.end()
+        elif tally.counts[BROKEN]:
+            self._drought.add(Skip(BROKEN, *list(tally.examples.items())[-1]))
+
+
 class Warnings:
     """Names each bad sample or broken shard once, up to a number of lines."""
 
