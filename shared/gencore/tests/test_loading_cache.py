@@ -3,6 +3,7 @@ import itertools
 import json
 import pickle
 import resource
+from contextlib import contextmanager
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from loading_fakes import Numbers, Shards, describe, drop_all, drop_odd, encode,
 
 from gencore.data.cache import Cache, is_cache, write_cache
 from gencore.data.columns import NpyColumn
+from gencore.data.parts import Layout, write_parts
 from gencore.errors import RunError, Stopped, UserError
 from gencore.locks import folder_lock
 from gencore.processes.world import World
@@ -160,3 +162,17 @@ def test_a_column_refuses_pickles_and_other_shapes(tmp_path):
     for name, message in (("b.npy", "shape"), ("c.npy", "numbers"), ("d.npy", "readable")):
         with pytest.raises(UserError, match=message):
             NpyColumn([tmp_path / "a.npy", tmp_path / name])
+
+
+def test_parts_may_be_files_of_another_format(tmp_path):
+    @contextmanager
+    def open_part(path):
+        with path.open("w") as file:
+            yield lambda batch: file.writelines(f"{key}\n" for key in batch["key"])
+
+    layout = Layout("keys.json", "keys-{:02d}.txt", open_part)
+    manifest = write_parts(
+        tmp_path, Shards([2, 0, 1]), describe, layout, World(), recipe={}, batch_size=1
+    )
+    assert [part["name"] for part in manifest["parts"]] == ["keys-00.txt", "keys-02.txt"]
+    assert (tmp_path / "keys-00.txt").read_text() == "n0\nn1\n" and not is_cache(tmp_path)

@@ -7,9 +7,11 @@ from gencore.lazy import export_lazily
 if TYPE_CHECKING:
     from gencore.data.batches import Batches
     from gencore.data.cache import Cache, is_cache, write_cache
+    from gencore.data.columns import NpyColumn
     from gencore.data.images import ImageTransform, decode_image, square_image
     from gencore.data.opening import open_source
     from gencore.data.options import DataOptions
+    from gencore.data.parts import Layout, write_parts
     from gencore.data.scan import scan
     from gencore.data.source import (
         BadSample,
@@ -31,6 +33,8 @@ __all__ = [
     "Filter",
     "ImageTransform",
     "IndexedSource",
+    "Layout",
+    "NpyColumn",
     "Sample",
     "Source",
     "StreamSource",
@@ -41,6 +45,7 @@ __all__ = [
     "scan",
     "square_image",
     "write_cache",
+    "write_parts",
 ]
 
 export_lazily(
@@ -48,9 +53,11 @@ export_lazily(
     {
         "batches": ["Batches"],
         "cache": ["Cache", "is_cache", "write_cache"],
+        "columns": ["NpyColumn"],
         "images": ["ImageTransform", "decode_image", "square_image"],
         "opening": ["open_source"],
         "options": ["DataOptions"],
+        "parts": ["Layout", "write_parts"],
         "scan": ["scan"],
         "source": [
             "BadSample",

@@ -174,7 +174,7 @@ class _Job:
         read = PartReader(source, self.one_pass, parts).read
         open_parts: dict[int, _OpenPart] = {}
         with ExitStack() as stack:
-            stack.callback(lambda: [_abandon(part) for part in open_parts.values()])
+            stack.callback(_abandon, open_parts)
             chunks = Workers(read, min(workers, len(parts)), world.device)
             stack.enter_context(closing(chunks))
             unit = "samples" if indexed else "shards"
@@ -242,10 +242,11 @@ class _Job:
         say(f"Wrote {rows:,} rows to {self.out}: {tally.losses() or 'nothing skipped'}.")
 
 
-def _abandon(part: _OpenPart) -> None:
-    with suppress(OSError):
-        part.stack.close()
-    _remove(part.aside)
+def _abandon(parts: dict[int, _OpenPart]) -> None:
+    for part in parts.values():
+        with suppress(OSError):
+            part.stack.close()
+        _remove(part.aside)
 
 
 def _remove(path: Path) -> None:

@@ -61,7 +61,7 @@ def _as_column(values: Any) -> Any:
         return values
     if values.dtype.kind in "OSU":
         return values.tolist()
-    return torch.from_numpy(np.require(values, requirements="CWE"))
+    return torch.from_numpy(np.require(np.asarray(values), requirements=["C", "W"]))
 
 
 def to_device(batch: Batch, device: torch.device) -> Batch:

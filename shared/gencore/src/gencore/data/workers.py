@@ -97,7 +97,14 @@ def _set_up_worker(parent: int, dismissed: Any, _worker: int) -> None:
     for number in _STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
+    sys.excepthook = _report_unless_disconnected
     threading.Thread(target=_leave_when_unwanted, args=(parent, dismissed), daemon=True).start()
+
+
+def _report_unless_disconnected(kind: type[BaseException], *details: Any) -> None:
+    """A parent killed while it takes over a batch would leave a worker's traceback in the log."""
+    if not issubclass(kind, ConnectionError | EOFError):
+        sys.__excepthook__(kind, *details)
 
 
 def _leave_when_unwanted(parent: int, dismissed: Any) -> None:
