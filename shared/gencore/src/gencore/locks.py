@@ -30,7 +30,7 @@ def folder_lock(folder: Path) -> Iterator[None]:
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
     except OSError as error:
         raise UserError(
-            f"Cannot write to the folder {folder}: {error.strerror}. Choose another with --out."
+            f"Cannot write to the folder {folder}: {error.strerror}. Choose another folder."
         ) from error
     try:
         _acquire(descriptor, folder)
@@ -59,5 +59,5 @@ def _acquire(descriptor: int, folder: Path) -> None:
 
 def _in_use(folder: Path) -> UserError:
     return UserError(
-        f"{folder} is in use by another job. Wait for it, stop it, or choose another with --out."
+        f"{folder} is in use by another job. Wait for it, stop it, or choose another folder."
     )

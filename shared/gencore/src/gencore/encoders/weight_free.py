@@ -15,7 +15,7 @@ from gencore.encoders.base import Device, ImageEncoder, TextEncoder, TextFeature
 
 _TEXT_WIDTH = 64
 _TEXT_LENGTH = 16
-_IMAGE_WIDTH = 32
+_IMAGE_WIDTH = _TEXT_WIDTH  # as in CLIP
 _IMAGE_SIZE = 32
 
 

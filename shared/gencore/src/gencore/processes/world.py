@@ -38,6 +38,16 @@ class World:
         dtype = _AUTOCAST_TYPES.get(self.precision)
         return torch.autocast(self.kind, dtype=dtype, enabled=dtype is not None)
 
+    def seed(self, *numbers: int) -> None:
+        """Seed torch's generators from these numbers alone, such as (seed, step, rank)."""
+        # The count comes first, since SeedSequence takes trailing zeros for padding.
+        sequence = np.random.SeedSequence([len(numbers), *numbers])
+        value = int(sequence.generate_state(1, np.uint64)[0])
+        if self.kind == "cpu":
+            torch.default_generator.manual_seed(value)  # far cheaper than asking every backend
+        else:
+            torch.manual_seed(value)
+
     def barrier(self) -> None:
         if self.size > 1:
             dist.barrier(self.control)

@@ -1,0 +1,111 @@
+"""The arguments of every command but training."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+import tyro
+
+from gencore.data import DataOptions
+from gencore.settings import Count, MachineConfig, PositiveCount
+from prior.filters import Filter
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    steps: PositiveCount = 60
+    """Denoising steps."""
+    guidance: float = 3.0
+    """Classifier-free guidance: 1 is none, and 0 ignores the text."""
+    sampler: Literal["ddpm", "ddim"] = "ddpm"
+    """ddpm adds noise at each step; ddim does not."""
+    seed: Count = 0
+    """Decides the noise."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class _UsingModel(Sampling):
+    model: tyro.conf.Positional[str]
+    """A run folder, an exported file, or a checkpoint of the original."""
+    source: DataOptions = field(default_factory=DataOptions)
+    """How --data is read."""
+    text_encoder: str | None = None
+    """The text encoder, for a model that does not record it."""
+    image_encoder: str | None = None
+    """The image encoder, for a model that does not record it."""
+    device: Literal["auto", "cpu", "cuda", "mps", "hpu"] = "auto"
+    """The kind of device; auto takes the best one present."""
+    workers: Count = 0
+    """Data loading processes."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sample(_UsingModel):
+    """Turn prompts into image embeddings, and show the real images nearest to them."""
+
+    out: str
+    """x.npy for the embeddings, with any picture as x.png; x.png for both; or a folder."""
+    prompt: Annotated[tuple[str, ...], tyro.conf.UseAppendAction] = ()
+    """A caption; repeat the flag for more. Without any, the sample is unconditional."""
+    text_embeddings: str | None = None
+    """A .npy file with a text embedding in each row, in place of prompts."""
+    negative_prompt: str | None = None
+    """What guidance steers away from, in place of no text."""
+    num: PositiveCount = 1
+    """Samples for each prompt; they are adjacent rows of the result."""
+    data: str | None = None
+    """Images, or a prepared cache, to search. A demo model searches fresh scenes by itself."""
+    search: PositiveCount = 2000
+    """The most images to search, spread over --data."""
+    neighbours: PositiveCount = 5
+    """Nearest images to show for each sample."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluate(_UsingModel):
+    """Score a prior on held-out pairs, beside baselines that ignore the caption. Prints JSON."""
+
+    data: str | None = None
+    """The pairs. By default the held-out split of the training data, or fresh demo scenes."""
+    num: PositiveCount = 2000
+    """The most pairs to use. Retrieval is among these, so it is harder with more."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Export:
+    """Write a prior's averaged weights to one file."""
+
+    model: tyro.conf.Positional[str]
+    """A run folder, an exported file, or a checkpoint of the original."""
+    out: str
+    """The file to write."""
+    format: Literal["safetensors", "original"] = "safetensors"
+    """safetensors carries the settings; original is the bare state dict of the published files."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prepare(MachineConfig):
+    """Encode captioned images once, into a cache for --data. Run it again to go on after a stop."""
+
+    data: str
+    """Path or address of the images and captions."""
+    out: str
+    """The cache's folder."""
+    preset: Literal["demo", "small", "original"] = "small"
+    """Whose encoders and filter to use where the flags below are not given."""
+    source: DataOptions = field(default_factory=DataOptions)
+    """How the data is read."""
+    filter: Filter = field(default_factory=Filter)
+    text_encoder: str | None = None
+    """A transformers name or folder, open_clip:ARCHITECTURE/WEIGHTS, or demo."""
+    image_encoder: str | None = None
+    """Likewise."""
+    image_size: PositiveCount | None = None
+    """Side of the image encoder's input, if not its own. Smaller is faster."""
+    crops: PositiveCount = 1
+    """Rows for each image: 1 is the central crop, and more are random crops."""
+    thumbnail_size: Count = 64
+    """Side of the picture kept with each row, to show nearest images; 0 keeps none."""
+    batch_size: PositiveCount = 32
+    """Images encoded at once on each device."""
+    seed: Count = 0
+    """Decides the random crops."""

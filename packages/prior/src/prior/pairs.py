@@ -1,0 +1,269 @@
+"""Pairs of image and text embeddings, whether read from files or encoded as they are needed."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from gencore import UserError
+from gencore.data import (
+    Cache,
+    DataOptions,
+    ImageTransform,
+    IndexedSource,
+    Sample,
+    Source,
+    open_source,
+    scan,
+    write_cache,
+)
+from gencore.demo import Scenes
+from gencore.encoders import ImageEncoder, TextEncoder, load_encoder_pair
+from gencore.processes import World
+from gencore.settings.schema import to_plain
+from prior.clip_retrieval import EmbeddingFolder, is_embedding_folder
+from prior.config import SMALL_IMAGE_ENCODER, SMALL_TEXT_ENCODER
+from prior.filters import Filter
+from prior.space import Space
+
+Batch = dict[str, Any]
+
+THUMBNAIL_SIZE = 64
+ENCODER_KEYS = ("text_encoder", "image_encoder", "image_size")
+_MAX_CAPTIONS = 5
+_NO_FILTER = Filter()
+
+
+class Pairs(ABC):
+    """A source with the means to turn its batches into embeddings, not yet scaled."""
+
+    source: Source
+    space: Space
+    keep: Filter | None
+
+    @abstractmethod
+    def widths(self) -> tuple[int, int]:
+        """Of the image and of the text embeddings."""
+
+    @abstractmethod
+    def training_transform(self) -> Any: ...
+
+    @abstractmethod
+    def embed(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """A training batch's image (B, D) and text (B, E) embeddings."""
+
+    @abstractmethod
+    def scan(self, world: World, limit: int | None, workers: int = 0) -> Iterator[Batch]:
+        """One pass with "image", "text", "caption", "key" and, if there is one, "thumbnail"."""
+
+
+def open_pairs(
+    data: str | None,
+    options: DataOptions,
+    space: Space,
+    world: World,
+    *,
+    keep: Filter = _NO_FILTER,
+    split: Literal["train", "held_out"] = "train",
+) -> Pairs:
+    """`data` of None is the demo. Encoders that `space` leaves open are filled in."""
+    if data is None:
+        scenes = Scenes(split=split, count=options.max_samples or 20_000)
+        return EncodedPairs(scenes, _with_encoders(space, "demo", "demo"), keep, world)
+    if is_embedding_folder(data):
+        if not space.normalize:
+            raise UserError(
+                f"{data} holds embeddings of unit length, which need --normalize. They cannot "
+                "serve a model that was trained on raw embeddings, as the original's are."
+            )
+        return StoredPairs(EmbeddingFolder(data), space, keep or None)
+    source = open_source(data, options, need=("image", "caption"), split=split)
+    if not isinstance(source, Cache):
+        space = _with_encoders(space, SMALL_TEXT_ENCODER, SMALL_IMAGE_ENCODER)
+        return EncodedPairs(source, space, keep, world)
+    source.require(package="prior")
+    asked = {key: getattr(space, key) for key in ENCODER_KEYS if getattr(space, key) is not None}
+    source.require(**asked, **({"filter": to_plain(keep)} if keep else {}))
+    return StoredPairs(source, replace(space, **{key: source.recipe[key] for key in ENCODER_KEYS}))
+
+
+class EncodedPairs(Pairs):
+    """Images and captions, with the frozen encoders."""
+
+    def __init__(self, source: Source, space: Space, keep: Filter, world: World) -> None:
+        self.source, self.keep, self._world = source, keep or None, world
+        self._text_encoder, self._image_encoder = _load_encoders(space, world)
+        self.space = replace(space, image_size=self._image_encoder.size)
+
+    def widths(self) -> tuple[int, int]:
+        return self._image_encoder.width, self._text_encoder.width
+
+    def training_transform(self) -> ImageTransform:
+        return ImageTransform(self._image_encoder.size, random_crop=True, captions=True)
+
+    def embed(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        with self._world.autocast():
+            return self._image_encoder(batch["image"]), self._encode_text(batch["caption"])
+
+    def scan(self, world: World, limit: int | None, workers: int = 0) -> Iterator[Batch]:
+        transform = ImageTransform(self._image_encoder.size, captions=True)
+        for batch in scan(
+            self.source,
+            transform,
+            world,
+            batch_size=32,
+            workers=workers,
+            keep=self.keep,
+            limit=limit,
+        ):
+            image, text = self.embed(batch)
+            thumbnail = _shrink(batch["image"], 2 * THUMBNAIL_SIZE)
+            yield {**batch, "image": image, "text": text, "thumbnail": thumbnail}
+
+    def cached(
+        self,
+        out: Path,
+        *,
+        batch_size: int = 32,
+        workers: int = 0,
+        crops: int = 1,
+        thumbnail_size: int = THUMBNAIL_SIZE,
+        seed: int = 0,
+    ) -> "StoredPairs":
+        """Encode everything once: the central crop, or several random ones."""
+        transform = _EveryCaption(ImageTransform(self._image_encoder.size, random_crop=crops > 1))
+
+        def encode(batch: Batch) -> Batch:
+            captions = [joined.split("\0")[: self._caption_slots] for joined in batch["captions"]]
+            # Rows have one shape, so a sample with fewer captions repeats them.
+            slots = [own[i % len(own)] for own in captions for i in range(self._caption_slots)]
+            image, text = self.embed({"image": batch["image"], "caption": slots})
+            text = text.view(len(image), self._caption_slots, -1)
+            columns = {"image": image.half(), "text": text.half(), "captions": captions}
+            if thumbnail_size:
+                columns["thumbnail"] = _shrink(batch["image"], thumbnail_size)
+            return columns
+
+        recipe = {key: getattr(self.space, key) for key in ENCODER_KEYS}
+        recipe |= {"package": "prior", "filter": to_plain(self.keep or _NO_FILTER)}
+        cache = write_cache(
+            out,
+            self.source,
+            transform,
+            encode,
+            self._world,
+            recipe={**recipe, "thumbnail_size": thumbnail_size},
+            batch_size=batch_size,
+            workers=workers,
+            keep=self.keep,
+            seed=seed,
+            copies=crops,
+        )
+        return StoredPairs(cache, self.space)
+
+    @cached_property
+    def _caption_slots(self) -> int:
+        """How many captions a sample has, judged from a few. A stream's samples have one."""
+        if not isinstance(self.source, IndexedSource):
+            return 1
+        batches = scan(self.source, _count_captions, batch_size=32, limit=32)
+        return min(max((int(batch["count"].max()) for batch in batches), default=1), _MAX_CAPTIONS)
+
+    def _encode_text(self, captions: list[str]) -> Tensor:
+        """Class names as captions repeat, and each distinct one is encoded once."""
+        places = {caption: place for place, caption in enumerate(dict.fromkeys(captions))}
+        return self._text_encoder.pooled(list(places))[[places[caption] for caption in captions]]
+
+
+@dataclass
+class StoredPairs(Pairs):
+    """A prepared cache, or clip-retrieval's files."""
+
+    source: Cache | EmbeddingFolder
+    space: Space
+    keep: Filter | None = None
+
+    def widths(self) -> tuple[int, int]:
+        image, text = (self.source.rows(name, []).shape[-1] for name in ("image", "text"))
+        return image, text
+
+    def training_transform(self) -> "_Rows":
+        return _Rows(self.source)
+
+    def embed(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        return batch["image"].float(), batch["text"].float()
+
+    def scan(self, world: World, limit: int | None, workers: int = 0) -> Iterator[Batch]:
+        for batch in scan(
+            self.source,
+            _one_row,
+            world,
+            batch_size=256,
+            workers=workers,
+            keep=self.keep,
+            limit=limit,
+        ):
+            image, text = self.embed(batch)
+            yield {**batch, "image": image, "text": text}
+
+
+@dataclass
+class _Rows:
+    """Reads a whole batch of stored rows at once, with one caption drawn for each."""
+
+    source: Cache | EmbeddingFolder
+
+    def __call__(self, sample: Sample, rng: np.random.Generator) -> Batch:
+        return _one_row(sample, rng)
+
+    def batch(self, indices: np.ndarray, draws: np.ndarray) -> dict[str, np.ndarray]:
+        image, text = self.source.rows("image", indices), self.source.rows("text", indices)
+        if text.ndim == 3:
+            text = text[np.arange(len(text)), (draws * text.shape[1]).astype(int)]
+        return {"image": image, "text": text}
+
+
+@dataclass
+class _EveryCaption:
+    pixels: ImageTransform
+
+    def __call__(self, sample: Sample, rng: np.random.Generator) -> Batch:
+        captions = "\0".join(caption.replace("\0", "") for caption in sample.captions)
+        return {**self.pixels(sample, rng), "captions": captions}
+
+
+def _one_row(sample: Sample, rng: np.random.Generator) -> Batch:
+    choice = rng.integers(len(sample.captions))
+    row = {name: sample.members[name] for name in ("image", "thumbnail") if name in sample.members}
+    text = np.atleast_2d(sample.members["text"])[choice]
+    return {**row, "text": text, "caption": sample.captions[choice]}
+
+
+def _count_captions(sample: Sample, _rng: np.random.Generator) -> Batch:
+    return {"count": len(sample.captions)}
+
+
+def _with_encoders(space: Space, text: str, image: str) -> Space:
+    return replace(
+        space, text_encoder=space.text_encoder or text, image_encoder=space.image_encoder or image
+    )
+
+
+def _load_encoders(space: Space, world: World) -> tuple[TextEncoder, ImageEncoder]:
+    assert space.text_encoder and space.image_encoder
+    return load_encoder_pair(
+        space.text_encoder, space.image_encoder, world.device, image_size=space.image_size
+    )
+
+
+def _shrink(images: Tensor, side: int) -> Tensor:
+    if images.shape[-1] <= side:
+        return images
+    return functional.interpolate(images.float(), side, mode="area").round().to(torch.uint8)

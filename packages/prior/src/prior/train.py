@@ -1,0 +1,76 @@
+"""Train the prior, as `scripts/train_prior_v1.py` of Arroz-Con-Cosas does."""
+
+from pathlib import Path
+
+import torch
+
+from gencore.processes import on_every_rank, open_world
+from gencore.runs import Run
+from gencore.training import EMA, Updater, distribute, fast_optimizer
+from prior.config import Config
+from prior.objective import learning_rate, prior_loss
+from prior.preview import Preview
+from prior.setup import model_and_pairs
+from prior.trained import describe
+
+
+@on_every_rank
+def train(config: Config) -> Path:
+    """Train, or resume the run in `config.run_dir`. Returns that folder."""
+    with open_world(config) as world, Run(config, world) as run:
+        model, pairs, config = model_and_pairs(run, world)
+        space = pairs.space
+        ema = EMA(model, config.ema_decay, start=config.ema_start)
+        net = distribute(model, world, config, blocks=model.blocks)
+        optimizer = fast_optimizer(
+            torch.optim.AdamW,
+            model.parameters(),
+            world,
+            betas=config.betas,
+            eps=config.eps,
+            weight_decay=config.weight_decay,
+        )
+        updater = Updater(
+            net,
+            optimizer,
+            world,
+            max_grad_norm=config.max_grad_norm,
+            skip_nonfinite=config.skip_nonfinite,
+        )
+        batches = run.batches(pairs.source, pairs.training_transform(), keep=pairs.keep)
+        preview = Preview(pairs, config, world)
+
+        done = run.resume(
+            {"model": model, "updater": updater, "ema": ema, "data": batches},
+            description=describe(model.sizes(), space),
+            export={"ema": ""},
+            config=config,
+        )
+        for step in range(done + 1, config.max_steps + 1):
+            world.seed(config.seed, step, world.rank)  # so a resumed run draws the same noise
+            for batch in updater.accumulate(next(batches)):
+                image, text = map(space.to_model, pairs.embed(batch))  # (B, D), (B, E)
+                t = 1 - torch.rand(len(image), device=world.device)
+                drop_text = torch.rand(len(image), device=world.device) < config.text_dropout
+                with world.autocast():
+                    loss = prior_loss(net, image, text, t, torch.randn_like(image), drop_text).loss
+                updater.backward(loss)
+                run.log.record(loss=loss)
+
+            # An update that loss scaling skips moves neither the warm-up nor the average.
+            update = updater.applied + 1
+            lr = learning_rate(update, lr=config.lr, warmup_steps=config.warmup_updates)
+            if updater.step(lr=lr):
+                ema.update()
+            run.log.record(lr=lr, grad_norm=updater.grad_norm)
+
+            if run.is_due(step, config.sample_every):
+                preview.show(ema.module(), step, run.log)
+            run.end_step(step)  # logs and saves when due, and stops after a signal
+        return run.finish()
+
+
+if __name__ == "__main__":
+    from prior import cli
+
+    cli.train()

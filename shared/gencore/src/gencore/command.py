@@ -1,0 +1,80 @@
+"""The frame of every command: one message and a known exit status, however it ends."""
+
+import errno
+import functools
+import json
+import math
+import signal
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import redirect_stdout
+from typing import Any, NoReturn
+
+from gencore import console
+from gencore.errors import RunError, Stopped, UserError
+from gencore.processes.ranks import find_placement
+from gencore.processes.signals import STOP_SIGNALS, handling_stop_signals
+
+__all__ = ["command", "print_scores"]
+
+_BAD_PATH = {errno.EACCES, errno.EEXIST, errno.EISDIR, errno.ENAMETOOLONG, errno.ENOENT}
+_BAD_PATH |= {errno.ENOTDIR, errno.EPERM, errno.EROFS}
+_NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
+
+
+def command(main: Callable[[], None]) -> Callable[[], None]:
+    """Exit 2 on bad input, 75 on a stop signal and 1 on any other failure."""
+
+    @functools.wraps(main)
+    def run() -> None:
+        try:
+            console.set_main(find_placement().rank == 0)
+            with handling_stop_signals(raise_stopped):
+                main()
+        except (UserError, RunError) as error:
+            _exit(f"error: {error}", error.status)
+        except (Stopped, KeyboardInterrupt) as stop:
+            for number in STOP_SIGNALS:  # a repeated signal must not change the status
+                signal.signal(number, signal.SIG_IGN)
+            console.say(str(stop) or str(Stopped()))
+            raise SystemExit(Stopped.status) from None
+        except OSError as error:
+            place = f"{error.filename}: " if error.filename else ""
+            if error.errno in _NO_ROOM:
+                _exit(f"error: {place}{error.strerror}. Free some space and run it again.", 1)
+            if error.errno in _BAD_PATH and place:
+                _exit(f"error: {place}{error.strerror}. Check that path.", UserError.status)
+            raise
+
+    return run
+
+
+def print_scores(evaluate: Callable[[], Mapping[str, Any]]) -> None:
+    """Print the result as one JSON object: the only thing on standard output, from one rank."""
+    with redirect_stdout(sys.stderr):
+        scores = evaluate()
+    if find_placement().rank == 0:
+        print(to_json(scores))
+
+
+def to_json(values: Mapping[str, Any]) -> str:
+    """Strict JSON on one line: NaN and infinity become null."""
+
+    def clean(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: clean(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [clean(item) for item in value]
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    return json.dumps(clean(values))
+
+
+def raise_stopped(_number: int, _frame: object) -> NoReturn:
+    """The handler for times when there is nothing to save."""
+    raise Stopped
+
+
+def _exit(message: str, status: int) -> NoReturn:
+    console.say(message, every_rank=True)
+    raise SystemExit(status)

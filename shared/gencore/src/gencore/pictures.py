@@ -1,0 +1,64 @@
+"""Image tensors as pictures for people: grids, with text beside the rows."""
+
+import math
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from PIL import Image, ImageDraw, ImageFont
+
+from gencore.errors import UserError
+from gencore.files import replacing
+
+__all__ = ["grid", "save_picture", "to_picture", "to_uint8"]
+
+_GAP = 2
+_MIN_TILE = 64
+_TEXT_WIDTH, _LINE_HEIGHT, _LINE_LETTERS = 220, 14, 34
+
+
+def to_uint8(images: torch.Tensor) -> torch.Tensor:
+    """Floats in [0, 1] rounded to bytes; bytes as they are."""
+    if images.dtype == torch.uint8:
+        return images
+    return (images.float().nan_to_num().clamp(0, 1) * 255).round().to(torch.uint8)
+
+
+def to_picture(image: torch.Tensor) -> Image.Image:
+    """One [1 or 3, H, W] tensor as an RGB picture."""
+    return Image.fromarray(
+        to_uint8(image.detach().cpu()).expand(3, -1, -1).permute(1, 2, 0).numpy()
+    )
+
+
+def grid(
+    images: torch.Tensor, *, columns: int | None = None, row_labels: Sequence[str] = ()
+) -> Image.Image:
+    """[N, C, H, W] images in rows. Small ones are enlarged by a whole factor, without smoothing."""
+    count, _, height, width = images.shape
+    columns = columns or math.ceil(math.sqrt(count))
+    zoom = max(1, _MIN_TILE // max(height, width))
+    tile = (width * zoom, height * zoom)
+    left = _TEXT_WIDTH if row_labels else 0
+    step_x, step_y = tile[0] + _GAP, tile[1] + _GAP
+    size = (left + columns * step_x + _GAP, math.ceil(count / columns) * step_y + _GAP)
+    canvas = Image.new("RGB", size, "white")
+    for index, image in enumerate(images):
+        row, column = divmod(index, columns)
+        picture = to_picture(image).resize(tile, Image.Resampling.NEAREST)
+        canvas.paste(picture, (left + _GAP + column * step_x, _GAP + row * step_y))
+    draw, font = ImageDraw.Draw(canvas), ImageFont.load_default(12)
+    for row, label in enumerate(row_labels):
+        lines = textwrap.wrap(label[:1000], _LINE_LETTERS, max_lines=tile[1] // _LINE_HEIGHT or 1)
+        for number, line in enumerate(lines):
+            draw.text((6, 4 + row * step_y + number * _LINE_HEIGHT), line, "black", font)
+    return canvas
+
+
+def save_picture(picture: Image.Image, path: Path) -> None:
+    file_format = Image.registered_extensions().get(path.suffix.lower())
+    if file_format not in ("PNG", "JPEG", "WEBP", "BMP", "TIFF"):
+        raise UserError(f"Cannot write a picture to {path}. End its name in .png, .jpg or .webp.")
+    with replacing(path) as aside:
+        picture.save(aside, file_format)

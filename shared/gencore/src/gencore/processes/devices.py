@@ -1,0 +1,60 @@
+"""Choosing a device and a precision, and refusing those that this machine lacks."""
+
+import os
+
+import torch
+
+from gencore.errors import UserError
+from gencore.processes import gaudi
+from gencore.processes.ranks import Placement
+
+BACKENDS = {"cpu": "gloo", "cuda": "nccl", "hpu": "hccl"}
+
+
+def choose_kind(asked: str, placement: Placement) -> str:
+    if asked == "auto":
+        if torch.cuda.is_available():
+            return "cuda"
+        if gaudi.is_present():
+            return "hpu"
+        return "mps" if torch.backends.mps.is_available() and placement.size == 1 else "cpu"
+    if asked == "hpu":
+        gaudi.require()
+    elif not getattr(torch, asked).is_available():
+        raise UserError(
+            f"--device {asked}: torch {torch.__version__} finds no such device here. "
+            "Check the driver and the torch build, or use --device cpu."
+        )
+    if asked == "mps" and placement.size > 1:
+        raise UserError("--device mps runs in one process. Drop --nproc, or use --device cpu.")
+    return asked
+
+
+def open_device(kind: str, placement: Placement, deterministic: bool) -> torch.device:
+    if kind == "hpu":
+        return gaudi.open_device(placement)
+    if kind != "cuda":
+        return torch.device(kind)
+    count = torch.cuda.device_count()
+    # With --gpus-per-task, srun shows each task only its own GPU.
+    index = 0 if count == 1 and placement.launcher == "srun" else placement.local_rank
+    if index >= count:
+        raise UserError(f"This machine has {count} GPUs. Start at most that many processes on it.")
+    torch.cuda.set_device(index)
+    torch.backends.cudnn.benchmark = not deterministic
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True, warn_only=True)
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    return torch.device("cuda", index)
+
+
+def choose_precision(asked: str, kind: str) -> str:
+    has_bf16 = kind == "hpu" or (kind == "cuda" and torch.cuda.is_bf16_supported(False))
+    if asked == "auto":
+        return "bf16" if has_bf16 else "fp32"
+    if asked == "bf16" and kind == "cuda" and not has_bf16:
+        raise UserError("This GPU has no bfloat16. Use --precision fp16 or fp32.")
+    if asked == "fp16" and kind == "hpu":
+        raise UserError("Gaudi has no loss scaling for fp16. Use --precision bf16 or fp32.")
+    return asked

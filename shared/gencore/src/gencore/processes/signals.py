@@ -1,0 +1,50 @@
+"""Stop signals: noted when they arrive, acted on when the step is over."""
+
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Self
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+
+
+@contextmanager
+def handling_stop_signals(handler: Callable[[int, FrameType | None], object]) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield  # Python delivers signals to the main thread only
+        return
+    before = {number: signal.signal(number, handler) for number in STOP_SIGNALS}
+    try:
+        yield
+    finally:
+        for number, previous in before.items():
+            signal.signal(number, previous)
+
+
+class StopSignal:
+    """Within its block, SIGTERM, SIGUSR1 and Ctrl-C only set a flag. A later Ctrl-C interrupts."""
+
+    def __init__(self) -> None:
+        self._received_at: float | None = None
+        self._handling = handling_stop_signals(self._note)
+
+    def received(self) -> bool:
+        """Whether this rank got a signal. Ranks agree with `world.any(stop.received())`."""
+        return self._received_at is not None
+
+    def _note(self, number: int, _frame: FrameType | None) -> None:
+        if self._received_at is None:
+            self._received_at = time.monotonic()
+        # One key press can arrive twice: from the terminal, and forwarded by a launcher.
+        elif number == signal.SIGINT and time.monotonic() - self._received_at > 1:
+            raise KeyboardInterrupt
+
+    def __enter__(self) -> Self:
+        self._handling.__enter__()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._handling.__exit__(None, None, None)

@@ -1,0 +1,64 @@
+"""Joining the other ranks, and leaving them again."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from gencore import console
+from gencore.errors import RunError
+from gencore.processes import devices
+from gencore.processes.launch import STORE_VARIABLE
+from gencore.processes.ranks import Placement, find_placement
+from gencore.processes.world import World
+from gencore.settings.common import MachineConfig
+
+
+@contextmanager
+def open_world(config: MachineConfig) -> Iterator[World]:
+    """Pick the device and join the ranks of torchrun, srun, accelerate or `--nproc`."""
+    placement = find_placement()
+    console.set_main(placement.rank == 0)
+    if placement.size > 1:
+        os.environ.update(placement.variables())  # Gaudi's plugin reads them when imported
+    kind = devices.choose_kind(config.device, placement)
+    device = devices.open_device(kind, placement, config.deterministic)
+    precision = devices.choose_precision(config.precision, kind)
+    world = World(placement.rank, placement.size, device, kind, precision)
+    if placement.size == 1:
+        yield world
+        return
+
+    is_ours = not dist.is_initialized()
+    if is_ours:
+        _join(placement, devices.BACKENDS[kind], timedelta(seconds=config.collective_timeout))
+    world.control = dist.new_group(backend="gloo", timeout=timedelta(days=7))
+    yield world
+    # Not after an error: the others may never arrive, and exiting is what tells them.
+    world.barrier()
+    dist.destroy_process_group(None if is_ours else world.control)
+
+
+def _join(placement: Placement, backend: str, timeout: timedelta) -> None:
+    file = os.environ.get(STORE_VARIABLE)
+    try:
+        if file:
+            store: dist.Store = dist.FileStore(file, placement.size)
+        else:
+            store, _, _ = next(dist.rendezvous("env://", timeout=timeout))
+        # torchrun keeps its store over restarts, with the dead ranks' addresses in it.
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        dist.init_process_group(
+            backend,
+            store=dist.PrefixStore(f"attempt-{attempt}", store),
+            rank=placement.rank,
+            world_size=placement.size,
+            timeout=timeout,
+        )
+    except dist.DistError as error:
+        raise RunError(
+            f"Rank {placement.rank} of {placement.size} could not meet the others at "
+            f"{placement.address}:{placement.port}: {str(error).splitlines()[0]}"
+        ) from None

@@ -1,0 +1,163 @@
+"""The settings that every trainer has."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
+
+from gencore.console import say
+from gencore.data.options import DataOptions
+from gencore.errors import UserError
+from gencore.processes.ranks import process_count
+from gencore.settings.schema import Count, PositiveCount, checked, flatten, to_plain, updated
+from gencore.settings.yaml_file import dump_yaml
+
+CONFIG_FORMAT = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class MachineConfig:
+    """Where a command runs."""
+
+    device: Literal["auto", "cpu", "cuda", "mps", "hpu"] = "auto"
+    """The kind of device; auto takes the best one present."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "fp32"
+    """Precision of the forward pass; weights stay float32. auto is bf16 where it is fast."""
+    nproc: PositiveCount = 1
+    """Processes to start on this machine, one per device. Not needed under torchrun or srun."""
+    nnodes: PositiveCount = 1
+    """Machines that each run this command, when no launcher starts it."""
+    node_rank: Count = 0
+    """This machine's number among them, from 0."""
+    master_address: str = "127.0.0.1"
+    """Address of machine 0."""
+    master_port: PositiveCount = 29500
+    """A free port on machine 0."""
+    collective_timeout: PositiveCount = 1800
+    """Seconds that a rank waits for the others, at the start and within a training step."""
+    workers: Count = 0
+    """Data loading processes per rank; 0 loads in the training process."""
+    deterministic: bool = True
+    """Prefer repeatable CUDA kernels, which exact resume needs, to the fastest ones."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunConfig(MachineConfig):
+    """A package subclasses this, adds its own settings, and fills in the tables below."""
+
+    PACKAGE: ClassVar[str]
+    PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]]
+    """What each preset changes. The fields' own defaults are the demo."""
+    FIXED: ClassVar[tuple[str, ...]] = ("data", "source", "seed", "global_batch_size")
+    """Settings, and groups of them, that a resumed run may not change."""
+    ALIASES: ClassVar[Mapping[str, str]] = {}
+    """The original script's name for a setting, and ours. Both work as flags and in files."""
+    IGNORED: ClassVar[tuple[str, ...]] = ()
+    """Settings that the original accepts and never uses."""
+
+    preset: Literal["demo", "small", "original"] = "demo"
+    """Where the other settings start from. small is the default when --data is given."""
+    data: str | None = None
+    """Path or address of the training data. Without it, the demo's scenes."""
+    source: DataOptions = field(default_factory=DataOptions)
+    """How the data is read."""
+    run_dir: str = "runs/run"
+    """The run's folder. If it holds a checkpoint, the run resumes."""
+    init_from: str | None = None
+    """Start from these weights: a run folder, an export, or a checkpoint of the original."""
+    seed: Count = 0
+    """Decides the initial weights, the data order and all noise."""
+    max_steps: PositiveCount = 1000
+    """Optimizer updates in all. Raise it to extend a finished run."""
+    global_batch_size: Count = 64
+    """Samples per update, over all ranks. 0: device batch × processes × accumulation."""
+    device_batch_size: PositiveCount | None = None
+    """The most samples that a device takes at once; gradients accumulate beyond it."""
+    accumulation: PositiveCount = 1
+    """Micro-batches per update, for those who would rather say that than a device batch."""
+    compile: bool = False
+    """Run the model through torch.compile."""
+    sharding: Literal["ddp", "fsdp"] = "ddp"
+    """ddp keeps the whole model on each rank; fsdp splits it and its optimizer (FSDP2)."""
+    skip_nonfinite: Count = 0
+    """Updates in a row that may be skipped for NaN or infinity before the run ends."""
+    save_every: PositiveCount = 500
+    """Steps between checkpoints. The last step and a stop signal save too."""
+    keep_last: Count = 3
+    """Checkpoints to keep; 0 keeps all."""
+    keep_every: Count = 0
+    """Also save, and never remove, a checkpoint at each multiple of this step; 0 for none."""
+    log_every: PositiveCount = 50
+    """Steps between lines of metrics.jsonl."""
+    sample_every: Count = 500
+    """Steps between pictures in samples/, also made at the last step; 0 for none."""
+    wandb_project: str | None = None
+    """Also log to this Weights & Biases project."""
+    wandb_entity: str | None = None
+    """The wandb user or team; your default if unset."""
+    wandb_name: str | None = None
+    """The wandb run's name; the run folder's if unset."""
+
+    @classmethod
+    def create(cls, **settings: Any) -> Self:
+        """A preset with changes, as the command line resolves them: `create(data="photos")`."""
+        return cls.from_layers(cls.translate(flatten(settings))).resolved()
+
+    @classmethod
+    def from_layers(cls, *layers: Mapping[str, Any]) -> Self:
+        """The preset that the layers name or imply, with each layer applied over the last."""
+        given = {key: value for layer in layers for key, value in layer.items()}
+        name = given.get("preset", "demo" if given.get("data") in (None, "None") else "small")
+        config = updated(cls(), {"preset": name})
+        for layer in (cls.PRESETS[config.preset], *layers):
+            config = updated(config, layer)
+        return config
+
+    @classmethod
+    def translate(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Turn one file's or command line's dotted keys into ours. Extend it beyond renaming.
+
+        An alias may point at `per_device_batch_size`, from which the global batch then follows.
+        """
+        if ignored := [key for key in values if key in cls.IGNORED]:
+            say(f"Accepted and, as in the original, without effect: {', '.join(ignored)}.")
+        ours = {cls.ALIASES[key]: value for key, value in values.items() if key in cls.ALIASES}
+        ours |= {k: v for k, v in values.items() if k not in cls.ALIASES and k not in ignored}
+        if "per_device_batch_size" in ours:
+            ours["device_batch_size"] = ours.pop("per_device_batch_size")
+            ours.setdefault("global_batch_size", 0)
+        return ours
+
+    @classmethod
+    def find_file(cls, name: str) -> Path:
+        """The file that `--config NAME` means."""
+        return Path(name).expanduser()
+
+    def resolved(self) -> Self:
+        """These settings, checked, with derived values filled in. Extend it with joint checks."""
+        config = checked(self)
+        if config.data is not None and not config.data.strip():
+            raise UserError("--data is empty. Give a path or an address, or leave it out.")
+        shares = process_count(config) * config.accumulation
+        if config.global_batch_size == 0:
+            if config.device_batch_size is None:
+                raise UserError("--global-batch-size must be 1 or more.")
+            return replace(config, global_batch_size=config.device_batch_size * shares)
+        if config.accumulation > 1 and config.device_batch_size is None:
+            if config.global_batch_size % shares:
+                raise UserError(
+                    f"--global-batch-size {config.global_batch_size} cannot be split into {shares} "
+                    f"equal micro-batches (processes × accumulation). Use a multiple of {shares}."
+                )
+            return replace(config, device_batch_size=config.global_batch_size // shares)
+        return config
+
+    def to_yaml(self) -> str:
+        """Every setting and the versions in use, as a file that `--config` reads."""
+        from importlib import metadata
+
+        versions: dict[str, Any] = {"format": CONFIG_FORMAT}
+        for name in (self.PACKAGE, "gencore", "torch"):
+            found = next(iter(metadata.distributions(name=name)), None)
+            versions[name] = found.version if found else None
+        return dump_yaml({"preset": self.preset, **to_plain(self), "versions": versions})

@@ -1,0 +1,90 @@
+"""DDP, FSDP2 and compilation, applied from outside the model."""
+
+import inspect
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from gencore.processes import World, gaudi
+from gencore.settings import RunConfig
+
+
+def distribute(
+    model: nn.Module,
+    world: World,
+    config: RunConfig,
+    *,
+    blocks: Iterable[nn.Module] = (),
+    unused_parameters: bool = False,
+) -> nn.Module:
+    """The module to call in training. `model` keeps its keys, and is what gets saved.
+
+    FSDP replaces the parameters, gathering those of one of `blocks` at a time. So make an `EMA`
+    before this call and the optimizer after it. Buffers are never synchronised.
+    """
+    net = model
+    if world.size > 1 and config.sharding == "fsdp":
+        _shard(model, blocks, world)
+    elif world.size > 1:
+        net = _replicate(model, world, unused_parameters)
+    if config.compile:
+        backend = gaudi.compile_backend() if world.kind == "hpu" else "inductor"
+        net = cast(nn.Module, torch.compile(net, backend=backend))
+    return net
+
+
+@contextmanager
+def gradient_sync(net: Any, enabled: bool) -> Iterator[None]:
+    """Whether the backward passes in this block average gradients over ranks."""
+    if hasattr(net, "set_requires_gradient_sync"):
+        net.set_requires_gradient_sync(enabled)
+    if hasattr(net, "no_sync") and not enabled:
+        with net.no_sync():
+            yield
+    else:
+        yield
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "device_mesh")
+
+
+def whole(tensor: Any) -> Tensor:
+    """All of a tensor that FSDP may have split. Call it on every rank."""
+    return tensor.full_tensor() if is_sharded(tensor) else tensor
+
+
+def shard_like(tensor: Tensor, like: Any) -> Tensor:
+    """This rank's share of a whole tensor, if `like` is split; otherwise the tensor itself."""
+    if not is_sharded(like) or tensor.shape != like.shape:
+        return tensor
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(tensor, like.device_mesh, like.placements, src_data_rank=None)
+
+
+def _shard(model: nn.Module, blocks: Iterable[nn.Module], world: World) -> None:
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = init_device_mesh(world.kind, (world.size,))
+    for module in (*blocks, model):
+        fully_shard(module, mesh=mesh)
+
+
+def _replicate(model: nn.Module, world: World, unused_parameters: bool) -> nn.Module:
+    is_renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    arguments: dict[str, Any] = {
+        "forward_sync_buffers" if is_renamed else "broadcast_buffers": False,
+        "gradient_as_bucket_view": True,
+        # Otherwise DDP regroups its buckets after a process's first step. Sums over three or more
+        # ranks depend on that grouping, so the first step after a resume would round differently.
+        "find_unused_parameters": unused_parameters or world.size > 2,
+    }
+    if world.kind == "hpu":
+        arguments |= gaudi.DDP_ARGUMENTS
+    return DistributedDataParallel(model, **arguments)
