@@ -1,14 +1,20 @@
 import gc
 import hashlib
 import json
+import socket
 import string
+import time
 import weakref
+import zlib
+from pathlib import Path
 
 import numpy as np
 import open_clip
 import pytest
 import torch
 import transformers as hf
+from huggingface_hub import close_session
+from huggingface_hub import constants as hub
 from safetensors.torch import load_file, save_file
 
 from gencore.demo import CAPTIONS, Scenes
@@ -188,6 +194,21 @@ def test_open_clip_pair_is_read_once(tmp_path, monkeypatch, custom_text):
     close(image(images), model.encode_image((images - 0.5) / 0.25))
 
 
+def test_clip_text_matches_the_original_paella():
+    """Its "square" batch has as many captions as tokens, where swapped axes raise no error."""
+    text_cfg = {"context_length": 9, "vocab_size": 50, "width": 16, "heads": 2, "layers": 2}
+    clip = open_clip.CLIP(**OPEN_CLIP | {"text_cfg": text_cfg}).eval()
+    for name, tensor in clip.state_dict().items():
+        seed = zlib.crc32(f"paella-clip_text-a/{name}".encode())
+        z = torch.as_tensor(np.random.RandomState(seed).standard_normal(tensor.shape))
+        tensor.copy_(z / z[0].numel() ** 0.5 if z.ndim > 1 else 0.1 * z + name.endswith("weight"))
+    case = np.load(Path(__file__).parent / "cases" / "clip_text.npz")
+    for batch in ("few", "square"):
+        features = encode_clip_text(clip, torch.from_numpy(case[batch]))
+        close(features.pooled.numpy(), case[f"{batch}_pooled"])
+        close(features.sequence.numpy(), case[f"{batch}_sequence"])
+
+
 def test_open_clip_weights_file_and_unused_towers(tmp_path, monkeypatch):
     save_open_clip(tmp_path)
     monkeypatch.setitem(open_clip.factory._MODEL_CONFIGS, "Tiny", OPEN_CLIP)
@@ -251,11 +272,29 @@ def test_a_folder_cannot_bring_its_own_code(tmp_path):
 
 
 def test_fetching_gives_one_paragraph(capsys):
-    with pytest.raises(UserError) as caught, fetching("some/model", "codec"):
+    with pytest.raises(UserError) as caught, fetching("./model", "codec"):
         print("chatter")
-        raise OSError("403 Forbidden.\n\nMany more lines")
-    assert str(caught.value).startswith("Cannot load the codec 'some/model': 403 Forbidden. Check")
+        raise OSError("Bad header.\n\nMany more lines")
+    assert str(caught.value).startswith("Cannot load the codec './model': Bad header. Check")
     assert capsys.readouterr().out == ""
+
+
+@pytest.mark.parametrize("name", ["some/model", "open_clip:hf-hub:some/model"])
+def test_an_unreachable_hub_is_not_retried(name, tmp_path, monkeypatch):
+    pauses = []
+    monkeypatch.setattr(time, "sleep", pauses.append)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = f"http://127.0.0.1:{deaf.getsockname()[1]}"
+        monkeypatch.setattr(hub, "ENDPOINT", address)
+        monkeypatch.setattr(hub, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/{filename}")
+        monkeypatch.setattr(hub, "HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setattr(hub, "HF_HUB_OFFLINE", False)
+        close_session()
+        with pytest.raises(UserError, match=r"some/model.*another machine"):
+            load_image_encoder(name)
+    assert sum(pauses) <= 1 and not hub.HF_HUB_OFFLINE
 
 
 def published(name):

@@ -2,10 +2,12 @@
 
 import importlib
 import logging
+import os
 import sys
+import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout
-from pathlib import Path
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
+from functools import cache
 from textwrap import shorten
 from types import ModuleType
 
@@ -30,20 +32,23 @@ def require(module: str, pip_name: str) -> ModuleType:
 
 
 @contextmanager
-def fetching(name: str, what: str) -> Iterator[None]:
+def fetching(name: str, what: str, *, way_out: str | None = None) -> Iterator[None]:
     """Load the model `name` in this block; `what` is its role, such as "text encoder".
 
     Any failure becomes one UserError. Libraries imported before the block keep quiet, apart from
-    download bars on standard error, and torch's global generator is left as it was.
+    download bars on standard error, and torch's global generator is left as it was. A model
+    that does not come from the Hugging Face Hub brings its own `way_out`.
     """
     try:
         with torch.random.fork_rng(devices=[]), redirect_stdout(sys.stderr), _quiet_libraries():
-            yield
+            on_hub = way_out is None and not _is_local(name)
+            with _offline_if_unreachable() if on_hub else nullcontext():
+                yield
     except (UserError, RunError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # The libraries raise dozens of unrelated types for a bad model.
         raise UserError(
-            f"Cannot load the {what} {name!r}: {_reason(error)}. {_way_out(name)}"
+            f"Cannot load the {what} {name!r}: {_reason(error)}. {way_out or _way_out(name)}"
         ) from error
 
 
@@ -53,12 +58,19 @@ def _reason(error: Exception) -> str:
         return "its file holds more than plain weights, and code from a file is never run"
     if "trust_remote_code" in text:
         return "it needs code from its repository, which is never run"
+    if "cannot find the requested files in the local cache" in text:
+        return "it cannot be downloaded, and is not in the local cache"
     first_line = text.splitlines()[0] if text else type(error).__name__
     return shorten(first_line, 300, placeholder=" [...]").rstrip(".:")
 
 
+def _is_local(name: str) -> bool:
+    path = name.partition("/")[2] if name.startswith("open_clip:") else name
+    return "local-dir:" in name or path.startswith(("/", ".", "~")) or os.path.exists(path)
+
+
 def _way_out(name: str) -> str:
-    if "local-dir:" in name or name.startswith(("/", ".", "~")) or Path(name).exists():
+    if _is_local(name):
         return "Check that the path holds a whole model of this kind, with its weights."
     return (
         "Check the name and the connection (a gated model needs `hf auth login`), "
@@ -82,3 +94,30 @@ def _quiet_libraries() -> Iterator[None]:
                 bars.disable_progress_bar()
                 hub.enable_progress_bars()  # A download of gigabytes should not look like a hang.
         yield
+
+
+@contextmanager
+def _offline_if_unreachable() -> Iterator[None]:
+    """Without a network, the Hub's client retries each file for 23 s before it tries its cache."""
+    hub = sys.modules.get("huggingface_hub.constants")
+    with ExitStack() as restore:
+        if hub and not hub.HF_HUB_OFFLINE and not _connects(hub.ENDPOINT):
+            restore.callback(vars(hub).update, HF_HUB_OFFLINE=False)
+            vars(hub).update(HF_HUB_OFFLINE=True)
+        yield
+
+
+@cache
+def _connects(endpoint: str) -> bool:
+    from huggingface_hub.utils import get_session
+
+    for pause in (0, 1):
+        time.sleep(pause)
+        try:
+            get_session().head(endpoint, timeout=5)
+            return True
+        except Exception as error:
+            # Told by name, as the client has changed its HTTP library. A slow answer is an answer.
+            if not type(error).__name__.startswith("Connect"):
+                return True
+    return False

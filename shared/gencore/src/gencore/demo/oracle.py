@@ -22,7 +22,7 @@ from gencore.errors import UserError
 _SIDES = {7: "small", 8: "small", 9: "large", 10: "large", 11: "large"}
 _COLOUR_TOLERANCE = 0.33  # In the unit RGB cube, where the palette's colours are 0.7 or more apart.
 _PLACE_TOLERANCE = 2.6  # Cells from the anchor.
-_SOFT_CELLS_PER_EDGE = 0.9  # A clear blur leaves a soft cell on both sides of each edge.
+_SOFT_CELLS_PER_EDGE = 0.85  # A clear blur leaves a soft cell on both sides of each edge.
 _ANY = -1
 
 

@@ -47,7 +47,8 @@ class Scenes(IndexedSource):
             raise UserError(f"The number of demo scenes must be at least 1, not {count}.")
         if split not in _SPLITS:
             raise UserError(f"The demo has no split {split!r}. Choose from {', '.join(_SPLITS)}.")
-        self.size, self.seed, self.count, self.split = size, seed, count, split
+        self.size, self.seed, self.count = size, seed, count
+        self.split: str = split
         self.name = "demo"
         self.fingerprint = f"demo-v{_VERSION}-{split}-{size}px-{count}-seed{seed}"
 

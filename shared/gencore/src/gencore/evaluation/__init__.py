@@ -1,0 +1,23 @@
+"""Scores for images: distances between sets in a feature space, and between pairs of pictures."""
+
+from typing import TYPE_CHECKING
+
+from gencore.lazy import export_lazily
+
+if TYPE_CHECKING:
+    from gencore.evaluation.distances import frechet_distance
+    from gencore.evaluation.features import Features, load_features
+    from gencore.evaluation.pairs import psnr, ssim
+    from gencore.evaluation.scorer import ImageScorer
+
+__all__ = ["Features", "ImageScorer", "frechet_distance", "load_features", "psnr", "ssim"]
+
+export_lazily(
+    __name__,
+    {
+        "distances": ["frechet_distance"],
+        "features": ["Features", "load_features"],
+        "pairs": ["psnr", "ssim"],
+        "scorer": ["ImageScorer"],
+    },
+)
