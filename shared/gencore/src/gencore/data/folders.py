@@ -1,6 +1,7 @@
 """Folders of images: flat or by class, with captions beside them or in a metadata file."""
 
 import json
+import os
 import posixpath
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,9 +10,10 @@ from pathlib import Path
 
 import numpy as np
 
+from gencore.console import warn
 from gencore.data import records
 from gencore.data.images import IMAGE_SUFFIXES, decode_image
-from gencore.data.listing import Strings, digest, entries, extension, subfolders
+from gencore.data.listing import Strings, digest, entries, extension, some, subfolders
 from gencore.data.metadata_files import METADATA_NAMES, Row, comparable, read_rows
 from gencore.data.options import DataOptions
 from gencore.data.source import BadSample, IndexedSource, Sample
@@ -35,7 +37,9 @@ class ImageFolder(IndexedSource):
         self._root, self._options = root, options
         images = [name for name in files if is_image(name)]
         rows = _rows_by_image(root, files, images, options, bool(splits))
-        images = sorted({*images, *rows})  # A row whose file is missing is reported when read.
+        if absent := [name for name in rows if name not in files and not _exists(root, name)]:
+            warn(f"The metadata in {root} names files that are not there: {some(absent, 3)}.")
+        images = sorted({*images, *filter(is_image, rows), *(rows.keys() - absent)})
         side_files = _side_files(files, images, options)
         self._names = Strings(images)
         self._side_files = Strings("\0".join(names) for names in side_files)
@@ -115,6 +119,10 @@ class ImageFolder(IndexedSource):
         sample.path = self._root / name
         sample.load_image = partial(decode_image, sample.path)
         return sample
+
+
+def _exists(root: Path, name: str) -> bool:
+    return os.path.isfile(os.path.join(root, name))
 
 
 def _read(path: Path) -> bytes:

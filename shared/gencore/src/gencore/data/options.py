@@ -22,7 +22,7 @@ class DataOptions:
     """The caption for data with classes but no captions; {} stands for the class name."""
     max_samples: int | None = None
     """Use only this many samples, always the same ones, spread over the whole data set."""
-    max_bad_share: float = 0.25
+    max_bad_share: float = 0.5
     """Stop when more than this share of the samples cannot be used."""
     stream_timeout: float = 60.0
     """Seconds without data after which an http or pipe: shard is opened again."""

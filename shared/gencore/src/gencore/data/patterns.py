@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from gencore.console import warn
 from gencore.data.listing import is_hidden
@@ -26,7 +26,7 @@ def expand_braces(pattern: str) -> list[str]:
         )
     try:
         return [name for part in parts for name in braceexpand(part, escape=False)]
-    except UnbalancedBracesError:
+    except ValueError:
         raise UserError(
             f"{pattern} does not exist, and its braces do not pair up. "
             "A pattern looks like 'shards/{00000..00099}.tar'."

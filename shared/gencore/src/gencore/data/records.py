@@ -2,12 +2,14 @@
 
 import json
 import re
+import unicodedata
 from collections.abc import Collection, Iterable, Mapping
 from functools import partial
 from typing import Any
 
+from gencore.console import warn
 from gencore.data.images import IMAGE_SUFFIXES, decode_image
-from gencore.data.listing import extension
+from gencore.data.listing import extension, some
 from gencore.data.options import DataOptions
 from gencore.data.source import BadSample, Sample
 from gencore.files import decode_text
@@ -62,6 +64,7 @@ def _text(value: Any) -> str:
     if value is None or value != value:  # NaN is how pandas writes a missing value.
         return ""
     text = decode_text(value) if isinstance(value, bytes) else str(value)
+    text = unicodedata.normalize("NFC", text)
     # Half of a surrogate pair, which JSON allows, would stop a tokenizer.
     return text.replace("\r\n", "\n").strip().encode(errors="replace").decode()
 
@@ -78,8 +81,16 @@ def whole_number(value: Any) -> int | None:
 
 def class_names(labels: Iterable[Any]) -> list[str]:
     """The classes of a label column that holds names; empty if it holds numbers."""
-    names = {_text(label) for label in labels if isinstance(label, str | int)} - {""}
-    return sorted(names) if any(whole_number(name) is None for name in names) else []
+    names = sorted({_text(label) for label in labels if isinstance(label, str | int)} - {""})
+    words = [name for name in names if whole_number(name) is None]
+    if words and len(words) < len(names) / 2:
+        warn(f"The labels are numbers except for {some(words, 3)}, so all are read as names.")
+    alike: dict[str, str] = {}
+    for name in words:
+        first = alike.setdefault(unicodedata.normalize("NFKC", name).casefold().strip("."), name)
+        if first != name and len(name) > 1:
+            warn(f"The labels {first!r} and {name!r} look alike but count as two classes.")
+    return names if words else []
 
 
 def read_label(value: Any, numbers: Mapping[str, int]) -> int | None:
