@@ -131,3 +131,11 @@ def test_large_patterns(tmp_path):
             open_source(f"{tmp_path}/{pattern}.tar")
     with pytest.raises(UserError, match="No file matches"):
         open_source(f"{tmp_path}/{{0..3}}.tar")
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_a_packed_folder_is_pointed_out(tmp_path, capsys, pack):
+    open_source(write(tmp_path / "flat", {"a.tar": pack(tar([("0.png", picture())]))}))
+    assert not capsys.readouterr().err
+    open_source(write(tmp_path / "deep", {"a.tar": pack(tar([("train/cat/0.png", picture())]))}))
+    assert "Unpack it" in capsys.readouterr().err

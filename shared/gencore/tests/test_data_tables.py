@@ -1,4 +1,6 @@
 import pickle
+import subprocess
+import sys
 
 import pytest
 from source_files import level, picture, samples, write
@@ -62,12 +64,7 @@ def test_hugging_face_layouts(tmp_path, monkeypatch):
 
 
 def test_a_mistyped_path_is_not_mistaken_for_a_hub_failure(tmp_path, monkeypatch):
-    hub = pytest.importorskip("huggingface_hub")
-
-    def offline(name, timeout):
-        raise ConnectionError
-
-    monkeypatch.setattr(hub, "dataset_info", offline)
-    monkeypatch.chdir(tmp_path)
-    with pytest.raises(UserError, match=r"^dta/photos does not exist"):
-        open_source("dta/photos")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    code = "from gencore.data import open_source; open_source('dta/photos')"
+    result = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True)
+    assert b"UserError: dta/photos does not exist" in result.stderr

@@ -80,17 +80,17 @@ def open_hub(address: str, request: Request, absent: str | None = None) -> Table
 def _is_on_hub(name: str) -> bool:
     """Whether the data set is cached or the Hub knows it. Gives up after a few seconds."""
     try:
-        import huggingface_hub
+        from huggingface_hub import constants, dataset_info
     except ImportError:
         return False
-    cached = Path(huggingface_hub.constants.HF_HUB_CACHE) / f"datasets--{name.replace('/', '--')}"
+    cached = Path(constants.HF_HUB_CACHE) / f"datasets--{name.replace('/', '--')}"
     if (cached / "snapshots").is_dir():
         return True
     answers: list[Any] = []
 
     def ask() -> None:
         try:
-            answers.append(huggingface_hub.dataset_info(name, timeout=_PATIENCE))
+            answers.append(dataset_info(name, timeout=_PATIENCE))
         except Exception:  # Offline, refused or unknown: all mean no.
             return
 

@@ -4,9 +4,10 @@ import tarfile
 from collections.abc import Iterator
 from typing import Any, Literal
 
+from gencore.console import warn
 from gencore.data.listing import is_hidden
 from gencore.data.records import MAX_MEMBER_BYTES
-from gencore.data.source import BadSample
+from gencore.data.source import BadSample, Sample
 
 _MAX_HEADER_BYTES = 1 << 20
 _MAX_PADDING_BLOCKS = 1 << 15
@@ -48,6 +49,15 @@ def visible_files(tar: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
         is_meta = parts[0].startswith("__") and parts[0].endswith("__")
         if member.isreg() and not is_meta and not any(is_hidden(p) for p in parts if p != ".."):
             yield member
+
+
+def warn_if_archive(sample: Sample, name_in_shard: str) -> None:
+    """A packed folder of images passes for a shard, but loses its classes and splits."""
+    if len(sample.members) == 1 and sample.load_image and "/" in name_in_shard:
+        warn(
+            f"{sample.key} seems to come from a packed folder. Read as a shard, its subfolders "
+            "give no classes and its splits are mixed. Unpack it to have them."
+        )
 
 
 def too_large(name: str) -> BadSample:

@@ -17,7 +17,7 @@ from gencore.console import warn
 from gencore.data import records
 from gencore.data.options import DataOptions
 from gencore.data.source import BadSample, BrokenShard, Sample, StreamSource
-from gencore.data.tar_members import open_tar, too_large, visible_files
+from gencore.data.tar_members import open_tar, too_large, visible_files, warn_if_archive
 from gencore.data.transports import REMOTE, open_shard
 from gencore.errors import UserError
 
@@ -42,7 +42,11 @@ class TarStreams(StreamSource):
                 with closing(self._read(shard, RETRY_DELAYS[:1])) as stream:
                     for record in itertools.islice(stream, _PROBES):
                         seen += 1
-                        fields = records.fields_of(record) if isinstance(record, Sample) else set()
+                        if not isinstance(record, Sample):
+                            continue
+                        if seen == 1:
+                            warn_if_archive(record, record.key[len(self.shards[shard]) + 1 :])
+                        fields = records.fields_of(record)
                         self.fields |= fields
                         if fields.issuperset(need):
                             return

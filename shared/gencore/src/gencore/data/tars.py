@@ -13,7 +13,7 @@ from gencore.data import records
 from gencore.data.listing import Strings, digest, file_digest
 from gencore.data.options import DataOptions
 from gencore.data.source import BadSample, IndexedSource, Sample
-from gencore.data.tar_members import open_tar, too_large, visible_files
+from gencore.data.tar_members import open_tar, too_large, visible_files, warn_if_archive
 
 _MEMBER = np.dtype([("offset", np.int64), ("size", np.uint32), ("suffix", np.uint32)])
 _PROBES = 64
@@ -81,9 +81,12 @@ class TarShards(IndexedSource):
         fields: set[str] = set()
         for index in {*owners.tolist(), *range(0, len(self), len(self) // _PROBES + 1)}:
             try:
-                fields |= records.fields_of(self[index])
+                sample = self[index]
             except BadSample:
                 continue
+            fields |= records.fields_of(sample)
+            if index == 0:
+                warn_if_archive(sample, self._keys[0])
         return frozenset(fields)
 
     def __len__(self) -> int:
