@@ -1,7 +1,9 @@
 import gzip
 import http.server
+import io
 import os
 import pickle
+import tarfile
 import threading
 
 import pytest
@@ -139,3 +141,15 @@ def test_a_packed_folder_is_pointed_out(tmp_path, capsys, pack):
     assert not capsys.readouterr().err
     open_source(write(tmp_path / "deep", {"a.tar": pack(tar([("train/cat/0.png", picture())]))}))
     assert "Unpack it" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("format", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_every_tar_format_with_long_and_accented_names(tmp_path, format):
+    names = ["./a", "b", "é", "d" * 90 + "/" + "e" * 90, "f"]
+    with tarfile.open(tmp_path / "a.tar", "w", format=format) as archive:
+        for number, name in enumerate(names):
+            info = tarfile.TarInfo(f"{name}.png")
+            info.size, info.mtime = len(picture(number)), 1.5
+            archive.addfile(info, io.BytesIO(picture(number)))
+    found = [(sample.key, level(sample)) for sample in samples(open_source(str(tmp_path)))]
+    assert found == [(f"a.tar/{name.removeprefix('./')}", n) for n, name in enumerate(names)]

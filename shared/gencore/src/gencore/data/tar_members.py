@@ -1,8 +1,10 @@
 """Walking a tar file strictly: `tarfile` alone takes a cut or damaged header for the end."""
 
+import os
+import re
 import tarfile
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any, BinaryIO, Literal
 
 from gencore.console import warn
 from gencore.data.listing import is_hidden
@@ -11,6 +13,7 @@ from gencore.data.source import BadSample, Sample
 
 _MAX_HEADER_BYTES = 1 << 20
 _MAX_PADDING_BLOCKS = 1 << 15
+_ONLY_TIME = re.compile(rb"\d+ mtime=[\d.]+\n\0+")
 _LONG_HEADERS = (b"x", b"g", b"X", b"L", b"K")  # pax records and GNU long names
 
 
@@ -45,10 +48,54 @@ def visible_files(tar: tarfile.TarFile) -> Iterator[tarfile.TarInfo]:
     while (member := tar.next()) is not None:
         tar.members.clear()  # type: ignore[attr-defined]
         member.name = member.name.removeprefix("./")
-        parts = member.name.split("/")
-        is_meta = parts[0].startswith("__") and parts[0].endswith("__")
-        if member.isreg() and not is_meta and not any(is_hidden(p) for p in parts if p != ".."):
+        if member.isreg() and _is_visible(member.name):
             yield member
+
+
+def _is_visible(name: str) -> bool:
+    parts = name.split("/")
+    is_meta = parts[0].startswith("__") and parts[0].endswith("__")
+    return not is_meta and not any(is_hidden(part) for part in parts if part != "..")
+
+
+def file_places(file: BinaryIO) -> Iterator[tuple[str, int, int]]:
+    """The name, offset and size of each visible file in an uncompressed tar."""
+    position = 0
+    while place := _plain_file_at(file, position):
+        name, offset, size = place
+        position = offset + size + -size % 512
+        if _is_visible(name):
+            yield place
+    # The end of the tar, damage, and every rarer kind of header are left to tarfile.
+    file.seek(position)
+    with open_tar(file, "r:") as tar:
+        for member in visible_files(tar):
+            yield member.name, member.offset_data, member.size
+
+
+def _plain_file_at(file: BinaryIO, position: int) -> tuple[str, int, int] | None:
+    """Read a header as shard writers make it, several times faster than tarfile does."""
+    file.seek(position)
+    header = file.read(512)
+    try:
+        # Python puts a pax record with a fractional time before each file.
+        if header[156:157] == b"x" and _size(header) <= 512:
+            if not _ONLY_TIME.fullmatch(file.read(512)):
+                return None
+            header = file.read(512)
+        if header[156:157] != b"0" or header[345:346] != b"\0":  # 345: a long name's prefix
+            return None
+        name = os.fsdecode(header[:100].partition(b"\0")[0]).removeprefix("./")
+        return name, file.tell(), _size(header)
+    except ValueError:
+        return None
+
+
+def _size(header: bytes) -> int:
+    checksum, size = (int(field.strip(b" \0"), 8) for field in (header[148:156], header[124:136]))
+    if len(header) < 512 or size < 0 or checksum != sum(header) - sum(header[148:156]) + 256:
+        raise ValueError("damaged header")
+    return size
 
 
 def warn_if_archive(sample: Sample, name_in_shard: str) -> None:

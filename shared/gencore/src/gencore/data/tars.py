@@ -13,7 +13,7 @@ from gencore.data import records
 from gencore.data.listing import Strings, digest, file_digest
 from gencore.data.options import DataOptions
 from gencore.data.source import BadSample, IndexedSource, Sample
-from gencore.data.tar_members import open_tar, too_large, visible_files, warn_if_archive
+from gencore.data.tar_members import file_places, too_large, warn_if_archive
 
 _MEMBER = np.dtype([("offset", np.int64), ("size", np.uint32), ("suffix", np.uint32)])
 _PROBES = 64
@@ -26,16 +26,16 @@ def _index_shard(path: Path) -> dict[str, Places]:
     samples: dict[str, Places] = {}
     size, key = path.stat().st_size, None
     try:
-        with path.open("rb") as file, open_tar(file, "r:") as tar:
-            for member in visible_files(tar):
-                prefix, suffix = base_plus_ext(member.name)
+        with path.open("rb") as file:
+            for name, offset, length in file_places(file):
+                prefix, suffix = base_plus_ext(name)
                 if prefix is None:
                     continue
                 key = prefix
-                if member.offset_data + member.size > size:
+                if offset + length > size:
                     samples.pop(key, None)
                     raise tarfile.ReadError("it is cut short")
-                samples.setdefault(key, {})[suffix.lower()] = member.offset_data, member.size
+                samples.setdefault(key, {})[suffix.lower()] = offset, length
     except (tarfile.TarError, ValueError) as error:
         # The cut may have fallen between two members of the last sample.
         if key in samples and len(samples[key]) < max(map(len, samples.values())):
