@@ -70,7 +70,7 @@ class Config(RunConfig):
 
     PACKAGE: ClassVar[str] = "prior"
     PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = {
-        "demo": {"max_steps": 3000, "global_batch_size": 128, "log_every": 100},
+        "demo": {"max_steps": 1500, "global_batch_size": 128, "log_every": 100},
         "small": {
             "model": {"hidden_dim": 384, "time_dim": 64, "num_blocks": 2},
             "cache": True,

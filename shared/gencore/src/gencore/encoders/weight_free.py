@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from functools import cache
+from functools import cache, lru_cache
 
 import numpy as np
 import torch
@@ -34,6 +34,7 @@ def text_encoder(device: Device, max_length: int) -> TextEncoder:
     return TextEncoder("demo", encode)
 
 
+@lru_cache(maxsize=4096)
 def _signs(word: str) -> np.ndarray:
     digest = hashlib.blake2b(word.encode(), digest_size=_TEXT_WIDTH // 8).digest()
     return np.unpackbits(np.frombuffer(digest, dtype=np.uint8)).astype(np.float32) * 2 - 1

@@ -1,0 +1,83 @@
+"""`nox` runs every check. One package alone: `nox -s "tests(prior)"`."""
+
+import shutil
+import sys
+import tomllib
+from pathlib import Path
+
+import nox
+
+ROOT = Path(__file__).parent
+PACKAGES = {
+    path.parent.name: path.parent for path in sorted(ROOT.glob("packages/*/pyproject.toml"))
+}
+PROJECTS = {"gencore": ROOT / "shared/gencore", **PACKAGES}
+TORCH_ENVIRONMENT = ROOT / ".nox" / "torch"
+# Two test processes with a thread each are faster than one with two.
+PYTEST = ["python", "-m", "pytest", "-n", "2", "--dist", "loadgroup", "--durations", "5"]
+ONE_THREAD = {"OMP_NUM_THREADS": "1"}
+
+nox.options.sessions = ["ruff", "mypy", "tests", "contract"]
+nox.options.default_venv_backend = "venv"
+
+
+@nox.session(reuse_venv=True)
+def ruff(session: nox.Session) -> None:
+    """Lint and check the formatting of all code."""
+    session.install("ruff~=0.16")
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+
+
+@nox.session(reuse_venv=True)
+def mypy(session: nox.Session) -> None:
+    """Check the types of all source."""
+    share_torch(session)
+    session.install("--no-compile", "mypy", "types-PyYAML", "types-tqdm", str(PROJECTS["gencore"]))
+    session.run("mypy", *(str(folder / "src") for folder in PROJECTS.values()))
+
+
+@nox.session
+@nox.parametrize("name", list(PROJECTS), ids=list(PROJECTS))
+def tests(session: nox.Session, name: str) -> None:
+    """One project's tests, with nothing installed but what it declares."""
+    share_torch(session)
+    folder = PROJECTS[name]
+    extras = ["test"]
+    if name == "gencore":  # its tests cover its optional parts too
+        declared = tomllib.loads((folder / "pyproject.toml").read_text())["project"]
+        extras = [extra for extra in declared["optional-dependencies"] if extra != "hpu"]
+    session.install("--no-compile", "pytest-xdist", f"{folder}[{','.join(extras)}]")
+    session.run(*PYTEST, str(folder / "tests"), *session.posargs, env=ONE_THREAD)
+
+
+@nox.session
+def contract(session: nox.Session) -> None:
+    """What every package must do, through its real commands. One package: `-- -k prior`."""
+    share_torch(session)
+    tools = ["pytest", "pytest-xdist", "accelerate"]
+    session.install("--no-compile", *tools, *map(str, PACKAGES.values()))
+    session.run(*PYTEST, "tests", *session.posargs, env=ONE_THREAD)
+
+
+@nox.session(reuse_venv=True)
+def build(session: nox.Session) -> None:
+    """Wheels and source archives of every project, in dist/."""
+    session.install("build")
+    shutil.rmtree(ROOT / "dist", ignore_errors=True)
+    for folder in PROJECTS.values():
+        command = ["python", "-m", "build", "--outdir", str(ROOT / "dist"), str(folder)]
+        session.run(*command, env={"GENCORE_RELEASE": "1"}, silent=True)
+
+
+def share_torch(session: nox.Session) -> None:
+    """torch takes gigabytes, so it is installed once and each environment gets a path to it."""
+    python, done = TORCH_ENVIRONMENT / "bin" / "python", TORCH_ENVIRONMENT / "installed"
+    if not done.exists():
+        session.run(sys.executable, "-m", "venv", "--clear", TORCH_ENVIRONMENT, external=True)
+        install = ["-m", "pip", "install", "torch", "torchvision"]
+        session.run(python, *install, external=True, silent=True)
+        done.touch()
+    (shared,) = TORCH_ENVIRONMENT.glob("lib/python*/site-packages")
+    own = Path(session.virtualenv.location) / shared.relative_to(TORCH_ENVIRONMENT)
+    (own / "shared-torch.pth").write_text(f"{shared}\n")

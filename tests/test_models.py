@@ -1,0 +1,103 @@
+"""Sampling, evaluating, exporting, preparing, and the same from Python."""
+
+import importlib
+import json
+
+import pytest
+import torch
+from PIL import Image
+from trainers import metrics, refused, run, same_bits, snapshot, weights
+
+
+def sampled(trainer, model, folder, seed):
+    out = folder / trainer.contract.get("sample_name", "out.png")
+    run(
+        trainer.command(
+            trainer.sampler, model, "--out", out, "--seed", seed, *trainer.flags("sample")
+        )
+    )
+    assert out.is_file()
+    return snapshot(folder)
+
+
+def test_an_export_samples_what_its_run_samples(trainer, finished, tmp_path):
+    export = tmp_path / "new folder" / "model.safetensors"
+    run(trainer.command("export", finished, "--out", export, "--format", "safetensors"))
+    assert same_bits(weights(export.parent), weights(finished))
+    from_run = sampled(trainer, finished, tmp_path / "run", seed=1)
+    assert sampled(trainer, export, tmp_path / "export", seed=1) == from_run
+    assert sampled(trainer, export, tmp_path / "other", seed=2) != from_run
+
+
+def test_the_original_format_is_safe_to_load_and_holds_the_weights(trainer, finished, tmp_path):
+    out = tmp_path / "model.pt"
+    run(trainer.command("export", finished, "--out", out, "--format", "original"))
+
+    def tensors(tree):
+        if isinstance(tree, dict):
+            return [tensor for item in tree.values() for tensor in tensors(item)]
+        return [tree] if isinstance(tree, torch.Tensor) else []
+
+    exported = {tensor.numpy().tobytes() for tensor in tensors(torch.load(out, weights_only=True))}
+    ours = weights(finished)
+    beside = tuple(trainer.flags("not_in_original"))
+    assert [k for k in ours if ours[k].tobytes() not in exported and not k.startswith(beside)] == []
+
+
+def test_eval_prints_one_object_and_fails_an_untrained_model(trainer, finished):
+    result = run(trainer.command("eval", finished, *trainer.flags("eval")))
+    assert 0 <= json.loads(result.stdout)["oracle_accuracy"] < 0.3
+
+
+def test_a_missing_or_foreign_model_is_refused(trainer, tmp_path):
+    refused(trainer.command("eval", tmp_path / "absent"), tmp_path / "absent")
+    (tmp_path / "notes.pt").write_text("not a checkpoint")
+    package = importlib.import_module(trainer.module)
+    user_error = importlib.import_module("gencore").UserError
+    torch.save({"weight": torch.zeros(2)}, tmp_path / "other.pt")
+    for name in ("notes.pt", "other.pt"):
+        with pytest.raises(user_error, match=name):
+            package.load(tmp_path / name)
+
+
+def test_python_users_load_and_train(trainer, finished, tmp_path):
+    package = importlib.import_module(trainer.module)
+    before = package.load(finished).state_dict()
+    settings = importlib.import_module("gencore.settings")
+    flags = trainer.training_flags(tmp_path, "--max-steps", 1, "--init-from", finished, "--seed", 7)
+    assert package.train(settings.parse_training(package.Config, list(map(str, flags)))) == tmp_path
+    after = package.load(tmp_path).state_dict()
+    # One small step from the given weights, not from this seed's random ones.
+    assert before.keys() == after.keys()
+    largest = max(
+        (name for name in before if name.endswith("weight")), key=lambda n: before[n].numel()
+    )
+    assert torch.cosine_similarity(before[largest].flatten(), after[largest].flatten(), 0) > 0.9
+
+
+def test_a_folder_of_pictures_trains_with_and_without_preparing(trainer, tmp_path):
+    for index in range(12):
+        folder = tmp_path / "my data" / ("cats", "dogs")[index % 2]
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.effect_mandelbrot((48, 40), (-2, -1, index / 9, 1), 9).save(folder / f"{index}.JPG")
+        (folder / f"{index}.txt").write_text(f"picture {index} of {folder.name}")
+    (folder / "broken.jpg").write_text("<html>404</html>")
+    (folder / "broken.txt").write_text("lost")
+    data = folder.parent
+
+    def train(run_dir, source):
+        flags = ["--preset", "demo", "--data", source, "--max-steps", 4]
+        result = run(trainer.training(run_dir, *flags))
+        assert len(metrics(run_dir)) == 4
+        return result
+
+    assert "broken.jpg" in train(tmp_path / "direct", data).stderr
+    if f"{trainer.name}-prepare" in trainer.scripts:
+        flags = [
+            flag.replace("{run}", str(tmp_path / "direct")) for flag in trainer.flags("prepare")
+        ]
+        out = tmp_path / "prepared"
+        result = run(trainer.command("prepare", *flags, "--data", data, "--out", out))
+        assert "broken.jpg" in result.stderr and any(out.iterdir())
+        if trainer.contract.get("trains_on_prepared", True):
+            train(tmp_path / "cached", out)

@@ -1,0 +1,95 @@
+"""Presets, files and flags, and what happens to bad ones."""
+
+import re
+
+import pytest
+import yaml
+from trainers import ENV, refused, run, snapshot
+
+COMMON_FLAGS = """preset config data run-dir max-steps global-batch-size save-every log-every
+keep-last seed device precision compile nproc workers wandb-project init-from print-config"""
+
+
+def printed(trainer, *flags):
+    return yaml.safe_load(run(trainer.command("train", *flags, "--print-config")).stdout)
+
+
+def test_help_needs_no_heavy_import(trainer):
+    for script in trainer.scripts:
+        command = trainer.command(script.removeprefix(f"{trainer.name}-"), "--help")
+        result = run(command, env={**ENV, "PYTHONPROFILEIMPORTTIME": "1"})
+        imported = set(re.findall(r"\| +(\w+)$", result.stderr, re.MULTILINE))
+        assert "tyro" in imported
+        assert not imported & {"torch", "wandb", "transformers", "hydra", "habana_frameworks"}
+        assert script in result.stdout
+
+
+def test_help_lists_the_common_flags(trainer):
+    text = run(trainer.command("train", "--help")).stdout
+    assert [flag for flag in COMMON_FLAGS.split() if f"--{flag}" not in text] == []
+
+
+def test_the_default_preset_follows_the_data(trainer):
+    demo = printed(trainer)
+    assert (demo["preset"], demo["run_dir"]) == ("demo", f"runs/{trainer.name}")
+    assert printed(trainer, "--data", "photos")["preset"] == "small"
+    assert printed(trainer, "--preset", "original")["preset"] == "original"
+
+
+def test_flags_beat_the_file_and_the_file_beats_the_preset(trainer, tmp_path):
+    file = tmp_path / "my settings.yaml"
+    file.write_bytes(b"\xef\xbb\xbfmax-steps: 1e3\r\nseed: 5\r\nlog_every: 3\r\n")
+    settings = printed(trainer, "--seed", 6, "--config", file, "--save_every", 7)
+    expected = {"max_steps": 1000, "log_every": 3, "seed": 6, "save_every": 7}
+    assert {key: settings[key] for key in expected} == expected
+
+
+@pytest.mark.parametrize("preset", ["demo", "small", "original"])
+def test_printed_settings_read_back_unchanged(trainer, preset, tmp_path):
+    first = run(trainer.command("train", "--preset", preset, "--print-config")).stdout
+    (tmp_path / "config.yaml").write_text(first)
+    again = run(trainer.command("train", "--config", tmp_path / "config.yaml", "--print-config"))
+    assert again.stdout == first
+
+
+def test_bad_settings_are_refused(trainer, tmp_path):
+    file = tmp_path / "config.yaml"
+    file.write_text("keep_lasst: 2\n")
+    for flags, phrases in [
+        (["--max-stepz", 3], ["--max-stepz", "--max-steps"]),
+        (["--config", file], [file, "keep_lasst", "keep_last"]),
+        (["--config", tmp_path / "absent.yaml"], ["absent.yaml"]),
+        (["--max-steps", 0], ["max_steps", "1 or more"]),
+        (["--preset", "huge"], ["huge", "small"]),
+    ]:
+        refused(trainer.command("train", *flags), *phrases, cwd=tmp_path)
+    assert list(tmp_path.iterdir()) == [file]
+
+
+@pytest.mark.parametrize("nproc", [1, 2])
+def test_missing_data_is_refused(trainer, nproc, tmp_path):
+    data = tmp_path / "no such folder"
+    refused(trainer.training(tmp_path / "run", "--data", data, "--nproc", nproc), data)
+    assert not (tmp_path / "run").exists()
+
+
+def test_an_empty_folder_is_refused(trainer, tmp_path):
+    (tmp_path / "empty").mkdir()
+    refused(trainer.training(tmp_path / "run", "--data", tmp_path / "empty"), tmp_path / "empty")
+
+
+def test_a_model_that_cannot_be_had_is_refused(trainer, tmp_path):
+    flags = trainer.flags("download")
+    refused(trainer.training(tmp_path / "run", *flags), "nobody/nothing")
+
+
+def test_gaudi_without_its_plugin_is_refused(trainer, tmp_path):
+    refused(trainer.training(tmp_path / "run", "--device", "hpu"), "habana-torch-plugin")
+
+
+def test_a_changed_model_is_refused_and_nothing_is_touched(trainer, finished):
+    before = snapshot(finished)
+    flag, *values = trainer.flags("other_model")
+    key = flag.removeprefix("--").replace("-", "_")
+    refused(trainer.training(finished, flag, *values, "--seed", 99), key, "seed", "--run-dir")
+    assert snapshot(finished) == before

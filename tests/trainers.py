@@ -1,0 +1,114 @@
+"""Each package in packages/, driven through its installed commands as a user would."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+import tomllib
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import load_file
+
+ROOT = Path(__file__).parent.parent
+BIN = Path(sys.executable).parent
+STEPS = 40
+TIMEOUT = 600
+# The demo needs no download, and no test here may make one.
+ENV = {**os.environ, "HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+if sys.platform == "darwin":
+    ENV["GLOO_SOCKET_IFNAME"] = "lo0"
+
+
+class Trainer:
+    """A package and its tests/contract.toml, which says how to make its commands tiny."""
+
+    def __init__(self, folder):
+        self.folder, self.name = folder, folder.name
+        self.module = self.name.replace("-", "_")
+        self.scripts = tomllib.loads((folder / "pyproject.toml").read_text())["project"]["scripts"]
+        self.contract = tomllib.loads((folder / "tests" / "contract.toml").read_text())
+        self.sampler = "sample" if f"{self.name}-sample" in self.scripts else "reconstruct"
+
+    def flags(self, name):
+        return self.contract.get(name, "").split()
+
+    def command(self, verb, *arguments):
+        return [BIN / f"{self.name}-{verb}", *arguments]
+
+    def training_flags(self, run_dir, *more):
+        schedule = f"--max-steps {STEPS} --save-every 2 --log-every 1 --keep-last 2".split()
+        common = ["--global-batch-size", 4, "--device", "cpu", "--sample-every", 0]
+        return [*self.flags("train"), *schedule, *common, "--run-dir", run_dir, *more]
+
+    def training(self, run_dir, *more):
+        return self.command("train", *self.training_flags(run_dir, *more))
+
+
+TRAINERS = [Trainer(path.parent) for path in sorted(ROOT.glob("packages/*/pyproject.toml"))]
+
+
+def run(command, status=0, **options):
+    options = {"env": ENV, "timeout": TIMEOUT, **options}
+    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert result.returncode == status, result.stderr
+    return result
+
+
+def refused(command, *phrases, **options):
+    """Bad input: status 2 and one message, which holds each phrase."""
+    result = run(command, status=2, **options)
+    assert "Traceback" not in result.stderr
+    assert result.stderr.count("error:") == 1, result.stderr
+    message = result.stderr.partition("error:")[2]
+    for phrase in phrases:
+        assert str(phrase) in message
+    assert result.stdout == ""
+
+
+@contextmanager
+def started(command, env=ENV):
+    """A command in its own process group, none of which outlives the block."""
+    process = subprocess.Popen(
+        list(map(str, command)), env=env, stderr=subprocess.PIPE, text=True, start_new_session=True
+    )
+    try:
+        yield process
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.communicate()
+
+
+def wait_for_checkpoint(process, run_dir, step):
+    """Return once the running `process` has saved a checkpoint at or after `step`."""
+    deadline = time.monotonic() + TIMEOUT
+    while max(checkpoint_steps(run_dir), default=0) < step:
+        assert process.poll() is None, process.stderr.read()
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
+
+
+def checkpoint_steps(run_dir):
+    return sorted(int(path.name[5:]) for path in run_dir.glob("checkpoints/step-*"))
+
+
+def metrics(run_dir):
+    return [json.loads(line) for line in (run_dir / "metrics.jsonl").read_text().splitlines()]
+
+
+def weights(run_dir):
+    return load_file(run_dir / "model.safetensors")
+
+
+def same_bits(first, second):
+    return first.keys() == second.keys() and all(np.array_equal(first[k], second[k]) for k in first)
+
+
+def snapshot(folder):
+    """Every file's content by its relative path."""
+    files = (path for path in folder.rglob("*") if path.is_file())
+    return {path.relative_to(folder): path.read_bytes() for path in files}
