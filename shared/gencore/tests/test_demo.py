@@ -68,7 +68,6 @@ def test_a_caption_has_many_pictures():
     samples = [scenes[index] for index in range(0, len(scenes), 648)]
     assert len(set(captions_of(samples))) == 1
     assert len({sample.image().tobytes() for sample in samples}) == 30
-    assert len({sample.members["mask"].tobytes() for sample in samples}) >= 4
 
 
 @pytest.mark.parametrize("size", [16, 24, 32, 64])

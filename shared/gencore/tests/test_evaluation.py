@@ -156,13 +156,14 @@ def test_the_reference_is_cached_and_checked(tmp_path, monkeypatch):
 
 def test_npz_files_are_read_without_pickle(tmp_path):
     path, planted = tmp_path / "statistics.npz", np.array([Planted(tmp_path / "ran")])
-    np.savez(path, mu=np.zeros(32, np.float32), sigma=np.eye(32), arr_0=planted)
+    width = load_features("demo").width
+    np.savez(path, mu=np.zeros(width, np.float32), sigma=np.eye(width), arr_0=planted)
     assert scorer(path).score([pictures(10)])["fd_demo"] > 0
     for arrays, message in [
-        ({"mu": planted, "sigma": np.eye(32)}, "numeric arrays"),
-        ({"mu": np.zeros(32)}, "sigma"),
-        ({"mu": np.zeros(8), "sigma": np.eye(8)}, "32 wide"),
-        ({"mu": np.full(32, np.nan), "sigma": np.eye(32)}, "not finite"),
+        ({"mu": planted, "sigma": np.eye(width)}, "numeric arrays"),
+        ({"mu": np.zeros(width)}, "sigma"),
+        ({"mu": np.zeros(8), "sigma": np.eye(8)}, f"{width} wide"),
+        ({"mu": np.full(width, np.nan), "sigma": np.eye(width)}, "not finite"),
     ]:
         np.savez(path, **arrays)
         with pytest.raises(UserError, match=message):

@@ -18,7 +18,7 @@ def _sprite(shape: str, side: int) -> np.ndarray:
         "circle": np.hypot(down, across) <= side / 2 - 0.1,
         "square": np.ones((side, side), dtype=bool),
         "triangle": 2 * abs(across) <= down + side / 2 + 0.5,
-        "cross": abs(abs(down) - abs(across)) <= 1,
+        "cross": abs(abs(down) - abs(across)) <= side // 5,
     }[shape]
 
 
@@ -30,8 +30,8 @@ def silhouette(shape: str, side: int, top: int, left: int) -> np.ndarray:
 
 
 def anchor(place: str, side: int) -> np.ndarray:
-    """The (top, left) around which a shape of this side is jittered."""
-    return 0.5 + np.array(PLACES[place]) * (CELLS - side - 1)
+    """The (top, left) of a shape of this side in this place."""
+    return np.ceil(np.array(PLACES[place]) * (CELLS - side)).astype(int)
 
 
 @cache

@@ -19,10 +19,10 @@ from gencore.demo.vocabulary import (
 )
 from gencore.errors import UserError
 
-_SIDES = {7: "small", 8: "small", 9: "large", 10: "large", 11: "large"}
+_SIDES = {7: "small", 8: "small", 9: "small", 10: "large", 11: "large", 12: "large"}
 _COLOUR_TOLERANCE = 0.33  # In the unit RGB cube, where the palette's colours are 0.7 or more apart.
 _PLACE_TOLERANCE = 2.6  # Cells from the anchor.
-_SOFT_CELLS_PER_EDGE = 0.85  # A clear blur leaves a soft cell on both sides of each edge.
+_SOFTNESS = 0.9  # Soft cells for each cell of the outline; a clear blur has about two.
 _ANY = -1
 
 
@@ -71,7 +71,7 @@ def _read(cells: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     background, foreground, share, misfit = separate(cells)
     silhouettes, facts = _templates()
     best = (silhouettes.sum(1) - 2 * share @ silhouettes.T).argmin(1)  # least squares
-    side, edges, shape, size, place = facts[best].T
+    side, outline, shape, size, place = facts[best].T
     colour, known_colour = _nearest(foreground, COLOURS)
     backdrop, known_backdrop = _nearest(background, BACKGROUNDS)
 
@@ -82,7 +82,7 @@ def _read(cells: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         & known_backdrop
         & cells.isfinite().all(2).all(1)
         & (wrong.sum(1) <= side)  # as much as one whole side out of line
-        & (soft.sum(1) <= _SOFT_CELLS_PER_EDGE * edges)
+        & (soft.sum(1) <= _SOFTNESS * outline)
     )
     return well_formed, torch.stack([colour, shape, size, place, backdrop], dim=1)
 
@@ -97,7 +97,7 @@ def _nearest(
 
 @cache
 def _templates() -> tuple[torch.Tensor, torch.Tensor]:
-    """Each shape at each side and position (N, 256); its side, edges, shape, size and place."""
+    """Each shape at each side and offset (N, 256); its side, outline, shape, size and place."""
     silhouettes, facts = [], []
     for side, size in _SIDES.items():
         anchors = np.stack([anchor(place, SIZES[size]) + SIZES[size] / 2 for place in PLACES])
@@ -106,9 +106,9 @@ def _templates() -> tuple[torch.Tensor, torch.Tensor]:
             place = distances.argmin() if distances.min() <= _PLACE_TOLERANCE else len(PLACES)
             for number, shape in enumerate(SHAPES):
                 cells = silhouette(shape, side, top, left)
-                edges = sum(np.count_nonzero(np.diff(cells, axis=axis)) for axis in (0, 1))
+                outline = round(np.hypot(*np.gradient(cells.astype(float))).sum())
                 silhouettes.append(cells.ravel())
-                facts.append((side, edges, number, list(SIZES).index(size), int(place)))
+                facts.append((side, outline, number, list(SIZES).index(size), int(place)))
     return torch.from_numpy(np.stack(silhouettes)).float(), torch.tensor(facts)
 
 

@@ -1,8 +1,7 @@
 """The demo's data: one shape on a plain background, drawn from a seed."""
 
 import hashlib
-import math
-from functools import cache, partial
+from functools import partial
 from typing import Literal
 
 import numpy as np
@@ -13,7 +12,7 @@ from gencore.demo.grid import CELLS, anchor, cell_of_pixel, silhouette
 from gencore.demo.vocabulary import BACKGROUNDS, CAPTIONS, CLASSES, COLOURS, SCENES, SIZES
 from gencore.errors import UserError
 
-_VERSION = 1  # Part of the fingerprint: raise it whenever the pictures change.
+_VERSION = 2  # Part of the fingerprint: raise it whenever the pictures change.
 _PER_CLASS = len(SCENES) // len(CLASSES)
 _ALL = range(len(SCENES))
 # Three of each class's thirty captions, and different ones from class to class.
@@ -64,13 +63,13 @@ class Scenes(IndexedSource):
         scene = choices[(index + 31 * self.seed) * _STRIDE % len(choices)]
         colour, shape, size, place, background = SCENES[scene]
         # A hash is faster to start than a generator, and the same in every NumPy release.
-        dice = hashlib.blake2b(f"{self.seed} {self.split} {index}".encode(), digest_size=7).digest()
+        dice = hashlib.blake2b(f"{self.seed} {self.split} {index}".encode(), digest_size=6).digest()
 
-        corners = _corners(place, SIZES[size])
-        cells = silhouette(shape, SIZES[size], *corners[dice[0] % len(corners)])
+        # Only the colours are jittered: with shifted shapes, tiny models learn far more slowly.
+        cells = silhouette(shape, SIZES[size], *anchor(place, SIZES[size]))
         spread = cell_of_pixel(self.size)
         mask = cells.take(spread, 0).take(spread, 1)
-        channels = zip((*BACKGROUNDS[background], *COLOURS[colour]), dice[1:], strict=True)
+        channels = zip((*BACKGROUNDS[background], *COLOURS[colour]), dice, strict=True)
         palette = bytes(value + die % (2 * _TINT + 1) - _TINT for value, die in channels)
         return Sample(
             key=self.key(index),
@@ -79,13 +78,6 @@ class Scenes(IndexedSource):
             label=scene // _PER_CLASS,
             members={"mask": mask},
         )
-
-
-@cache
-def _corners(place: str, side: int) -> list[tuple[int, ...]]:
-    """Every (top, left) within one cell of the place's anchor."""
-    middle = anchor(place, side)
-    return [corner for corner in np.ndindex(CELLS, CELLS) if math.dist(corner, middle) <= 1]
 
 
 def _paint(mask: np.ndarray, palette: bytes, min_side: int | None) -> Image.Image:

@@ -13,7 +13,7 @@ COLOURS = {
     "magenta": (230, 25, 230),
 }
 SHAPES = ("circle", "square", "triangle", "cross")
-SIZES = {"small": 7, "large": 10}
+SIZES = {"small": 8, "large": 11}
 """A shape's side, in cells of the 16 × 16 grid."""
 PLACES = {
     "top left": (0.0, 0.0),
