@@ -16,7 +16,7 @@ from gencore.errors import RunError, UserError
 from gencore.files import sync
 
 FORMAT = 1
-STATE, HASHES = "state.json", "hashes.json"
+STATE, HASHES, KEEP_MARK = "state.json", "hashes.json", "keep"
 # The writer holds a second copy of one file at a time.
 _FILE_BYTES = 256 << 20
 _TENSOR = "$tensor"
@@ -34,7 +34,9 @@ def split_tensors(tree: Any, key: str, keep: Callable[[str, Tensor], None]) -> A
     return tree
 
 
-def write_checkpoint(folder: Path, tensors: Mapping[str, Tensor], state: Mapping[str, Any]) -> None:
+def write_checkpoint(
+    folder: Path, tensors: Mapping[str, Tensor], state: Mapping[str, Any], *, keep: bool = False
+) -> None:
     """Write aside, sync, and rename to `folder`."""
     import torch.distributed.checkpoint as dcp
 
@@ -56,6 +58,8 @@ def write_checkpoint(folder: Path, tensors: Mapping[str, Tensor], state: Mapping
         (aside / STATE).write_text(json.dumps({"format": FORMAT, **state}))
         hashes = {file.name: _hash(file) for file in sorted(aside.iterdir())}
         (aside / HASHES).write_text(json.dumps(hashes, indent=1))
+        if keep:  # not hashed, since users add and remove it
+            (aside / KEEP_MARK).touch()
         for path in (*aside.iterdir(), aside):
             sync(path)
         aside.rename(folder)
@@ -92,7 +96,7 @@ def read_state(folder: Path) -> dict[str, Any]:
 
 def read_part(folder: Path, name: str) -> Any:
     """The state dict of one saved part, with its tensors on the CPU."""
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for file in _tensor_files(folder):
         with safe_open(folder / file, "pt") as stored:
             keys = [key for key in stored.keys() if key.startswith(f"{name}/")]  # noqa: SIM118

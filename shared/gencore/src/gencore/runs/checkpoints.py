@@ -18,8 +18,6 @@ from gencore.processes import World
 from gencore.runs import checkpoint_format as disk
 from gencore.training.parallel import shard_like, whole
 
-KEEP_MARK = "keep"
-
 
 class Stateful(Protocol):
     def state_dict(self) -> Any:
@@ -30,13 +28,14 @@ class Stateful(Protocol):
 
 def list_checkpoints(folder: Path) -> dict[int, Path]:
     """Checkpoints by rising step."""
-    matches = (re.fullmatch(r"step-(\d+)", path.name) for path in folder.glob("step-*"))
+    folders = (path for path in folder.glob("step-*") if path.is_dir())
+    matches = (re.fullmatch(r"step-(\d+)", path.name) for path in folders)
     return dict(sorted((int(match[1]), folder / match[0]) for match in matches if match))
 
 
 def newest_whole(folder: Path) -> Path | None:
     """None if there are no checkpoints. Damaged ones are named in a warning and passed over."""
-    damaged = []
+    damaged: list[str] = []
     for path in reversed(list_checkpoints(folder).values()):
         damage = disk.find_damage(path)
         if damage is None:
@@ -114,9 +113,7 @@ class Checkpoints:
     def _write(self, step: int, state: Mapping[str, Any], keep: bool) -> None:
         path = self._folder / f"step-{step:08d}"
         try:
-            disk.write_checkpoint(path, self._staged, state)
-            if keep:
-                (path / KEEP_MARK).touch()
+            disk.write_checkpoint(path, self._staged, state, keep=keep)
             self._rotate()
         except OSError as error:
             raise RunError(
@@ -127,6 +124,6 @@ class Checkpoints:
     def _rotate(self) -> None:
         older = list(list_checkpoints(self._folder).values())[: -self._keep_last]  # none for 0
         for path in older:
-            if not (path / KEEP_MARK).exists():
+            if not (path / disk.KEEP_MARK).exists():
                 # Renamed first, so that a kill leaves no half-removed checkpoint.
                 shutil.rmtree(path.rename(disk.aside_of(path)))

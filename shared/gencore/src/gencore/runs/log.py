@@ -60,7 +60,7 @@ class Log:
             self._drop_lines_after(done)
 
     def record(self, **values: Tensor | float) -> None:
-        """Tensors are averaged over calls and ranks, on their device. Of a number, the last counts."""
+        """Tensors are averaged over calls and ranks, without a sync. The last number counts."""
         for name, value in values.items():
             if isinstance(value, Tensor):
                 total, count = self._sums.get(name, (0, 0))

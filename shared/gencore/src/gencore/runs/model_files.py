@@ -39,7 +39,12 @@ def write_model(model: SavedModel, path: Path) -> None:
         "description": json.dumps(model.description),
         "config": json.dumps(model.config),
     }
-    tensors = {name: t.detach().cpu().contiguous() for name, t in model.tensors.items()}
+    tensors, storages = {}, set()
+    for name, tensor in model.tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        storage = tensor.untyped_storage().data_ptr()
+        tensors[name] = tensor.clone() if storage in storages else tensor  # tied weights
+        storages.add(storage)
     with replacing(path) as aside:
         aside.touch()  # reports a bad path as such, and shows the mode that the umask gives
         mode = aside.stat().st_mode

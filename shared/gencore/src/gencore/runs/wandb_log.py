@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -33,9 +33,9 @@ class WandbLog:
 
     def finish(self, *, failed: bool) -> None:
         if self._run is not None:
+            run, self._run = self._run, None
             with self._guard():
-                self._run.finish(exit_code=int(failed))
-            self._run = None
+                run.finish(exit_code=int(failed))
 
     def _start(self, folder: Path, config: RunConfig) -> None:
         import wandb
@@ -63,6 +63,10 @@ class WandbLog:
         try:
             yield
         except Exception as error:
-            self._run = None
+            run, self._run = self._run, None
+            if run is not None:
+                # Left open, it would be handed to the next training in this process.
+                with suppress(Exception):
+                    run.finish(exit_code=1)
             cause = "run `pip install wandb`" if isinstance(error, ImportError) else error
             warn(f"wandb is off for the rest of this job ({cause}). metrics.jsonl is complete.")

@@ -1,5 +1,6 @@
 """Command lines: tyro parses our flags, after the original's names have been taken out."""
 
+import io
 import re
 import sys
 from collections.abc import Collection, Mapping, Sequence
@@ -67,6 +68,8 @@ def parse_training(
     )
     config = config.resolved()
     if file_flags.print_config:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8")  # as --config reads it, whatever the locale
         print(config.to_yaml(), end="")
         raise SystemExit(0)
     return config

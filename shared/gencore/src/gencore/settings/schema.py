@@ -60,7 +60,8 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def updated(settings: T, values: Mapping[str, Any], prefix: str = "") -> T:
     """A copy of `settings` with `values`, nested or dotted, converted to their fields' types."""
-    hints = _field_types(type(settings))
+    cls: Any = type(settings)
+    hints = _field_types(cls)
     changes: dict[str, Any] = {}
     groups: dict[str, dict[str, Any]] = {}
     for key, value in flatten(values).items():
@@ -144,9 +145,9 @@ def _as_scalar(value: Any, kind: type) -> Any:
     if isinstance(value, bool) or not isinstance(value, int | float | str | os.PathLike):
         raise TypeError
     if kind is str:
-        return str(value)
-    if kind is int and isinstance(value, int):
-        return value
+        return getattr(value, "spelling", str(value))
+    if kind is int and (isinstance(value, int) or str(value).strip().isdecimal()):
+        return int(str(value))
     number = float(str(value))
     if kind is float and not math.isnan(number):
         return number

@@ -13,7 +13,7 @@ from gencore.files import decode_text
 
 MAX_BYTES = 1 << 20
 MAX_DEPTH = 20
-MAX_VALUES = 100_000
+MAX_VALUES = 10_000
 
 _TAG = "tag:yaml.org,2002:"
 _DIGITS = r"[0-9][0-9_]*"
@@ -24,12 +24,54 @@ _SCALARS = {
     "float": rf"[-+]?(({_DIGITS}(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?|\.inf)|\.nan",
     "merge": r"<<",
 }
+_HINTS = {
+    r"'\t'": " Indent with spaces, not tabs.",
+    "'`'": " Remove the Markdown fence.",
+    "mapping values are not": " Check this line and the one before: comments start with #, "
+    "a space follows each key's colon, and text that holds ': ' needs quotes.",
+}
+# Text copied from a web page has no-break spaces as indentation and after its keys.
+_LAYOUT = re.compile(r'^[ \xa0]*(?:[\w."-]+:[ \xa0]+)?', re.MULTILINE)
+
+
+class _Int(int):
+    """A number that remembers its spelling: `run_dir: 2024_01` must not become 202401."""
+
+    spelling: str
+
+
+class _Float(float):
+    spelling: str
 
 
 class _Loader(yaml.SafeLoader):
     """Unlike PyYAML's own: `1e-4` is a number, `no` a word, `010` ten, a repeated key an error."""
 
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
+
+    _nodes = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """Gives up on a huge file long before its end."""
+        self._nodes += 1
+        if self._nodes > 2 * MAX_VALUES:  # keys count here too
+            raise OverflowError
+        return super().compose_node(parent, index)
+
+    def construct_number(self, node: yaml.ScalarNode) -> _Int | _Float:
+        is_int = node.tag == _TAG + "int"
+        digits = self.construct_scalar(node).replace("_", "")
+        number = _Int(digits) if is_int else _Float(self.construct_yaml_float(node))
+        number.spelling = node.value
+        return number
+
+    def construct_text(self, node: yaml.ScalarNode) -> str:
+        """JSON escapes an emoji as two surrogates, which PyYAML leaves apart."""
+        return (
+            self.construct_scalar(node)
+            .encode("utf-16", "surrogatepass")
+            .decode("utf-16", "surrogatepass")
+        )
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
@@ -53,9 +95,11 @@ class _Dumper(yaml.SafeDumper):
 for _name, _pattern in _SCALARS.items():
     _Loader.add_implicit_resolver(_TAG + _name, re.compile(f"^(?:{_pattern})$"), None)
     _Dumper.add_implicit_resolver(_TAG + _name, re.compile(f"^(?:{_pattern})$"), None)
-_Loader.add_constructor(_TAG + "int", lambda _, node: int(node.value.replace("_", "")))
+_Loader.add_constructor(_TAG + "int", _Loader.construct_number)
+_Loader.add_constructor(_TAG + "float", _Loader.construct_number)
+_Loader.add_constructor(_TAG + "str", _Loader.construct_text)
 # Research scripts dump their settings with this tag. It is read as the mapping that it holds.
-_Loader.add_constructor(_TAG + "python/object:argparse.Namespace", _Loader.construct_yaml_map)
+_Loader.yaml_constructors[_TAG + "python/object:argparse.Namespace"] = _Loader.construct_yaml_map
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
@@ -71,7 +115,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
         values = _parse(decode_text(raw).rstrip("\x1a"))
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = " Indent with spaces, not tabs." if r"'\t'" in str(error.problem) else ""
+        hint = "".join(hint for sign, hint in _HINTS.items() if sign in str(error.problem))
         raise UserError(f"{path}{line}: {error.problem}.{hint}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise UserError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
@@ -89,6 +133,7 @@ def dump_yaml(values: Mapping[str, Any]) -> str:
 
 
 def _parse(text: str) -> Any:
+    text = _LAYOUT.sub(lambda match: match[0].replace("\xa0", " "), text)
     if text.lstrip().startswith("{"):
         # JSON may be indented with tabs, which YAML forbids. Anything else fails below.
         try:

@@ -22,10 +22,11 @@ class EMA(Generic[M]):
 
     def __init__(self, model: M, decay: float, *, start: int = 1, warmup: bool = False) -> None:
         self.updates = 0
-        self._model, self._decay, self._start, self._warmup = model, decay, start, warmup
+        self._model, self._decay, self._start, self._warmup = model, decay, max(start, 1), warmup
         self._copy = copy.deepcopy(model).eval().requires_grad_(False)
         self._weights: dict[str, Tensor] = {}
         self._averages: dict[str, Tensor] = {}
+        self._first_names: dict[str, str] = {}  # tied parameters have several names, one average
 
     @torch.no_grad()
     def update(self) -> None:
@@ -38,7 +39,8 @@ class EMA(Generic[M]):
             decay = min(self._decay, (1 + n) / (10 + n)) if self._warmup else self._decay
             torch._foreach_lerp_(averages, weights, 1 - decay)
         elif self.updates == self._start - 1:  # until now, readers were given the weights
-            torch._foreach_copy_(averages, weights)
+            for average, weight in zip(averages, weights, strict=True):
+                average.copy_(weight)  # FSDP's tensors have no foreach copy
 
     @torch.no_grad()
     def module(self) -> M:
@@ -59,18 +61,24 @@ class EMA(Generic[M]):
 
     def _tensors(self) -> dict[str, Tensor]:
         self._pair()
-        averages = self._averages if self.updates >= self._start else {}
-        return {**self._model.state_dict(), **averages}
+        state = self._model.state_dict()
+        if self.updates >= self._start:
+            state |= {name: self._averages[first] for name, first in self._first_names.items()}
+        return state
 
     def _pair(self) -> None:
         """Done on first use, since FSDP replaces the parameters after the copy is made."""
         if self._weights:
             return
         copies = dict(self._copy.named_parameters())
-        for name, weight in self._model.named_parameters():
-            if weight.requires_grad:
-                self._weights[name] = weight
-                self._averages[name] = shard_like(copies[name].detach(), weight)
+        firsts: dict[int, str] = {}
+        # Unlike named_parameters, this makes FSDP put back its shards after a forward pass.
+        for name, weight in self._model.state_dict(keep_vars=True).items():
+            if isinstance(weight, nn.Parameter) and weight.requires_grad:
+                self._first_names[name] = firsts.setdefault(id(weight), name)
+                if self._first_names[name] == name:
+                    self._weights[name] = weight
+                    self._averages[name] = shard_like(copies[name].detach(), weight)
         if any(map(is_sharded, self._weights.values())):
             self._averages = {name: shard.clone() for name, shard in self._averages.items()}
             self._copy.cpu()
