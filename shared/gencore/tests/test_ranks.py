@@ -1,0 +1,77 @@
+import pytest
+
+from gencore.errors import UserError
+from gencore.processes.ranks import (
+    Placement,
+    find_placement,
+    first_host,
+    placements_to_start,
+    process_count,
+)
+from gencore.settings import MachineConfig
+
+SBATCH = {"SLURM_JOB_ID": "41", "SLURM_PROCID": "0", "SLURM_NTASKS": "8", "SLURM_LOCALID": "0"}
+SRUN = SBATCH | {"SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "3"}
+SRUN |= {"SLURM_LOCALID": "1", "SLURM_STEP_NODELIST": "gpu[07-08]", "SLURM_JOB_NODELIST": "a,b"}
+TORCHRUN = {"RANK": "5", "WORLD_SIZE": "6", "LOCAL_RANK": "2"}
+TORCHRUN |= {"MASTER_ADDR": "head", "MASTER_PORT": "1234"}
+
+
+def test_torchrun_wins_over_the_srun_that_started_it():
+    expected = Placement("torchrun", 5, 6, 2, "head", 1234)
+    assert find_placement(TORCHRUN) == find_placement(SRUN | TORCHRUN) == expected
+
+
+def test_srun_ranks_agree_on_a_port_that_other_steps_and_jobs_do_not_use():
+    found = find_placement(SRUN)
+    assert found == Placement("srun", 3, 4, 1, "gpu07", found.port)
+    assert find_placement(SRUN | {"SLURM_PROCID": "0"}).port == found.port
+    for other in ({"SLURM_STEP_ID": "1"}, {"SLURM_JOB_ID": "42"}):
+        assert find_placement(SRUN | other).port != found.port
+    assert find_placement(SRUN | {"MASTER_PORT": "99"}).port == 99
+
+
+@pytest.mark.parametrize("step", [None, "4294967290", "-6"])
+def test_sbatch_and_salloc_without_srun_are_one_process(step):
+    assert find_placement(SBATCH | ({"SLURM_STEP_ID": step} if step else {})) == Placement()
+
+
+@pytest.mark.parametrize(
+    ("nodes", "first"),
+    [
+        ("n1", "n1"),
+        ("a-1,b[2-3]", "a-1"),
+        ("gpu[007,009-012]-ib,cpu3", "gpu007-ib"),
+        ("r[1-2]n[03-04]", "r1n03"),
+    ],
+)
+def test_node_lists(nodes, first):
+    assert first_host(nodes) == first
+
+
+@pytest.mark.parametrize(("rank", "message"), [("6", "rank 6 of 6"), ("x", "RANK must be")])
+def test_bad_variables(rank, message):
+    with pytest.raises(UserError, match=message):
+        find_placement(TORCHRUN | {"RANK": rank})
+
+
+def test_nproc_with_nodes():
+    config = MachineConfig(nproc=2, nnodes=3, node_rank=1, master_address="head", master_port=7)
+    assert placements_to_start(config) == [
+        Placement("nproc", 2, 6, 0, "head", 7),
+        Placement("nproc", 3, 6, 1, "head", 7),
+    ]
+    assert placements_to_start(MachineConfig()) == []
+    with pytest.raises(UserError, match="below --nnodes 2"):
+        placements_to_start(MachineConfig(nnodes=2, node_rank=2))
+
+
+def test_nproc_under_launchers(monkeypatch):
+    config = MachineConfig(nproc=2)
+    for name, value in SRUN.items():
+        monkeypatch.setenv(name, value)
+    started = [(place.rank, place.size, place.address) for place in placements_to_start(config)]
+    assert started == [(6, 8, "gpu07"), (7, 8, "gpu07")]
+    for name, value in TORCHRUN.items():
+        monkeypatch.setenv(name, value)
+    assert (placements_to_start(config), process_count(config)) == ([], 6)

@@ -1,0 +1,101 @@
+"""The smallest trainer that uses every part of a run."""
+
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+import torch
+from safetensors.torch import load_file
+from torch import nn
+
+from gencore.processes import open_world
+from gencore.runs import Run
+from gencore.settings import Fraction, Positive, PositiveCount, RunConfig
+from gencore.training import EMA, Updater, distribute, fast_optimizer
+
+
+@dataclass(frozen=True)
+class Shape:
+    width: PositiveCount = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToyConfig(RunConfig):
+    """Train a toy."""
+
+    model: Shape = field(default_factory=Shape)
+    lr: Positive = 0.01
+    betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+
+    PACKAGE: ClassVar = "toy"
+    PRESETS: ClassVar = {
+        "demo": {"max_steps": 6, "global_batch_size": 8, "save_every": 2, "log_every": 1},
+        "small": {"lr": 0.02},
+        "original": {"lr": 0.03, "seed": 3, "model": {"width": 7}},
+    }
+    FIXED: ClassVar = (*RunConfig.FIXED, "model")
+    ALIASES: ClassVar = {"updates": "max_steps", "bs": "per_device_batch_size"}
+    IGNORED: ClassVar = ("unused",)
+
+
+def toy_model(width=5):
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(3, width), nn.Tanh(), nn.Linear(width, 1))
+
+
+def toy_batch(step, size=8):
+    return torch.randn(size, 3, generator=torch.Generator().manual_seed(step))
+
+
+def toy_loss(net, x):
+    return (net(x).float() - x.sum(1, keepdim=True).sin()).square().mean()
+
+
+def toy_config(folder, **settings):
+    return ToyConfig.create(**{"run_dir": str(folder), "device": "cpu", **settings})
+
+
+def train(folder, during=None, **settings):
+    """Returns the averaged weights. `during(run, step)` is called before each step ends."""
+    config = toy_config(folder, **settings)
+    with open_world(config) as world:
+        return train_in(world, config, during)
+
+
+def train_in(world, config, during=None):
+    with Run(config, world) as run:
+        model = toy_model(config.model.width).to(world.device)
+        ema = EMA(model, 0.5, start=2)
+        net = distribute(model, world, config, blocks=[model[0]])
+        optimizer = fast_optimizer(torch.optim.AdamW, model.parameters(), world, lr=config.lr)
+        updater = Updater(net, optimizer, world, max_grad_norm=0.5)
+        parts = {"model": model, "updater": updater, "ema": ema}
+        done = run.resume(parts, description={"width": config.model.width}, export={"ema": ""})
+        for step in range(done + 1, config.max_steps + 1):
+            share = toy_batch(step).chunk(world.size)[world.rank].to(world.device)
+            for x in updater.accumulate(share.chunk(2)):
+                with world.autocast():
+                    loss = toy_loss(net, x)
+                updater.backward(loss)
+                run.log.record(loss=loss)
+            if updater.step():
+                ema.update()
+            if during:
+                during(run, step)
+            run.end_step(step)
+        return load_file(run.finish() / "model.safetensors")
+
+
+class Crash(Exception):
+    pass
+
+
+def crash_at(last):
+    def during(run, step):
+        if step == last:
+            raise Crash
+
+    return during
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
