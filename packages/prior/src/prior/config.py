@@ -72,12 +72,14 @@ class Config(RunConfig):
     PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "demo": {"max_steps": 1500, "global_batch_size": 128, "log_every": 100},
         "small": {
-            "model": {"hidden_dim": 384, "time_dim": 64, "num_blocks": 2},
+            "model": {"hidden_dim": 448, "time_dim": 64, "num_blocks": 2},
             "cache": True,
             "normalize": True,
             "max_steps": 3000,
             "global_batch_size": 128,
-            "lr": 1e-3,
+            "weight_decay": 0.1,
+            "ema_decay": 0.997,
+            "ema_start": 500,
             "precision": "auto",
         },
         "original": {
