@@ -13,6 +13,7 @@ from scipy import linalg, ndimage
 from scipy.spatial.distance import cdist
 from torch_fidelity.feature_extractor_inceptionv3 import FeatureExtractorInceptionV3
 
+from gencore.data import ImageTransform
 from gencore.demo import Scenes
 from gencore.errors import UserError
 from gencore.evaluation import (
@@ -152,6 +153,14 @@ def test_the_reference_is_cached_and_checked(tmp_path, monkeypatch):
     original = features.Features.__call__
     monkeypatch.setattr(features.Features, "__call__", lambda *a: 2 * original(*a))
     assert build()[1] == read
+
+
+def test_another_transform_has_its_own_cached_reference(tmp_path):
+    source = Scenes(48, count=40)
+    for resample in ("bicubic", "nearest"):
+        scorer(source, cache_dir=tmp_path, transform=ImageTransform(32, resample=resample))
+    first, second = (np.load(path)["mu"] for path in tmp_path.iterdir())
+    assert not np.allclose(first, second)
 
 
 def test_npz_files_are_read_without_pickle(tmp_path):

@@ -2,12 +2,13 @@ import errno
 import json
 import os
 import signal
+from functools import partialmethod
 
 import pytest
 from toy_trainer import Crash, assert_same, crash_at, train
 
 from gencore.errors import RunError, Stopped, UserError
-from gencore.runs import Log, checkpoint_format
+from gencore.runs import Log, Run, checkpoint_format
 from gencore.runs.checkpoints import list_checkpoints
 
 
@@ -40,6 +41,13 @@ def test_a_crashed_and_moved_run_ends_the_same_with_no_step_twice(tmp_path, unbr
     assert_same(train(moved), unbroken)
     assert logged_steps(moved) == [1, 2, 3, 4, 5, 6]
     assert not (tmp_path / "a").exists()
+
+
+def test_a_new_run_can_take_over_at_a_later_step(tmp_path, monkeypatch):
+    monkeypatch.setattr(Run, "resume", partialmethod(Run.resume, done=3))
+    train(tmp_path)
+    train(tmp_path, max_steps=7)  # its own checkpoint now wins
+    assert logged_steps(tmp_path) == [4, 5, 6, 7]
 
 
 def test_a_signal_saves_the_step_and_stops(tmp_path, unbroken):

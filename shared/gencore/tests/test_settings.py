@@ -54,6 +54,18 @@ def test_switches(from_file):
     assert not from_file("compile: true", "--compile", "false").compile
 
 
+def test_layered_flags_pass_through_translate():
+    class Layered(ToyConfig):
+        LAYERED = ("lr",)
+
+        @classmethod
+        def translate(cls, values):
+            return values | {"seed": 9} if "lr" in values else values
+
+    config = parse_training(Layered, ["--lr", "0.5"])
+    assert (config.lr, config.seed) == (0.5, 9)
+
+
 def test_ignored_settings_are_named(capsys):
     assert parse("--unused", "3") == parse()
     assert "without effect: unused" in capsys.readouterr().err

@@ -47,7 +47,7 @@ def from_source(
     features: Features,
     world: World,
     *,
-    image_size: int,
+    transform: ImageTransform,
     count: int | None,
     cache_dir: Path | None,
     batch_size: int,
@@ -55,7 +55,7 @@ def from_source(
     """Collective. Only the main rank is sure to get the result, as only it reads the cache."""
     if isinstance(source, IndexedSource):
         count = min(count or len(source), len(source))
-    key = [_VERSION, source.fingerprint, features.label, features.size, image_size, count]
+    key = [_VERSION, source.fingerprint, features.label, features.size, repr(transform), count]
     digest = hashlib.sha256(json.dumps(key).encode()).hexdigest()[:16]
     path = cache_dir / f"{features.label}-{digest}.npz" if cache_dir and world.is_main else None
     # A name does not pin a network's weights, but its answer to a fixed picture does.
@@ -65,7 +65,7 @@ def from_source(
         return cached
 
     say(f"Computing {features.label} features of the reference images in {source.name}.")
-    batches = scan(source, ImageTransform(image_size), world, batch_size=batch_size, limit=count)
+    batches = scan(source, transform, world, batch_size=batch_size, limit=count)
     rows = (features(batch["image"]) for batch in batches)
     statistics = summarise(rows, features.width, world, f"reference images in {source.name}")
     if path:

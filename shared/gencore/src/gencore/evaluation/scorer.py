@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from gencore.console import warn
+from gencore.data.images import ImageTransform
 from gencore.data.source import Source
 from gencore.errors import UserError
 from gencore.evaluation.distances import compare
@@ -20,7 +21,8 @@ class ImageScorer:
     """Build it on every rank before training, so that missing weights or files show at once.
 
     `reference` is a source, of which `reference_count` images are used (None: all), or the path of
-    an .npz file with `mu` and `sigma`. Without `cache_dir`, nothing is written.
+    an .npz file with `mu` and `sigma`. Without `cache_dir`, nothing is written. Pass `transform` if
+    training does not resize as `ImageTransform(image_size)` does.
     """
 
     def __init__(
@@ -34,6 +36,7 @@ class ImageScorer:
         cache_dir: Path | str | None = None,
         feature_size: int | None = None,
         batch_size: int = 64,
+        transform: ImageTransform | None = None,
     ) -> None:
         if batch_size < 1:
             raise UserError(f"The evaluation's batch size must be at least 1, not {batch_size}.")
@@ -48,7 +51,7 @@ class ImageScorer:
                 reference,
                 self._features,
                 world,
-                image_size=image_size,
+                transform=transform or ImageTransform(image_size),
                 count=reference_count,
                 cache_dir=None if cache_dir is None else Path(cache_dir).expanduser(),
                 batch_size=batch_size,

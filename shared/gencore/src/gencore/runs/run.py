@@ -89,12 +89,14 @@ class Run(Generic[C]):
         description: Mapping[str, Any],
         export: Mapping[str, str],
         config: C | None = None,
+        done: int = 0,
     ) -> int:
         """Restore `parts` from the checkpoint, if there is one, and return the steps done.
 
         A part's `counts()`, if it has them, join each log line. The model file will hold
         `description` and the tensors of the parts in `export`, each behind the prefix given there.
-        Pass `config` if the trainer has replaced settings since entering.
+        Pass `config` if the trainer has replaced settings since entering, and `done` if a new run
+        takes over from a checkpoint of the original code, at a step below `max_steps`.
         """
         self.config = config or self.config
         self._parts = parts
@@ -109,7 +111,6 @@ class Run(Generic[C]):
             self.folder / "checkpoints", self._world, parts, self.config.keep_last
         )
         self._exits.callback(self._checkpoints.close)
-        done = 0
         if self._checkpoint is not None:
             self._checkpoints.restore(self._checkpoint)
             done = read_state(self._checkpoint)["step"]

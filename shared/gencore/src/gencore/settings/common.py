@@ -54,6 +54,8 @@ class RunConfig(MachineConfig):
     """The original script's name for a setting, and ours. Both work as flags and in files."""
     IGNORED: ClassVar[tuple[str, ...]] = ()
     """Settings that the original accepts and never uses."""
+    LAYERED: ClassVar[tuple[str, ...]] = ()
+    """Our own flags that `translate` and `from_layers` must see, as others follow from them."""
 
     preset: Literal["demo", "small", "original"] = "demo"
     """Where the other settings start from. small is the default when --data is given."""

@@ -46,7 +46,7 @@ def parse_training(
     """
     argv = list(sys.argv[1:] if argv is None else argv)
     defaults = flatten(to_plain(cls()))
-    early = {"preset", "data", "config", *cls.ALIASES, *cls.IGNORED}
+    early = {"preset", "data", "config", *cls.ALIASES, *cls.IGNORED, *cls.LAYERED}
     switches = {key for key, value in defaults.items() if isinstance(value, bool)}
     given, argv = _take(argv, early, switches)
     _refuse_unknown(argv, [*defaults, *early, "print_config"])
