@@ -1,0 +1,8 @@
+# CelebA at 64 px. The published model has K = 2 and lamda = 1.
+# The preset `original` holds every value that is not named here.
+preset: original
+dataset: CELEBA
+model: {image_size: 64, ch_mult: [1, 2, 2, 2, 4]}
+random_flip: true
+per_device_batch_size: 32
+sampling: {batch_size: 100}

@@ -1,0 +1,36 @@
+"""`seqaware-ddpm-export`: the averaged weights, for this package, the original or diffusers."""
+
+from pathlib import Path
+
+from gencore import UserError
+from gencore.console import say, warn
+from gencore.runs import export_path, write_model
+from seqaware_ddpm.commands import Export
+from seqaware_ddpm.diffusers_files import write_pipeline
+from seqaware_ddpm.original_files import write_settings, write_snapshot
+from seqaware_ddpm.trained import build, read_ddpm
+
+
+def export(args: Export) -> None:
+    saved = read_ddpm(args.model, args.config)
+    model = build(saved, args.model, "cpu")
+    if args.format == "diffusers":
+        out = Path(args.out).expanduser()
+        if out.resolve() == Path(args.model).expanduser().resolve():
+            raise UserError(
+                f"--out {out} is the model that is being exported. Choose another name."
+            )
+        write_pipeline(model, out)
+    elif args.format == "original":
+        out = export_path(args.out, args.model)
+        if model.design.model.num_groups != 32 or model.design.diffusion.trained_betas:
+            warn(
+                "the original's code has 32 groups in each norm and only its named schedules, "
+                "so it must be changed to run this model."
+            )
+        write_snapshot(model, out)
+        write_settings(model, saved.config.get("dataset"), out.with_name(f"{out.name}.yml"))
+    else:
+        out = export_path(args.out, args.model)
+        write_model(saved, out)
+    say(f"Wrote {out}.")

@@ -1,0 +1,146 @@
+"""Training images: any source of gencore's, the demo's scenes, and the original's own layouts."""
+
+import math
+import os
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from gencore import UserError
+from gencore.console import say
+from gencore.data import (
+    BadSample,
+    DataOptions,
+    ImageTransform,
+    IndexedSource,
+    Sample,
+    Source,
+    decode_image,
+    open_source,
+)
+from gencore.data.listing import Strings, digest, file_digest
+from gencore.data.selection import IndexedSelection
+from gencore.demo import Scenes
+from gencore.files import decode_text
+from gencore.hub import require
+
+_CELEBA_IMAGES, _CELEBA_PARTITION = "img_align_celeba", "list_eval_partition.txt"
+_CELEBA_SPLITS = {"train": "0", "valid": "1", "val": "1", "validation": "1", "test": "2"}
+_CELEBA_SIZE, _CELEBA_FACE = (178, 218), (25, 57, 25 + 128, 57 + 128)
+
+
+@dataclass(frozen=True)
+class Squares(ImageTransform):
+    """The original's bilinear resize, a central crop, and grey if there is one channel."""
+
+    resample: str = "bilinear"
+    channels: int = 3
+
+    def __call__(self, sample: Sample, rng: np.random.Generator) -> dict[str, Any]:
+        pixels = super().__call__(sample, rng)["image"]
+        if self.channels == 1:
+            pixels = np.array(Image.fromarray(pixels.transpose(1, 2, 0)).convert("L"))[None]
+        return {"image": pixels}
+
+
+def open_images(
+    data: str | None, options: DataOptions, size: int, *, is_cifar: bool = False
+) -> Source:
+    """None is the demo. With `is_cifar`, torchvision fills the folder `data` if it is empty."""
+    if data is None:
+        return Scenes(size, count=options.max_samples or 20_000)
+    root = Path(os.path.abspath(os.path.expanduser(data)))
+    names = os.listdir(root) if os.path.isdir(root) else []
+    if (is_cifar and not names) or {"cifar-10-batches-py", "cifar-10-python.tar.gz"} & {*names}:
+        return open_source(f"torchvision:CIFAR10:{root}", options)
+    if {_CELEBA_IMAGES, _CELEBA_PARTITION} <= {*names}:
+        return IndexedSelection(CelebA(root, options.split or "train"), data, options, ["image"])
+    if _CELEBA_IMAGES in names and root.parts[-2:] == ("celeba", "celeba"):
+        raise UserError(f"{root} lacks {_CELEBA_PARTITION}. Put CelebA's file of that name there.")
+    if "data.mdb" in names:
+        if options.split:
+            raise UserError(f"{data} has no splits. Leave out --source.split.")
+        return IndexedSelection(Lmdb(root), data, options, ["image"])
+    return open_source(data, options)
+
+
+class CelebA(IndexedSource):
+    """One part of the aligned images, each cut to the 128 px around the face."""
+
+    kind = "CelebA"
+    fields = frozenset({"image"})
+
+    def __init__(self, root: Path, split: str) -> None:
+        if split not in _CELEBA_SPLITS:
+            raise UserError(f"CelebA has no split {split!r}. Choose train, valid or test.")
+        text = decode_text((root / _CELEBA_PARTITION).read_bytes())
+        rows = [line.replace(",", " ").split() for line in text.splitlines()]
+        names = [row[0] for row in rows if row[1:] == [_CELEBA_SPLITS[split]]]
+        self._folder, self._names, self.split = root / _CELEBA_IMAGES, Strings(names), split
+        self.fingerprint = digest([self.kind, *names])
+        say(f"Reading {root} as CelebA: its {split} part, cropped to the faces.")
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def key(self, index: int) -> str:
+        return self._names[index]
+
+    def __getitem__(self, index: int) -> Sample:
+        return Sample(self.key(index), partial(_face, self._folder / self.key(index)))
+
+
+def _face(path: Path, min_side: int | None) -> Image.Image:
+    image = decode_image(path)
+    if image.size != _CELEBA_SIZE:
+        raise BadSample(f"its size is {image.size}, but aligned CelebA images have {_CELEBA_SIZE}")
+    return image.crop(_CELEBA_FACE)
+
+
+class Lmdb(IndexedSource):
+    """Image files as LSUN stores them, or raw square RGB arrays as CelebA-HQ does."""
+
+    kind = "LMDB"
+    fields = frozenset({"image"})
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = str(folder.resolve())
+        with _database(self._folder).begin() as reader:
+            keys = reader.cursor().iternext(values=False)
+            self._keys = Strings(key.decode("latin-1") for key in keys)
+        self.fingerprint = file_digest(folder / "data.mdb")
+
+    def __len__(self) -> int:
+        return len(self._keys)
+
+    def key(self, index: int) -> str:
+        return self._keys[index]
+
+    def __getitem__(self, index: int) -> Sample:
+        with _database(self._folder).begin() as reader:
+            value = reader.get(self.key(index).encode("latin-1"))
+        return Sample(self.key(index), partial(_stored_image, value))
+
+
+@cache
+def _database(folder: str) -> Any:
+    """A process may open a database only once. Without locks, forked workers can share it."""
+    lmdb = require("lmdb", "lmdb")
+    try:
+        return lmdb.open(folder, readonly=True, lock=False, readahead=False, meminit=False)
+    except lmdb.Error as error:
+        raise UserError(f"Cannot open the LMDB {folder}: {error}. Copy it again.") from None
+
+
+def _stored_image(value: bytes, min_side: int | None) -> Image.Image:
+    try:
+        return decode_image(value, min_side)
+    except BadSample:
+        side = math.isqrt(len(value) // 3)
+        if side < 2 or 3 * side * side != len(value):
+            raise
+        return Image.frombytes("RGB", (side, side), value)

@@ -1,0 +1,85 @@
+"""Train a DDPM with the sequence-aware loss, in the order of SA-DPM's `train_ddp.py`."""
+
+from pathlib import Path
+
+import torch
+
+from gencore.processes import on_every_rank, open_world
+from gencore.runs import Run
+from gencore.settings.schema import to_plain
+from gencore.training import Updater, distribute
+from seqaware_ddpm import log_folder, setup
+from seqaware_ddpm.config import Config
+from seqaware_ddpm.images import Squares
+from seqaware_ddpm.objective import passes, sequence_losses
+from seqaware_ddpm.preview import Preview
+from seqaware_ddpm.schedule import alpha_bars, antithetic_timesteps
+
+
+@on_every_rank
+def train(config: Config) -> Path:
+    """Train, or resume the run in `config.run_dir`. Returns that folder."""
+    with open_world(config) as world, Run(config, world) as run:
+        inherited = log_folder.checkpoint_to_take_over(run)
+        model, config = setup.first_model(run, world)
+        source = setup.training_images(config, world)
+        squares = Squares(model.image_size, flip=config.random_flip, channels=model.in_channels)
+        batches = run.batches(source, squares)
+        config, epoch_steps = setup.with_length(config, batches.samples_per_epoch)
+        preview = Preview(model, source, config, world)
+
+        ema = setup.make_average(model, config)
+        net = distribute(model, world, config, blocks=model.blocks())
+        updater = Updater(
+            net,
+            setup.make_optimizer(model.parameters(), config.optim, world),
+            world,
+            max_grad_norm=config.optim.grad_clip,
+            skip_nonfinite=config.skip_nonfinite,
+        )
+        done = 0
+        if inherited:
+            done = log_folder.take_over(inherited, model, updater, ema, config, epoch_steps)
+        done = run.resume(
+            {"model": model, "updater": updater, "ema": ema, "data": batches},
+            description=to_plain(model.design),
+            export={"ema": ""},
+            config=config,
+            done=done,
+        )
+
+        signals = alpha_bars(model.betas).to(world.device)  # (T,)
+        copies = passes(config.num_consecutive_steps, config.lamda)
+        for step in range(done + 1, config.max_steps + 1):
+            world.seed(config.seed, step, world.rank)  # so a resumed run draws the same noise
+            for batch in updater.accumulate(next(batches)):
+                x0 = model.from_bytes(batch["image"])  # (B, C, S, S)
+                noise = torch.randn(copies, *x0.shape, device=world.device)
+                draws = torch.randint(len(signals), (len(x0) // 2 + 1,), device=world.device)
+                t = antithetic_timesteps(draws, len(x0), len(signals))
+                with world.autocast():
+                    losses = sequence_losses(net, x0, t, noise, signals, config.lamda)
+                updater.backward(losses.loss)
+                run.log.record(loss=losses.loss, mse=losses.mse, sa=losses.sa)
+
+            warmth = min(1, (updater.applied + 1) / max(config.optim.warmup_steps, 1))
+            if updater.step(lr=config.optim.lr * warmth):
+                ema.update()
+            run.log.record(lr=config.optim.lr * warmth, grad_norm=updater.grad_norm)
+
+            if epoch_steps and config.snapshot_freq and step % epoch_steps == 0:
+                epoch = step // epoch_steps - 1  # the original counts from 0
+                if epoch % config.snapshot_freq == 0:
+                    log_folder.save_snapshot(ema.module(), run.folder, epoch, world)
+            if run.is_due(step, config.sample_every):
+                preview.show(ema.module(), step, run.log)
+            if run.is_due(step, config.evaluation.every):
+                preview.score(ema.module(), run.log)
+            run.end_step(step)  # logs and saves when due, and stops after a signal
+        return run.finish()
+
+
+if __name__ == "__main__":
+    from seqaware_ddpm import cli
+
+    cli.train()

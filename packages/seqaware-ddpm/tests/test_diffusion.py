@@ -1,0 +1,100 @@
+"""The fast forms against the plain ones, and what the functions refuse."""
+
+import pytest
+import torch
+
+from gencore import UserError
+from seqaware_ddpm import (
+    UNet,
+    beta_schedule,
+    data_transform,
+    sample_images,
+    sampling_timesteps,
+    sequence_aware_loss,
+)
+from seqaware_ddpm.unet import Attention
+
+BETAS = beta_schedule("linear", beta_start=0.05, beta_end=0.3, num_timesteps=10)
+
+
+def tiny():
+    return UNet(
+        8, ch=8, ch_mult=[1, 2], num_res_blocks=1, attn_resolutions=[4], num_groups=2
+    ).eval()
+
+
+def plain_attention(self, x):
+    q, k, v = (conv(self.norm(x)).flatten(2) for conv in (self.q, self.k, self.v))
+    weights = (q.mT @ k / q.shape[1] ** 0.5).softmax(2)
+    return x + self.proj_out((v @ weights.mT).reshape(x.shape))
+
+
+def plain_loss(model, x0, t, noise, lamda):
+    errors = []
+    for k, eps in enumerate(noise):
+        time = (t - k).clamp(min=0)
+        signal = (1 - BETAS).cumprod(0)[time].view(-1, 1, 1, 1)
+        error = eps - model(signal.sqrt() * x0 + (1 - signal).sqrt() * eps, time)
+        errors.append(torch.where((t >= k).view(-1, 1, 1, 1), error, 0))
+    summed = sum(errors).square().sum() / len(noise) ** 2
+    return (errors[0].square().sum() + lamda * summed) / len(x0)
+
+
+def test_one_batch_and_fused_attention_give_the_plain_loss_and_gradients(monkeypatch):
+    model, t = tiny().double(), torch.tensor([0, 1, 5, 9])
+    x0, noise = torch.randn(4, 3, 8, 8).double(), torch.randn(3, 4, 3, 8, 8).double()
+    fast = sequence_aware_loss(model, x0, t, noise, BETAS, num_consecutive_steps=3, lamda=0.7).loss
+    gradients = torch.autograd.grad(fast, list(model.parameters()))
+    monkeypatch.setattr(Attention, "forward", plain_attention)
+    plain = plain_loss(model, x0, t, noise, 0.7)
+    torch.testing.assert_close(fast, plain)
+    torch.testing.assert_close(gradients, torch.autograd.grad(plain, list(model.parameters())))
+
+
+@pytest.mark.parametrize(("lamda", "rows"), [(0, 2), (1, 6)])
+def test_the_model_is_called_once_and_plain_ddpm_costs_one_pass(lamda, rows):
+    calls = []
+
+    def model(x, t):
+        calls.append(len(x))
+        return x
+
+    x0, t, noise = torch.randn(2, 3, 4, 4), torch.tensor([4, 5]), torch.randn(3, 2, 3, 4, 4)
+    sequence_aware_loss(model, x0, t, noise, BETAS, num_consecutive_steps=3, lamda=lamda)
+    assert calls == [rows]
+
+
+def test_the_model_compiles_as_one_graph():
+    model, x, t = tiny(), torch.randn(2, 3, 8, 8), torch.tensor([0, 7])
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    torch.testing.assert_close(compiled(x, t), model(x, t))
+
+
+def test_uniform_steps_need_not_divide_the_timesteps():
+    times = sampling_timesteps(1000, 600)
+    assert (len(set(times)), times[:4], times[-1]) == (600, [0, 1, 3, 5], 998)
+
+
+@pytest.mark.parametrize(
+    ("betas", "options", "message"),
+    [
+        (BETAS, {"steps": 11}, "from 1 to 10"),
+        (BETAS, {"steps": 5, "eta": 3.0}, "eta"),
+        (BETAS, {"steps": 5, "sample_type": "euler"}, "euler"),
+        (BETAS, {"steps": 5, "skip_type": "cubic"}, "cubic"),
+        (BETAS, {"steps": 5, "eta": 1.0, "step_noise": torch.zeros(2, 1, 3, 4, 4)}, "step_noise"),
+        (beta_schedule("jsd", num_timesteps=10), {"steps": 10}, "no signal"),
+    ],
+)
+def test_sampling_refuses_what_would_give_nan(betas, options, message):
+    with pytest.raises(UserError, match=message):
+        sample_images(lambda x, t: x, torch.zeros(1, 3, 4, 4), betas, **options)
+
+
+def test_other_refusals():
+    with pytest.raises(UserError, match="linear, quad"):
+        beta_schedule("cosine")
+    with pytest.raises(UserError, match="24 or 32"):
+        UNet(image_size=28)
+    with pytest.raises(UserError, match="exclude"):
+        data_transform(torch.zeros(1), logit_transform=True)
