@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -17,13 +16,13 @@ from gencore.data import (
     Cache,
     DataOptions,
     ImageTransform,
-    IndexedSource,
     Sample,
     Source,
     open_source,
     scan,
     write_cache,
 )
+from gencore.data.captions import EveryCaption, distinct
 from gencore.demo import Scenes
 from gencore.encoders import ImageEncoder, TextEncoder, load_encoder_pair
 from gencore.processes import World
@@ -37,7 +36,6 @@ Batch = dict[str, Any]
 
 THUMBNAIL_SIZE = 64
 ENCODER_KEYS = ("text_encoder", "image_encoder", "image_size")
-_MAX_CAPTIONS = 5
 _NO_FILTER = Filter()
 
 
@@ -138,14 +136,13 @@ class EncodedPairs(Pairs):
         seed: int = 0,
     ) -> "StoredPairs":
         """Encode everything once: the central crop, or several random ones."""
-        transform = _EveryCaption(ImageTransform(self._image_encoder.size, random_crop=crops > 1))
+        pixels = ImageTransform(self._image_encoder.size, random_crop=crops > 1)
+        transform = EveryCaption.fitting(self.source, pixels)
 
         def encode(batch: Batch) -> Batch:
-            captions = [joined.split("\0")[: self._caption_slots] for joined in batch["captions"]]
-            # Rows have one shape, so a sample with fewer captions repeats them.
-            slots = [own[i % len(own)] for own in captions for i in range(self._caption_slots)]
+            captions, slots = transform.unpack(batch)
             image, text = self.embed({"image": batch["image"], "caption": slots})
-            text = text.view(len(image), self._caption_slots, -1)
+            text = text.view(len(image), transform.slots, -1)
             columns = {"image": image.half(), "text": text.half(), "captions": captions}
             if thumbnail_size:
                 columns["thumbnail"] = _shrink(batch["image"], thumbnail_size)
@@ -168,18 +165,9 @@ class EncodedPairs(Pairs):
         )
         return StoredPairs(cache, self.space)
 
-    @cached_property
-    def _caption_slots(self) -> int:
-        """How many captions a sample has, judged from a few. A stream's samples have one."""
-        if not isinstance(self.source, IndexedSource):
-            return 1
-        batches = scan(self.source, _count_captions, batch_size=32, limit=32)
-        return min(max((int(batch["count"].max()) for batch in batches), default=1), _MAX_CAPTIONS)
-
     def _encode_text(self, captions: list[str]) -> Tensor:
-        """Class names as captions repeat, and each distinct one is encoded once."""
-        places = {caption: place for place, caption in enumerate(dict.fromkeys(captions))}
-        return self._text_encoder.pooled(list(places))[[places[caption] for caption in captions]]
+        unique, places = distinct(captions)
+        return self._text_encoder.pooled(unique)[places]
 
 
 @dataclass
@@ -230,24 +218,11 @@ class _Rows:
         return {"image": image, "text": text}
 
 
-@dataclass
-class _EveryCaption:
-    pixels: ImageTransform
-
-    def __call__(self, sample: Sample, rng: np.random.Generator) -> Batch:
-        captions = "\0".join(caption.replace("\0", "") for caption in sample.captions)
-        return {**self.pixels(sample, rng), "captions": captions}
-
-
 def _one_row(sample: Sample, rng: np.random.Generator) -> Batch:
     choice = rng.integers(len(sample.captions))
     row = {name: sample.members[name] for name in ("image", "thumbnail") if name in sample.members}
     text = np.atleast_2d(sample.members["text"])[choice]
     return {**row, "text": text, "caption": sample.captions[choice]}
-
-
-def _count_captions(sample: Sample, _rng: np.random.Generator) -> Batch:
-    return {"count": len(sample.captions)}
 
 
 def _with_encoders(space: Space, text: str, image: str) -> Space:

@@ -95,10 +95,12 @@ def square_image(
     rng: np.random.Generator | None = None,
     flip: bool = False,
     resample: str = "bicubic",
+    crop_step: int = 1,
 ) -> np.ndarray:
     """Scale the short side to `size` and crop, to uint8 (3, size, size).
 
-    The crop is central without `rng` and random with it. `flip` mirrors half of the images.
+    The crop is central without `rng`, and with it at a random multiple of `crop_step`. `flip`
+    mirrors half of the images.
     """
     if flip and rng is None:
         raise ValueError("a random flip needs rng")
@@ -106,7 +108,7 @@ def square_image(
     width, height = (side * size // short for side in image.size)
     # Sizes and the centre are rounded as by torchvision's Resize and CenterCrop.
     left, top = (
-        round(spare / 2) if rng is None else int(rng.integers(spare + 1))
+        round(spare / 2) if rng is None else int(rng.integers(spare // crop_step + 1)) * crop_step
         for spare in (width - size, height - size)
     )
     if max(width, height) <= 8 * size:
@@ -134,6 +136,7 @@ class ImageTransform:
     resample: str = "bicubic"
     captions: bool = False
     labels: bool = False
+    crop_step: int = 1
 
     def __post_init__(self) -> None:
         if self.size < 1:
@@ -144,7 +147,9 @@ class ImageTransform:
         # Twice the size leaves the antialiasing to the filter, not to the JPEG decoder.
         image = sample.image(2 * self.size)
         crop_rng = rng if self.random_crop else None
-        pixels = square_image(image, self.size, rng=crop_rng, resample=self.resample)
+        pixels = square_image(
+            image, self.size, rng=crop_rng, resample=self.resample, crop_step=self.crop_step
+        )
         if self.flip and rng.random() < 0.5:
             pixels = pixels[:, :, ::-1].copy()
         item: dict[str, Any] = {"image": pixels}

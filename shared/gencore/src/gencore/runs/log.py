@@ -4,7 +4,7 @@ import json
 import os
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from gencore.command import to_json
 from gencore.console import say
-from gencore.pictures import save_picture
+from gencore.pictures import grid, save_picture, to_picture
 from gencore.processes import World
 from gencore.runs.wandb_log import WandbLog
 from gencore.settings import RunConfig
@@ -78,6 +78,17 @@ class Log:
             path = self._folder / "samples" / f"step-{step:08d}-{name}.png"
             save_picture(picture, path)
             self._wandb.picture(step, name, path)
+
+    def table(
+        self, step: int, name: str, captions: Sequence[str], columns: Mapping[str, Tensor]
+    ) -> None:
+        """A row for each caption, with an image from each (B, C, H, W) column beside it."""
+        if self._world.is_main:
+            rows = torch.stack([images.cpu() for images in columns.values()], dim=1)
+            picture = grid(rows.flatten(0, 1), columns=len(columns), row_labels=captions)
+            self.picture(step, picture, name)
+            cells = [list(map(to_picture, row)) for row in rows]
+            self._wandb.table(step, f"{name}_table", captions, list(columns), cells)
 
     def end_step(self, step: int, *, write: bool) -> bool:
         """Advance the clock and the bar. Returns whether a line should be written now."""

@@ -14,7 +14,7 @@ from gencore.files import write_text
 from gencore.locks import LOCK_NAME, folder_lock
 from gencore.processes import StopSignal, World
 from gencore.runs import resuming
-from gencore.runs.checkpoint_format import read_state
+from gencore.runs.checkpoint_format import read_part, read_state
 from gencore.runs.checkpoints import Checkpoints, Stateful, list_checkpoints, newest_whole
 from gencore.runs.log import Log
 from gencore.runs.model_files import MODEL_NAME, from_checkpoint, write_model
@@ -65,6 +65,11 @@ class Run(Generic[C]):
 
     def __exit__(self, *error: Any) -> None:
         self._exits.__exit__(*error)
+
+    def saved_part(self, name: str) -> Any:
+        """One part's state in the checkpoint, for a frozen part that is needed before `resume`."""
+        assert self._checkpoint is not None, "a new run has no checkpoint"
+        return read_part(self._checkpoint, name)
 
     def batches(self, source: Source, transform: Transform, keep: Filter | None = None) -> Batches:
         """The loader that the settings describe. Its workers end with the run."""

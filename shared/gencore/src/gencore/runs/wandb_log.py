@@ -1,7 +1,7 @@
 """Weights & Biases as a second copy of the log. Whatever goes wrong there, training goes on."""
 
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,21 @@ class WandbLog:
         if self._run is not None:
             with self._guard():
                 self._run.log({"step": step, name: self._wandb.Image(str(path))})
+
+    def table(
+        self,
+        step: int,
+        name: str,
+        captions: Sequence[str],
+        columns: Sequence[str],
+        pictures: Sequence[Sequence[Any]],
+    ) -> None:
+        if self._run is not None:
+            with self._guard():
+                table = self._wandb.Table(columns=["caption", *columns])
+                for caption, row in zip(captions, pictures, strict=True):
+                    table.add_data(caption, *map(self._wandb.Image, row))
+                self._run.log({"step": step, name: table})
 
     def finish(self, *, failed: bool) -> None:
         if self._run is not None:
