@@ -1,0 +1,147 @@
+"""The arguments of every command but training."""
+
+from dataclasses import dataclass, field, fields
+from typing import Annotated, Any, Literal
+
+import tyro
+
+from gencore import UserError
+from gencore.data import DataOptions
+from gencore.settings import Count, Fraction, MachineConfig, NonNegative, Positive, PositiveCount
+from paella.config import Sampling
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Model:
+    model: tyro.conf.Positional[str]
+    """A run folder, an exported file, or the original's model.pt."""
+    tokenizer: str | None = None
+    """The image tokenizer, for a model that does not hold it."""
+    text_encoders: tuple[str, ...] = ()
+    """The text encoders, for a model that does not record them."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Drawing(_Model):
+    steps: PositiveCount | None = None
+    """Rounds of predicting and renoising. This and the next seven default to the model's own."""
+    temperature: tuple[NonNegative, ...] | None = None
+    """One value, or those at the first step and at the last."""
+    guidance: float | None = None
+    """Classifier-free guidance; 1 is none."""
+    guidance_mode: Literal["standard", "three_way"] | None = None
+    """three_way, the fork's, also steers away from each condition alone."""
+    typical_mass: Positive | None = None
+    """Probability that the typical filter keeps; 1 is no filter."""
+    typical_min_tokens: PositiveCount | None = None
+    """The fewest labels that it keeps."""
+    renoise_steps: Count | None = None
+    """Steps after which tokens are noised again."""
+    renoise_mode: Literal["start", "prev", "rand"] | None = None
+    """The noise: the first tokens, the step's input, or fresh ones."""
+    seed: Count = 0
+    """Decides the noise."""
+    batch_size: PositiveCount = 16
+    """Images drawn at once."""
+
+    def sampling(self) -> dict[str, Any]:
+        """The sampler's settings that were given."""
+        given = {field.name: getattr(self, field.name) for field in fields(Sampling)}
+        if self.temperature is not None:
+            if len(self.temperature) not in (1, 2):
+                raise UserError("--temperature takes one value or two.")
+            given["temperature"] = (self.temperature[0], self.temperature[-1])
+        return {name: value for name, value in given.items() if value is not None}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sample(_Drawing):
+    """Draw pictures for prompts, or repaint or extend a picture."""
+
+    out: str
+    """x.png for one picture or a grid; or a folder, for a file each and their prompts."""
+    prompt: Annotated[tuple[str, ...], tyro.conf.UseAppendAction] = ()
+    """What to draw; repeat the flag for more. Without any, the sample is unconditional."""
+    prompts_file: str | None = None
+    """A text file with a prompt on each line."""
+    num: PositiveCount = 1
+    """Pictures for each prompt."""
+    size: tuple[PositiveCount, ...] = ()
+    """A side, or height and width, in pixels. With --image, the canvas to extend it to."""
+    image: str | None = None
+    """A picture to start from. Its short side is scaled to the trained size."""
+    mask: str | None = None
+    """A picture of the same shape, white where --image is to be repainted."""
+    offset: tuple[Count, Count] | None = None
+    """Top and left of --image on the canvas, in pixels; central if unset."""
+    strength: Fraction = 2 / 3
+    """With --image alone: the share of the steps through which it is redrawn."""
+    device: Literal["auto", "cpu", "cuda", "mps", "hpu"] = "auto"
+    """The kind of device; auto takes the best one present."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluate(MachineConfig, _Drawing):
+    """Score a model on held-out images and captions. Prints JSON."""
+
+    data: str | None = None
+    """By default the held-out split of the training data, or fresh demo scenes."""
+    source: DataOptions = field(default_factory=DataOptions)
+    """How the data is read."""
+    num: PositiveCount = 720
+    """The most examples to use; a picture is drawn for each."""
+    features: str | None = None
+    """For the Fréchet distance: inception, dinov2, an image encoder, or none. Unset: inception
+    for the preset original, demo for the demo, else dinov2."""
+    feature_size: PositiveCount | None = None
+    """Side of that encoder's input, if not its own. Smaller is faster."""
+    reference: str | None = None
+    """An .npz file with mu and sigma, in place of the data's own statistics."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Export(_Model):
+    """Write a model's averaged weights to one file."""
+
+    out: str
+    """The file to write."""
+    format: Literal["safetensors", "original"] = "safetensors"
+    """safetensors carries the tokenizer and the settings; original is the U-Net's model.pt."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prepare(MachineConfig):
+    """Encode captioned images once, into a cache for --data. Run it again to go on after a stop."""
+
+    data: str
+    """Path or address of the images and captions."""
+    out: str
+    """The cache's folder."""
+    source: DataOptions = field(default_factory=DataOptions)
+    """How the data is read."""
+    preset: Literal["demo", "small", "original"] = "small"
+    """Whose values the next eight flags take when unset. paella-train --help explains them."""
+    image_size: PositiveCount | None = None
+    """Side of the images."""
+    tokenizer: str | None = None
+    """patches, rudalle, a Gumbel VQGAN's file, a diffusers VQModel, or a paella model."""
+    num_codebook_vectors: PositiveCount | None = None
+    """The vocabulary."""
+    patch_size: Literal[1, 2, 4, 8] | None = None
+    """Side of a patch, for the tokenizer patches."""
+    text_encoders: tuple[str, ...] | None = None
+    """One or two text encoders."""
+    text_length: PositiveCount | None = None
+    """Tokens in a caption."""
+    attend_to_padding: bool | None = None
+    """Whether transformers encoders go without a mask."""
+    filter_metadata: bool | None = None
+    """Whether to filter by width, height and punsafe."""
+    crops: PositiveCount = 1
+    """Rows for each image: 1 is the central crop, and more are random crops and Gumbel draws."""
+    max_text_gb: NonNegative = 8
+    """Text features are cached too if they take no more than this."""
+    batch_size: PositiveCount = 16
+    """Images encoded at once on each device."""
+    seed: Count = 0
+    """Decides the random crops and draws."""

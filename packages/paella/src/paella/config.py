@@ -1,0 +1,217 @@
+"""The settings of training, and the three presets."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Literal, Self
+
+from gencore import UserError
+from gencore.settings import Count, Fraction, NonNegative, Positive, PositiveCount, RunConfig
+
+ORIGINAL_TEXT_ENCODERS = ("open_clip:ViT-H-14/laion2b_s32b_b79k", "google/t5-v1_1-large")
+ORIGINAL_DATA = "gigant/oldbookillustrations_2"
+ORIGINAL_COLUMNS = {"image_column": "1600px", "caption_column": "image_alt,image_caption"}
+
+
+@dataclass(frozen=True)
+class UNetConfig:
+    """The U-Net's size. Its vocabulary and text widths come from the frozen parts."""
+
+    c_hidden: PositiveCount = 128
+    """Width of the coarsest level; each finer one has half."""
+    c_r: PositiveCount = 32
+    """Number of time features, 4 or more."""
+    down_levels: tuple[PositiveCount, ...] = (1, 1)
+    """Blocks going down, for each level from the finest. The second level also has attention."""
+    up_levels: tuple[PositiveCount, ...] = (3, 1)
+    """Blocks going up, for each level from the coarsest. The last entry is unused."""
+    num_heads: PositiveCount = 4
+    """Attention heads."""
+    transformer_depth: PositiveCount = 1
+    """Layers in each transformer."""
+
+    def check(self) -> None:
+        levels = len(self.down_levels)
+        if levels < 2 or len(self.up_levels) != levels:
+            raise UserError("`unet.down_levels` and `unet.up_levels` need one length, 2 or more.")
+        width = self.c_hidden >> (levels - 2)
+        if not width or width % 32 or width % self.num_heads:
+            raise UserError(
+                f"`unet.c_hidden` {self.c_hidden} gives the second of {levels} levels a width of "
+                f"{width}. It must be a multiple of 32 and of `unet.num_heads`."
+            )
+        if self.c_r < 4:
+            raise UserError(f"`unet.c_r` must be 4 or more, not {self.c_r}.")
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How pictures are drawn. It is stored with the model, as the default of paella-sample."""
+
+    steps: PositiveCount = 12
+    """Rounds of predicting and renoising."""
+    temperature: tuple[NonNegative, NonNegative] = (1.0, 1.0)
+    """At the first step and at the last."""
+    guidance: float | None = None
+    """Classifier-free guidance; unset for none."""
+    guidance_mode: Literal["standard", "three_way"] = "standard"
+    """three_way, the fork's, also steers away from each condition alone."""
+    typical_mass: Positive | None = 0.2
+    """Probability that the typical filter keeps; unset for no filter."""
+    typical_min_tokens: PositiveCount = 1
+    """The fewest labels that it keeps."""
+    renoise_steps: Count | None = None
+    """Steps after which tokens are noised again; unset for all but the last."""
+    renoise_mode: Literal["start", "prev", "rand"] = "start"
+    """The noise: the first tokens, the step's input, or fresh ones."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(RunConfig):
+    """Train Paella, or resume the run in --run-dir. With no flags: the demo."""
+
+    run_dir: str = "runs/paella"
+    """The run's folder. If it holds a checkpoint, the run resumes."""
+    unet: UNetConfig = field(default_factory=UNetConfig)
+    sampling: Sampling = field(default_factory=Sampling)
+
+    image_size: PositiveCount = 32
+    """Side of the training images."""
+    tokenizer: str = "patches"
+    """patches (a codebook fitted to the data), rudalle, a Gumbel VQGAN's file, a diffusers VQModel
+    as NAME[:SUBFOLDER], or a paella model whose tokenizer to take."""
+    num_codebook_vectors: PositiveCount | None = None
+    """The vocabulary. Unset: the tokenizer's own, and 512 for patches."""
+    patch_size: Literal[1, 2, 4, 8] = 4
+    """Side of a patch, for the tokenizer patches."""
+    text_encoders: tuple[str, ...] = ("demo",)
+    """One or two, each a transformers name or folder, open_clip:ARCHITECTURE/WEIGHTS, or demo."""
+    text_length: PositiveCount = 77
+    """Captions are cut or padded to this many tokens."""
+    attend_to_padding: bool = False
+    """Give transformers encoders no mask, and pool over the padding too, as the original does."""
+    filter_metadata: bool = False
+    """Keep only samples whose JSON has a width and height of 256 or more and punsafe up to 0.99."""
+    cache: bool = False
+    """Encode the data once, into the run's folder, not at every step. Streams are never cached."""
+
+    lr: NonNegative = 4e-3
+    """AdamW's learning rate, reached after a tenth of the run and then held."""
+    finetune: bool = False
+    """Start at that rate, with no warm-up. Weights come from --init-from."""
+    beta2: Fraction = 0.99
+    """AdamW's second decay rate; the first follows the schedule."""
+    eps: Positive = 1e-8
+    """AdamW's epsilon."""
+    weight_decay: NonNegative = 0.01
+    """AdamW's weight decay, on every parameter."""
+    max_grad_norm: Positive | None = 5.0
+    """Gradients are clipped to this norm, once per update."""
+    label_smoothing: Fraction = 0.1
+    """Of the cross-entropy."""
+    text_dropout: Fraction = 0.1
+    """Share of samples trained without their text, which guidance needs."""
+    ema_decay: Fraction = 0.99
+    """Decay of the weight average, which is what samples and is exported; 0 for none."""
+    log_captions: bool = True
+    """Also draw --prompts whenever pictures are made."""
+    prompts: tuple[str, ...] = ("a furry cat", "a red ball", "a horse", "a river bank at sunset")
+    """The fixed prompts."""
+    devices: tuple[Count, ...] = ()
+    """The GPUs to use, by number, with a process for each; in place of --nproc."""
+
+    PACKAGE: ClassVar[str] = "paella"
+    PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        "demo": {
+            "num_codebook_vectors": 384,
+            "max_steps": 1500,
+            "global_batch_size": 32,
+            "log_every": 100,
+            "sampling": {"steps": 8, "temperature": (0.7, 0.3), "guidance": 2.0},
+            "prompts": (
+                "a large red circle in the centre on a white background",
+                "a small blue cross in the top left on a black background",
+                "a large yellow triangle in the bottom right on a grey background",
+                "a small green square in the top right on a white background",
+            ),
+        },
+        "small": {
+            "unet": {"c_hidden": 256, "down_levels": (1, 1, 1), "up_levels": (2, 2, 1)},
+            "image_size": 64,
+            "text_encoders": ("sentence-transformers/all-MiniLM-L6-v2", "google-t5/t5-small"),
+            "text_length": 24,
+            "cache": True,
+            "max_steps": 2000,
+            "global_batch_size": 16,
+            "lr": 3e-3,
+            "precision": "auto",
+            "sampling": {"temperature": (0.7, 0.3), "guidance": 2.0},
+        },
+        "original": {
+            "unet": {
+                "c_hidden": 1280,
+                "c_r": 64,
+                "down_levels": (4, 8, 16, 32),
+                "up_levels": (32, 16, 8, 4),
+                "num_heads": 8,
+            },
+            "data": ORIGINAL_DATA,
+            "image_size": 256,
+            "tokenizer": "rudalle",
+            "num_codebook_vectors": 8192,
+            "text_encoders": ORIGINAL_TEXT_ENCODERS,
+            "attend_to_padding": True,
+            "max_steps": 501_000,
+            "global_batch_size": 0,
+            "device_batch_size": 16,
+            "workers": 10,
+            "lr": 3e-4,
+            "beta2": 0.999,
+            "ema_decay": 0,
+            "save_every": 1000,
+            "sample_every": 1000,
+            "keep_every": 50_000,
+        },
+    }
+    ENCODING: ClassVar[tuple[str, ...]] = (
+        *("image_size", "tokenizer", "num_codebook_vectors", "patch_size"),
+        *("text_encoders", "text_length", "attend_to_padding", "filter_metadata"),
+    )
+    """The settings that decide what the data turns into."""
+    FIXED: ClassVar[tuple[str, ...]] = (*RunConfig.FIXED, *ENCODING, "unet", "cache", "ema_decay")
+    ALIASES: ClassVar[Mapping[str, str]] = {
+        "total_steps": "max_steps",
+        "batch_size": "per_device_batch_size",
+        "accum_grad": "accumulation",
+        "num_workers": "workers",
+        "extra_ckpt": "keep_every",
+        "n_nodes": "nnodes",
+        "node_id": "node_rank",
+        "dataset_path": "data",
+        "log_period": "log_period",
+        "run_name": "run_name",
+    }
+    IGNORED: ClassVar[tuple[str, ...]] = ("model", "dataset_type")
+
+    @classmethod
+    def translate(cls, values: dict[str, Any]) -> dict[str, Any]:
+        values = super().translate(values)
+        if "log_period" in values:
+            period = values.pop("log_period")
+            values = {"save_every": period, "sample_every": period, **values}
+        if "run_name" in values:
+            name = values.pop("run_name")
+            values = {"run_dir": f"runs/{name}", "wandb_name": name, **values}
+        return values
+
+    def resolved(self) -> Self:
+        config = replace(self, nproc=len(self.devices)) if self.devices else self
+        config = super(Config, config).resolved()
+        config.unet.check()
+        if len(config.text_encoders) not in (1, 2):
+            raise UserError("`text_encoders` takes one or two names.")
+        if config.beta2 == 1:
+            raise UserError("`beta2` must be below 1.")
+        if config.data == ORIGINAL_DATA:
+            unset = {k: v for k, v in ORIGINAL_COLUMNS.items() if not getattr(config.source, k)}
+            config = replace(config, source=replace(config.source, **unset))  # type: ignore[arg-type]
+        return config

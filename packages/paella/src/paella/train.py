@@ -1,0 +1,95 @@
+"""Train Paella's U-Net, as `paella.py` of the original does."""
+
+import os
+from pathlib import Path
+
+import torch
+
+from gencore.data import Cache, IndexedSource
+from gencore.processes import on_every_rank, open_world
+from gencore.runs import Run
+from gencore.training import EMA, Updater, distribute, fast_optimizer
+from paella.config import Config
+from paella.objective import denoising_loss, one_cycle
+from paella.preview import Preview
+from paella.setup import model_and_examples
+from paella.tokenizer import PREFIX
+from paella.trained import describe
+
+
+def train(config: Config) -> Path:
+    """Train, or resume the run in `config.run_dir`. Returns that folder."""
+    if config.devices:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, config.devices))
+    return train_rank(config.resolved())
+
+
+@on_every_rank
+def train_rank(config: Config) -> Path:
+    with open_world(config) as world, Run(config, world) as run:
+        model, examples = model_and_examples(run, world)
+        config, tokenizer, source = examples.config, examples.tokenizer, examples.source
+        preview = Preview(examples, world)
+        if config.cache and isinstance(source, IndexedSource) and not isinstance(source, Cache):
+            examples = examples.cached(run.folder / "cache", world)
+
+        ema = EMA(model, config.ema_decay, warmup=True)  # never updated, it mirrors the weights
+        net = distribute(model, world, config, blocks=model.layers())
+        optimizer = fast_optimizer(
+            torch.optim.AdamW,
+            model.parameters(),
+            world,
+            eps=config.eps,
+            weight_decay=config.weight_decay,
+        )
+        updater = Updater(
+            net,
+            optimizer,
+            world,
+            max_grad_norm=config.max_grad_norm,
+            skip_nonfinite=config.skip_nonfinite,
+        )
+        batches = run.batches(examples.source, examples.transform(training=True), examples.keep)
+
+        parts = {
+            "model": model,
+            "updater": updater,
+            "data": batches,
+            "tokenizer": tokenizer.network,
+        }
+        done = run.resume(
+            {**parts, "ema": ema} if config.ema_decay else parts,
+            description=describe(model, tokenizer, config),
+            export={"ema" if config.ema_decay else "model": "", "tokenizer": PREFIX},
+            config=config,
+        )
+        for step in range(done + 1, config.max_steps + 1):
+            world.seed(config.seed, step, world.rank)  # so a resumed run draws the same noise
+            for batch in updater.accumulate(next(batches)):
+                tokens, text = examples.encode(batch, draw=True)  # (B, H, W), in float32
+                r = torch.rand(len(tokens), device=world.device)
+                uniform = torch.rand(tokens.shape, device=world.device)
+                noise = torch.randint_like(tokens, tokenizer.vocabulary)
+                drop = torch.rand_like(r) < config.text_dropout
+                with world.autocast():
+                    loss, accuracy = denoising_loss(
+                        net, tokens, *text, r, uniform, noise, drop, config.label_smoothing
+                    )
+                updater.backward(loss)
+                run.log.record(loss=loss, accuracy=accuracy, perplexity=loss.detach().exp())
+
+            lr, beta1 = one_cycle(updater.applied, config.max_steps, config.lr, config.finetune)
+            if updater.step(lr=lr, betas=(beta1, config.beta2)) and config.ema_decay:
+                ema.update()
+            run.log.record(lr=lr, grad_norm=updater.grad_norm)
+
+            if run.is_due(step, config.sample_every):
+                preview.show(ema.module(), step, run.log)
+            run.end_step(step)  # logs and saves when due, and stops after a signal
+        return run.finish()
+
+
+if __name__ == "__main__":
+    from paella import cli
+
+    cli.train()
