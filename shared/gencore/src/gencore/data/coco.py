@@ -43,7 +43,7 @@ def _image_folders(root: Path) -> dict[str, Path]:
     }
 
 
-def _read(path: Path) -> tuple[list[dict[str, Any]], dict[Any, list[dict[str, Any]]]]:
+def read_annotations(path: Path) -> tuple[list[dict[str, Any]], dict[Any, list[dict[str, Any]]]]:
     """An annotation file's images in order, and its annotations by image."""
     try:
         content = json.loads(decode_text(path.read_bytes()))
@@ -62,7 +62,7 @@ def _read(path: Path) -> tuple[list[dict[str, Any]], dict[Any, list[dict[str, An
 @lru_cache(maxsize=2)
 def _instances(path: Path) -> tuple[dict[Any, int], Strings]:
     # As text, the polygons take a tenth of the memory.
-    _, by_image = _read(path)
+    _, by_image = read_annotations(path)
     return {id_: n for n, id_ in enumerate(by_image)}, Strings(map(json.dumps, by_image.values()))
 
 
@@ -96,7 +96,7 @@ class Coco(IndexedSource):
         captions = root / "annotations" / f"captions_{split}.json"
         self._instances = captions.with_name(f"instances_{split}.json")
         captioned = captions.exists()
-        images, by_image = _read(captions if captioned else self._instances)
+        images, by_image = read_annotations(captions if captioned else self._instances)
 
         def record(image: dict[str, Any]) -> str:
             notes = by_image[image["id"]] if captioned else []
