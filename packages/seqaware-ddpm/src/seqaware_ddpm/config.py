@@ -106,7 +106,7 @@ class Config(RunConfig):
     )
     ALIASES: ClassVar[Mapping[str, str]] = original_settings.ALIASES
     IGNORED: ClassVar[tuple[str, ...]] = ("comment", *original_settings.DEAD_KEYS)
-    LAYERED: ClassVar[tuple[str, ...]] = ("exp", "epochs", "max_steps", "init_from")
+    LAYERED: ClassVar[tuple[str, ...]] = ("dataset", "exp", "epochs", "max_steps", "init_from")
 
     @classmethod
     def translate(cls, values: dict[str, Any]) -> dict[str, Any]:
@@ -116,6 +116,9 @@ class Config(RunConfig):
     @classmethod
     def from_layers(cls, *layers: Mapping[str, Any]) -> Self:
         config = super().from_layers(*layers)
+        if config.dataset:  # it stands for --data
+            layers = ({"preset": "small"}, *layers)
+            config = super().from_layers(*layers)
         if config.init_from and config.preset != "original":
             return super().from_layers(presets.FINE_TUNING, *layers)
         return config

@@ -122,8 +122,8 @@ def _read_json(path: Path) -> dict[str, Any]:
 def _require_same_model(
     name: str, network: Mapping[str, Any], scheduler: Mapping[str, Any]
 ) -> None:
-    found = {key: default for key, (_, default) in _UNLIKE_DEFAULTS.items()}
-    found = {**_LIKE_DEFAULTS, **found, **network}
+    defaults = {key: default for key, (_, default) in _UNLIKE_DEFAULTS.items()}
+    found: dict[str, Any] = {**_LIKE_DEFAULTS, **defaults, **network}
     found |= {key: scheduler.get(key, default) for key, default in _SCHEDULER_DEFAULTS.items()}
     wanted = {**_LIKE_DEFAULTS, **_SCHEDULER_DEFAULTS}
     wanted |= {key: ours for key, (ours, _) in _UNLIKE_DEFAULTS.items()}

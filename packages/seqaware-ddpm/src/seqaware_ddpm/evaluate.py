@@ -32,9 +32,9 @@ def evaluate(args: Evaluate) -> dict[str, Any]:
         else:
             scores = make_scorer(reference, settings, model.design.model, world).score(batches)
             if isinstance(reference, Source):
-                scores |= {"reference": reference.name, "split": reference.split}
+                scores = {**scores, "reference": reference.name, "split": reference.split}
             else:
-                scores |= {"reference": str(reference)}
+                scores = {**scores, "reference": str(reference)}
     sampler = {name: value for name, value in asdict(sampling).items() if name != "batch_size"}
     return {**scores, **sampler, "step": saved.step}
 

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -87,10 +88,11 @@ def make_optimizer(
     """Each kind takes only the settings that the original hands it."""
     decay = {"weight_decay": optim.weight_decay}
     adam = {**decay, "betas": (optim.beta1, optim.beta2)}
-    kind, settings = {
+    kinds: dict[str, tuple[type[torch.optim.Optimizer], dict[str, Any]]] = {
         "Adam": (torch.optim.Adam, {**adam, "eps": optim.eps, "amsgrad": optim.amsgrad}),
         "AdamW": (torch.optim.AdamW, adam),
         "RMSProp": (torch.optim.RMSprop, decay),
         "SGD": (torch.optim.SGD, {"momentum": 0.9}),
-    }[optim.optimizer]
+    }
+    kind, settings = kinds[optim.optimizer]
     return fast_optimizer(kind, parameters, world, lr=optim.lr, **settings)
