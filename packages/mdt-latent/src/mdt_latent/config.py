@@ -1,0 +1,269 @@
+"""The settings of training, and the three presets."""
+
+import itertools
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Literal, Self
+
+from gencore import UserError
+from gencore.settings import Count, Fraction, NonNegative, Positive, PositiveCount, RunConfig
+from mdt_latent import original_keys
+from mdt_latent.shapes import Route, backbone_sizes, check_routes, check_width, default_route
+
+PIXELS = "pixels"
+SD_VAE = "stabilityai/sd-vae-ft-ema"
+_MAX_SAMPLES = 10_000_000
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """The network's size. --backbone DiT-B/2 sets the first four."""
+
+    depth: PositiveCount = 4
+    """Number of blocks."""
+    hidden_size: PositiveCount = 96
+    """Their width."""
+    num_heads: PositiveCount = 4
+    """Their attention heads."""
+    patch_size: PositiveCount = 4
+    """Side of the square of latents that makes a token."""
+    mlp_ratio: Positive = 2.0
+    """Inner width of each MLP, as a multiple of its block's."""
+    decoder_depth: Count = 1
+    """Blocks of MaskDiT's decoder, which only a model that starts out masked has."""
+    decoder_hidden_size: PositiveCount = 96
+    """The decoder's width."""
+    decoder_num_heads: PositiveCount = 4
+    """The decoder's attention heads."""
+    zero_init: bool = True
+    """adaLN-Zero: each block starts as the identity. TREAD's code starts without it."""
+
+
+@dataclass(frozen=True)
+class EvalConfig:
+    """Sampling, and the distance to real images."""
+
+    every: Count = 0
+    """Steps between distances, also measured at the last step; 0 for none."""
+    cfg_scales: tuple[float | None, ...] = (None, 2.0)
+    """Guidance scales, each with its own pictures and scores. None and 1 are unguided."""
+    num_samples: PositiveCount = 240
+    """Images to generate for each scale."""
+    seeds: str = "100000-149999"
+    """One for each image, such as 1,2,5-10. The first num_samples are used."""
+    class_idx: Count | None = None
+    """Generate this class only, not random ones."""
+    num_steps: PositiveCount = 10
+    """Steps of the Heun sampler; all but the last call the model twice."""
+    churn: NonNegative = 0.0
+    """EDM's S_churn: how much fresh noise the sampler adds."""
+    batch_size: PositiveCount = 100
+    """Images generated at once on each device."""
+    reference: str | None = None
+    """Real images, or an .npz file with their mu and sigma. Unset: the training images."""
+    reference_count: PositiveCount | None = 1000
+    """The most real images to use; None for all."""
+    features: str = "demo"
+    """inception, inception:PATH, dinov2, or another image encoder."""
+    feature_size: PositiveCount | None = None
+    """Side of that encoder's input, if not its own. Smaller is faster."""
+    feature_batch_size: PositiveCount = 64
+    """Images that it reads at once."""
+    save_images: bool = False
+    """Keep each evaluation's images, in a folder of their own under fid/."""
+    subdirs: bool = False
+    """Put those in a folder for each thousand seeds."""
+
+    def seed_list(self) -> list[int]:
+        ranges = []
+        for part in self.seeds.split(","):
+            found = re.fullmatch(r"\s*(\d{1,18})\s*(?:[-–]\s*(\d{1,18})\s*)?", part)
+            if found is None or int(found[2] or found[1]) < int(found[1]):
+                raise UserError(f"`seeds` must be like 1,2,5-10, but holds {part!r}.")
+            ranges.append(range(int(found[1]), int(found[2] or found[1]) + 1))
+        if self.num_samples > _MAX_SAMPLES:
+            raise UserError(f"`num_samples` may be at most {_MAX_SAMPLES:,}.")
+        seeds = list(dict.fromkeys(itertools.islice(itertools.chain(*ranges), self.num_samples)))
+        if len(seeds) < self.num_samples:
+            raise UserError(
+                f"`num_samples` is {self.num_samples}, but `seeds` ({self.seeds}) gives "
+                f"{len(seeds)} different ones. Widen the range, without repeats, or ask for fewer."
+            )
+        return seeds
+
+    def scales(self) -> list[float]:
+        """Each once, with 1 for unguided."""
+        scales = [1.0 if scale is None else scale for scale in self.cfg_scales]
+        if not scales or not all(map(math.isfinite, scales)):
+            raise UserError("`cfg_scales` needs one finite number or more; 1 is unguided.")
+        return list(dict.fromkeys(scales))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(RunConfig):
+    """Train a diffusion transformer, or resume the run in --run-dir. With no flags: the demo.
+
+    Hydra's arguments work beside the flags: key=value overrides of the original's tree,
+    --config-dir DIR, --config-name NAME, and --multirun (-m) for sweeps.
+    """
+
+    run_dir: str = "runs/mdt-latent"
+    """The run's folder. If it holds a checkpoint, the run resumes."""
+    model: ModelConfig = field(default_factory=ModelConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+
+    mode: Literal["plain", "masked", "routed"] | None = "routed"
+    """Unset: routed if there are --routes, else masked if --mask-ratio is above 0, else plain."""
+    mask_ratio: Fraction | None = None
+    """Share of tokens left out, masked or on each route; 0 trains on all. Unset: 0.5, or what
+    each route says."""
+    routes: tuple[tuple[float, int, int], ...] = ()
+    """RATIO FIRST_BLOCK LAST_BLOCK for each route. Unset: 0.5 from block 2 to depth − 4, or
+    from 1 to depth − 2 below 10 blocks."""
+    mae_loss_coef: NonNegative = 0.1
+    """Weight of the masked mode's reconstruction loss."""
+
+    codec: str | None = None
+    """pixels, or the name or folder of a diffusers AutoencoderKL. Unset: that of the shards or
+    of --init-from; else pixels for images, and sd-vae for latents with 4 channels."""
+    latent_scale: Positive | None = None
+    """Latents are multiplied by this. Unset: the codec's own factor."""
+    image_size: PositiveCount = 16
+    """Images are scaled and cropped to this side, unless --input-size decides it."""
+    input_size: PositiveCount | None = None
+    """Side of the latents. Unset: as the data and the codec give it."""
+    in_channels: PositiveCount | None = None
+    """Channels of the latents. Unset: likewise."""
+    num_classes: Count | None = None
+    """Labels run from 0 to below this; 0 ignores them. Unset: as the data has them."""
+
+    sigma_data: Positive = 0.5
+    """The spread of clean latents that EDM's preconditioning assumes."""
+    p_mean: float = 0.5
+    """Mean of the logarithm of the training noise level."""
+    p_std: NonNegative = 1.2
+    """Its standard deviation."""
+    sigma_min: NonNegative = 0.0
+    """Raises the sampler's lowest noise level, 0.002."""
+    sigma_max: Positive | None = None
+    """Lowers its highest, 80."""
+    class_drop_prob: Fraction = 0.1
+    """Share of samples trained without their class, which guidance needs."""
+
+    lr: NonNegative = 3e-3
+    """AdamW's learning rate after the warm-up."""
+    warmup_steps: Count = 50
+    """Steps over which the rate rises from 0."""
+    betas: tuple[Fraction, Fraction] = (0.9, 0.99)
+    """AdamW's decay rates."""
+    eps: Positive = 1e-8
+    """AdamW's epsilon."""
+    weight_decay: NonNegative = 0.0
+    """AdamW's weight decay, on every parameter."""
+    max_grad_norm: Positive | None = 1.0
+    """Gradients are clipped to this norm."""
+    ema_decay: Fraction = 0.995
+    """Decay of the weight average, which is what samples and is exported."""
+    ema_warmup: bool = True
+    """Use a lower decay at first, so that the average soon forgets the initial weights."""
+    max_epochs: PositiveCount | None = None
+    """End after this many passes over the data, if that comes before --max-steps."""
+    load_ckpt: bool = False
+    """If the run's folder holds the original's latest.pt, go on from it, optimizer included."""
+
+    PACKAGE: ClassVar[str] = "mdt-latent"
+    PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        "demo": {
+            "max_steps": 5000,
+            "global_batch_size": 32,
+            "log_every": 100,
+            "sample_every": 2500,
+        },
+        "small": {
+            "model": {"depth": 6, "hidden_size": 128},
+            "eval": {"features": "dinov2", "num_samples": 1000, "num_steps": 18},
+            "image_size": 32,
+            "p_mean": -0.4,
+            "lr": 2e-3,
+            "max_steps": 10_000,
+            "global_batch_size": 32,
+            "sample_every": 2000,
+            "precision": "auto",
+        },
+        "original": {
+            "model": {
+                **backbone_sizes("DiT-B/2"),
+                "mlp_ratio": 4.0,
+                "decoder_depth": 8,
+                "decoder_hidden_size": 512,
+                "decoder_num_heads": 16,
+            },
+            "eval": {
+                "every": 50_000,
+                "cfg_scales": [None],
+                "num_samples": 5000,
+                "num_steps": 40,
+                "reference_count": None,
+                "features": "inception",
+                "save_images": True,
+            },
+            "mode": None,
+            "codec": SD_VAE,
+            "image_size": 256,
+            "num_classes": 1000,
+            "p_mean": -1.2,
+            "lr": 1e-4,
+            "warmup_steps": 0,
+            "betas": [0.9, 0.999],
+            "max_grad_norm": None,
+            "ema_decay": 0.9999,
+            "ema_warmup": False,
+            "max_epochs": 100_000,
+            "max_steps": 500_400_000,  # as many epochs of ImageNet
+            "global_batch_size": 256,
+            "seed": 42,
+            "workers": 4,
+            "log_every": 100,
+            "save_every": 50_000,
+            "sample_every": 50_000,
+            "keep_last": 0,
+        },
+    }
+    FIXED: ClassVar[tuple[str, ...]] = (
+        *RunConfig.FIXED,
+        *("model", "mode", "mask_ratio", "routes", "codec", "latent_scale", "sigma_data"),
+        *("image_size", "input_size", "in_channels", "num_classes"),
+    )
+    ALIASES: ClassVar[Mapping[str, str]] = {key: key for key in ("backbone", *original_keys.KEYS)}
+
+    @classmethod
+    def translate(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return super().translate(original_keys.to_our_keys(values))
+
+    def resolved(self) -> Self:
+        config = super().resolved()
+        if 1 in config.betas:
+            raise UserError("`betas` must each be below 1.")
+        if max(config.sigma_min, 0.002) >= min(config.sigma_max or 80, 80):
+            raise UserError("`sigma_min` and `sigma_max` leave the sampler no range. Widen it.")
+        if config.mode == "plain" and config.mask_ratio:
+            raise UserError("--mode plain drops no tokens. Leave out it or --mask-ratio.")
+        config.eval.seed_list()
+        config.eval.scales()
+        if config.init_from is None:  # otherwise the sizes are yet to be read
+            check_width(config.model.hidden_size, config.model.num_heads, "model.")
+            check_routes(config.token_dropping()[1], config.model.depth)
+        return config
+
+    def token_dropping(self) -> tuple[float, list[Route]]:
+        """The masked mode's ratio and the routed mode's routes. At most one of them is set."""
+        ratio = self.mask_ratio
+        mode = self.mode or ("routed" if self.routes else "masked" if ratio else "plain")
+        if mode == "plain" or ratio == 0:
+            return 0.0, []
+        if mode == "masked":
+            return ratio or 0.5, []
+        routes = [Route(*route) for route in self.routes] or [default_route(self.model.depth)]
+        return 0.0, [Route(ratio or own, start, end) for own, start, end in routes]

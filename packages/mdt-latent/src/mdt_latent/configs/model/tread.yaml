@@ -1,0 +1,13 @@
+model:
+  _target_: dit.get_model
+  backbone_type: DiT-B/2
+  params:
+    num_classes: ${dataset.num_classes}
+    in_channels: ${dataset.num_channels}
+    input_size: ${dataset.resolution}
+    cond_mode: adaln
+    enable_routing: true
+    routes:
+      - selection_ratio: 0.5
+        start_layer_idx: 2
+        end_layer_idx: 8

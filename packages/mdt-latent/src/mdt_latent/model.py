@@ -1,0 +1,144 @@
+"""DiT, with MaskDiT's decoder (Zheng et al., 2024) and TREAD's routes (Krause et al., 2025)."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gencore import UserError
+from mdt_latent import layers
+from mdt_latent.shapes import as_route, check_routes, check_width
+from mdt_latent.tokens import from_patches, put_back, take, to_patches
+
+
+class DiT(nn.Module):
+    """The arguments of `forward` choose the mode. The model draws nothing at random."""
+
+    def __init__(
+        self,
+        input_size: int = 32,
+        patch_size: int = 2,
+        in_channels: int = 4,
+        hidden_size: int = 1152,
+        depth: int = 28,
+        num_heads: int = 16,
+        mlp_ratio: float = 4.0,
+        num_classes: int = 1000,
+        routes: Sequence[Mapping[str, Any] | Sequence[Any]] = (),
+        decoder_depth: int = 0,
+        decoder_hidden_size: int = 512,
+        decoder_num_heads: int = 16,
+        zero_init: bool = True,
+    ) -> None:
+        super().__init__()
+        self.input_size, self.patch_size = input_size, patch_size
+        self.in_channels, self.num_classes = in_channels, num_classes
+        self.routes = tuple(map(as_route, routes))
+        check_routes(self.routes, depth)
+        check_width(hidden_size, num_heads)
+        if input_size % patch_size:
+            raise UserError(
+                f"Latents of side {input_size} cannot be cut into patches of {patch_size}. "
+                "Change --model.patch-size or --image-size."
+            )
+        side, width = input_size // patch_size, hidden_size
+        last_width = decoder_hidden_size if decoder_depth else width
+
+        self.pos_embed = layers.position_table(side, width)
+        self.x_embedder = layers.PatchEmbedder(in_channels, width, patch_size)
+        self.t_embedder = layers.TimeEmbedder(width)
+        self.y_embedder = layers.LabelEmbedder(num_classes, width) if num_classes else None
+        self.blocks = nn.ModuleList(
+            layers.Block(width, num_heads, mlp_ratio, width) for _ in range(depth)
+        )
+        if decoder_depth:
+            check_width(last_width, decoder_num_heads, "decoder_")
+            self.decoder_pos_embed = layers.position_table(side, last_width)
+            self.mask_token = nn.Parameter(0.02 * torch.randn(1, 1, last_width))
+            self.decoder_layer = layers.Projection(width, last_width, width)
+        self.decoder_blocks = nn.ModuleList(
+            layers.Block(last_width, decoder_num_heads, mlp_ratio, width)
+            for _ in range(decoder_depth)
+        )
+        self.final_layer = layers.Projection(last_width, patch_size**2 * in_channels, width)
+        self._initialise(zero_init)
+
+    def forward(
+        self,
+        x: Tensor,
+        t: Tensor,
+        labels: Tensor | None,
+        keep: Tensor | None = None,
+        route_keep: Sequence[Tensor] | None = None,
+    ) -> Tensor:
+        """(B, C, S, S) to the same. The label `num_classes`, or None, means no class.
+
+        Masked: only the tokens in `keep` (B, n) enter the blocks. Routed: only those in
+        `route_keep`, one such tensor for each route, enter the blocks of that route.
+        """
+        if keep is not None and route_keep is not None:
+            raise ValueError(
+                "Give keep for the masked mode or route_keep for the routed, not both."
+            )
+        if route_keep is not None and len(route_keep) != len(self.routes):
+            raise ValueError(f"route_keep needs {len(self.routes)} entries, one for each route.")
+        c = self._condition(t, labels)
+        patches, positions = to_patches(x, self.patch_size), self.pos_embed
+        if keep is None:
+            h = self.x_embedder(patches) + positions
+        else:
+            h = self.x_embedder(take(patches, keep)) + positions[0, keep]
+        h = self._encode(h, c, route_keep or ())
+
+        if self.decoder_blocks:
+            out = self.final_layer(self._decode(h, c, keep), c)
+        elif keep is None:
+            out = self.final_layer(h, c)
+        else:
+            out = put_back(torch.zeros_like(patches), keep, self.final_layer(h, c))
+        return from_patches(out, self.patch_size, self.input_size)
+
+    def _condition(self, t: Tensor, labels: Tensor | None) -> Tensor:
+        c = self.t_embedder(t)
+        if self.y_embedder is not None:
+            if labels is None:
+                labels = torch.full_like(t, self.num_classes, dtype=torch.int64)
+            c = c + self.y_embedder(labels)
+        return c[:, None]
+
+    def _encode(self, h: Tensor, c: Tensor, route_keep: Sequence[Tensor]) -> Tensor:
+        routes = self.routes if route_keep else ()
+        starts = {route.start_layer_idx: route_keep[n] for n, route in enumerate(routes)}
+        ends = [route.end_layer_idx for route in routes]
+        for index, block in enumerate(self.blocks):
+            if index in starts:
+                everything, keep = h, starts[index]
+                h = take(h, keep)
+            if index - 1 in ends:  # as in TREAD, where the two kinds of token meet again
+                with torch.autocast(h.device.type, enabled=False):
+                    h = block(h, c.to(h.dtype))
+            else:
+                h = block(h, c)
+            if index in ends:
+                h = put_back(everything, keep, h)
+        return h
+
+    def _decode(self, h: Tensor, c: Tensor, keep: Tensor | None) -> Tensor:
+        h = self.decoder_layer(h, c)
+        if keep is not None:
+            h = put_back(self.mask_token.expand(len(h), self.pos_embed.shape[1], -1), keep, h)
+        h = h + self.decoder_pos_embed
+        for block in self.decoder_blocks:
+            h = block(h, c)
+        return h
+
+    def _initialise(self, zero_init: bool) -> None:
+        for name, parameter in self.named_parameters():
+            is_gate = "adaLN" in name or name.startswith(("final_layer", "decoder_layer"))
+            if name.endswith("bias") or (zero_init and is_gate):
+                nn.init.zeros_(parameter)
+            elif name.startswith(("t_embedder", "y_embedder")):
+                nn.init.normal_(parameter, std=0.02)
+            elif name.endswith("weight"):
+                nn.init.xavier_uniform_(parameter.view(len(parameter), -1))

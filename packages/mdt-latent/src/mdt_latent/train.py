@@ -1,0 +1,94 @@
+"""Train a diffusion transformer, as `train.py` of CompVis/tread does."""
+
+from pathlib import Path
+
+import torch
+
+from gencore.processes import on_every_rank, open_world
+from gencore.runs import Run
+from gencore.training import EMA, Updater, distribute, fast_optimizer
+from mdt_latent.config import Config
+from mdt_latent.monitor import Monitor
+from mdt_latent.objective import edm_loss, training_sigmas
+from mdt_latent.setup import set_up
+
+
+@on_every_rank
+def train(config: Config) -> Path:
+    """Train, or resume the run in `config.run_dir`. Returns that folder."""
+    with open_world(config) as world, Run(config, world) as run:
+        setup = set_up(run, world)
+        config, data, model, dropping = setup.config, setup.data, setup.model, setup.dropping
+        batches = run.batches(data.source, data.rows)
+        monitor = Monitor(model, data, config, world, run.folder)
+        ema = EMA(model, config.ema_decay, warmup=config.ema_warmup)
+        net = distribute(
+            model,
+            world,
+            config,
+            blocks=[*model.blocks, *model.decoder_blocks],
+            unused_parameters=bool(model.decoder_blocks) and not dropping.mask_ratio,  # mask_token
+        )
+        optimizer = fast_optimizer(
+            torch.optim.AdamW,
+            model.parameters(),
+            world,
+            betas=config.betas,
+            eps=config.eps,
+            weight_decay=config.weight_decay,
+        )
+        updater = Updater(
+            net,
+            optimizer,
+            world,
+            max_grad_norm=config.max_grad_norm,
+            skip_nonfinite=config.skip_nonfinite,
+        )
+
+        done = run.resume(
+            {"model": model, "updater": updater, "ema": ema, "data": batches},
+            description=setup.description,
+            export={"ema": ""},
+            config=config,
+            done=setup.hand_over(ema, updater),
+        )
+        for step in range(done + 1, config.max_steps + 1):
+            world.seed(config.seed, step, world.rank)  # so a resumed run draws the same noise
+            for batch in updater.accumulate(next(batches)):
+                latents = data.latents(batch)  # (B, C, S, S)
+                normal = torch.randn(len(latents), device=world.device)
+                with world.autocast():
+                    losses = edm_loss(
+                        net,
+                        latents,
+                        batch.get("label"),
+                        sigma=training_sigmas(normal, config.p_mean, config.p_std),
+                        noise=torch.randn_like(latents),
+                        drop=torch.rand_like(normal) < config.class_drop_prob,
+                        mae_loss_coef=config.mae_loss_coef,
+                        sigma_data=config.sigma_data,
+                        **dropping.draw(len(latents), world.device),
+                    )
+                loss, denoising, reconstruction = (term.mean() for term in losses)
+                updater.backward(loss)
+                run.log.record(loss=loss)
+                if dropping.mask_ratio:
+                    run.log.record(denoising=denoising, reconstruction=reconstruction)
+
+            lr = config.lr * min(1, step / max(config.warmup_steps, 1))
+            if updater.step(lr=lr):
+                ema.update()
+            run.log.record(lr=lr, grad_norm=updater.grad_norm)
+
+            if run.is_due(step, config.sample_every):
+                monitor.show(ema.module(), step, run.log)
+            if run.is_due(step, config.eval.every):
+                monitor.evaluate(ema.module(), step, run.log)
+            run.end_step(step)  # logs and saves when due, and stops after a signal
+        return run.finish()
+
+
+if __name__ == "__main__":
+    from mdt_latent import cli
+
+    cli.train()

@@ -1,0 +1,126 @@
+"""The fast forms against the plain ones, and what the modes really compute."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+from gencore import UserError
+from mdt_latent import DiT, denoise, edm_loss, heun_sample
+from mdt_latent.shapes import Route, backbone_sizes, default_route
+from mdt_latent.tokens import TokenDropping, take, to_patches
+
+ROUTES = [Route(0.5, 1, 1)]
+DECODER = {"decoder_depth": 1, "decoder_hidden_size": 8, "decoder_num_heads": 2}
+MODES = {
+    "plain": ({}, TokenDropping(16)),
+    "masked": (DECODER, TokenDropping(16, mask_ratio=0.5)),
+    "routed": ({"routes": ROUTES}, TokenDropping(16, routes=ROUTES)),
+}
+LABELS = torch.tensor([0, 4, 2])
+
+
+def tiny(**settings):
+    torch.manual_seed(0)
+    return DiT(8, 2, 4, 16, 3, 2, num_classes=5, zero_init=False, **settings)
+
+
+def loss_of(model, **tokens):
+    torch.manual_seed(1)
+    x, noise = torch.randn(2, 3, 4, 8, 8)
+    return edm_loss(model, x, LABELS, sigma=torch.rand(3) + 0.1, noise=noise, **tokens).total.mean()
+
+
+def test_embedding_only_the_kept_patches_equals_the_convolution():
+    embedder, x = tiny().x_embedder, torch.randn(3, 4, 8, 8)
+    keep = MODES["masked"][1].draw(3, "cpu")["keep"]
+    fast = embedder(take(to_patches(x, 2), keep))
+    plain = take(embedder.proj(x).flatten(2).mT, keep)
+    torch.testing.assert_close(fast, plain)
+    gradients = (torch.autograd.grad(y.square().sum(), embedder.proj.weight) for y in (fast, plain))
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_fused_attention_gives_the_plain_loss_and_gradients(mode, monkeypatch):
+    model, tokens = tiny(**MODES[mode][0]), MODES[mode][1].draw(3, "cpu")
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+    def outcome():
+        loss = loss_of(model, **tokens)
+        return loss, torch.autograd.grad(loss, trained)
+
+    def attention(q, k, v):
+        return (q @ k.mT / q.shape[-1] ** 0.5).softmax(-1) @ v
+
+    fast = outcome()
+    monkeypatch.setattr(F, "scaled_dot_product_attention", attention)
+    torch.testing.assert_close(fast, outcome())
+
+
+def test_guidance_in_one_batch_equals_two_passes():
+    model, x, sigma = tiny(**DECODER), torch.randn(3, 4, 8, 8), torch.rand(3) + 0.1
+    tokens = MODES["masked"][1].draw(3, "cpu")
+    asked, free = (denoise(model, x, sigma, y, **tokens) for y in (LABELS, torch.full((3,), 5)))
+    guided = denoise(model, x, sigma, LABELS, cfg_scale=2.5, **tokens)
+    torch.testing.assert_close(guided, free + 2.5 * (asked - free))
+
+
+def test_the_sampler_calls_the_model_once_for_each_slope():
+    model, sizes = tiny(), []
+    model.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    for scale in (1, 2):
+        heun_sample(model, torch.randn(3, 4, 8, 8), LABELS, num_steps=3, cfg_scale=scale)
+    assert sizes == [3] * 5 + [6] * 5
+
+
+@pytest.mark.parametrize(
+    ("mode", "gflops"), [("plain", 138.0), ("routed", 96.8), ("masked", 109.6)]
+)
+def test_dropped_tokens_cost_nothing(mode, gflops):
+    routes = [default_route(12)] * (mode == "routed")
+    with torch.device("meta"):
+        model = DiT(
+            **backbone_sizes("DiT-B/2"), routes=routes, decoder_depth=8 * (mode == "masked")
+        )
+    with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):
+        model.to_empty(device="cpu")
+        tokens = TokenDropping(256, 0.5 * (mode == "masked"), routes).draw(1, "cpu")
+        with torch.no_grad(), sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as count:
+            model(torch.empty(1, 4, 32, 32), torch.empty(1), torch.zeros(1).long(), **tokens)
+    assert 3 * count.get_total_flops() / 1e9 == pytest.approx(gflops, rel=0.01)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_each_mode_compiles_whole_and_runs_in_bfloat16(mode):
+    model, tokens = tiny(**MODES[mode][0]), MODES[mode][1].draw(3, "cpu")
+    expected = loss_of(model, **tokens)
+    compiled = torch.compile(model, backend="eager", fullgraph=True)
+    torch.testing.assert_close(loss_of(compiled, **tokens), expected)
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(loss_of(model, **tokens), expected, atol=0, rtol=0.05)
+
+
+def test_the_block_after_a_route_runs_without_autocast():
+    model, types = tiny(routes=ROUTES), []
+    for block in model.blocks:
+        block.mlp.register_forward_hook(lambda *call: types.append(call[2].dtype))
+    with torch.autocast("cpu", torch.bfloat16):
+        loss_of(model, **MODES["routed"][1].draw(3, "cpu"))
+    assert types == [torch.bfloat16, torch.bfloat16, torch.float32]
+
+
+@pytest.mark.parametrize("routes", [[(0.5, 1, 3)], [(0.5, 2, 1)], [(0.5, 0, 1), (0.5, 1, 2)]])
+def test_bad_routes_are_refused(routes):
+    with pytest.raises(UserError, match="does not fit"):
+        tiny(routes=routes)
+
+
+def test_a_ratio_must_keep_some_tokens_and_drop_some():
+    with pytest.raises(UserError, match="keeps 0 of"):
+        TokenDropping(16, mask_ratio=0.97)
+    with pytest.raises(UserError, match="keeps 16 of"):
+        TokenDropping(16, routes=[Route(0.01, 0, 0)])
+    with pytest.raises(ValueError, match="not both"):
+        loss_of(tiny(routes=ROUTES), keep=LABELS[:, None], route_keep=[LABELS[:, None]])

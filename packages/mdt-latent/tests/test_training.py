@@ -1,0 +1,159 @@
+"""The modes, evaluation and sampling, through whole runs."""
+
+import json
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import mdt_latent
+from gencore import UserError
+from gencore.data import open_source
+from gencore.processes import World
+from mdt_latent import cli
+from mdt_latent.codecs import Codec
+from mdt_latent.commands import Evaluate
+from mdt_latent.config import EvalConfig
+from mdt_latent.evaluate import evaluate
+from mdt_latent.generating import Generator
+from mdt_latent.probe import Probe
+from mdt_latent.rows import CentreCrop
+from mdt_latent.space import Space
+
+
+def lines(run):
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def same_weights(first, second):
+    first, second = (mdt_latent.load(run).state_dict() for run in (first, second))
+    return all(torch.equal(first[name], second[name]) for name in first)
+
+
+@pytest.mark.parametrize("mode", ["plain", "masked", "routed"])
+def test_each_mode_learns(mode, train):
+    losses = [line["loss"] for line in lines(train(mode=mode, max_steps=60, lr=0.02))]
+    assert np.mean(losses[-15:]) < 0.85 * np.mean(losses[:15])
+
+
+def test_a_masked_run_resumes_exactly_and_evaluating_changes_nothing(train):
+    train("broken", mode="masked", max_steps=2)
+    broken = train("broken", mode="masked", max_steps=4)
+    watched = {"sample_every": 2, "eval.every": 2, "eval.churn": 1, "eval.reference_count": 8}
+    assert same_weights(broken, train("steady", mode="masked", max_steps=4, **watched))
+
+
+def test_unmasked_tuning_keeps_the_decoder_on_two_ranks(train):
+    masked = train("masked", mode="masked")
+    settings = {"init_from": masked, "mask_ratio": 0, "model.hidden_size": 32}
+    train("tuned", max_steps=2, **settings)
+    scored = {"eval.every": 5, "eval.reference_count": 8, "eval.save_images": True}
+    tuned = train("tuned", max_steps=5, nproc=2, sample_every=5, **settings, **scored)
+    before, after = mdt_latent.load(masked), mdt_latent.load(tuned)
+    assert torch.equal(before.mask_token, after.mask_token)
+    assert not torch.equal(before.decoder_layer.linear.weight, after.decoder_layer.linear.weight)
+
+    assert len(list(tuned.glob("fid/*unguided/*.png"))) == lines(tuned)[-1]["sample_count"] == 6
+    alone = evaluate(Evaluate(model=str(tuned)))
+    assert alone["fd_demo_cfg2"] == pytest.approx(lines(tuned)[-1]["fd_demo_cfg2"], rel=1e-3)
+
+
+def test_each_evaluation_scores_only_its_own_images(train, tmp_path):
+    settings = {"eval.every": 2, "eval.save_images": True, "eval.reference_count": 8}
+    settings |= {"eval.cfg_scales": [None, 30], "eval.subdirs": True, "sample_every": 2, "lr": 0.03}
+    clean = train("clean", max_steps=4, **settings)
+    train("used", max_steps=2, **settings)
+    stale = tmp_path / "used/fid/step-00000004-unguided/100000"
+    stale.mkdir(parents=True)
+    Image.new("RGB", (16, 16), "red").save(stale / "100099.png")
+    used = train("used", max_steps=4, **settings)
+    scores = [lines(run)[-1] for run in (clean, used)]
+    assert scores[0]["fd_demo"] == scores[1]["fd_demo"] != scores[1]["fd_demo_cfg30"]
+    assert (stale / "100005.png").exists() and (
+        used / "samples/step-00000004-fid-cfg30.png"
+    ).exists()
+
+
+def test_eval_takes_statistics_files_and_keeps_its_folder_clean(train, tmp_path):
+    run = train(**{"eval.every": 3, "eval.reference_count": 8})
+    (statistics,) = run.glob("cache/*.npz")
+    args = Evaluate(
+        model=str(run), data=str(statistics), out=str(tmp_path / "out"), cfg_scales=(2,)
+    )
+    assert evaluate(args)["fd_demo_cfg2"] == pytest.approx(lines(run)[-1]["fd_demo_cfg2"])
+    assert len(list(tmp_path.glob("out/cfg2/*.png"))) == 6 and (tmp_path / "out/cfg2.png").exists()
+    with pytest.raises(UserError, match="in use"):
+        evaluate(args)
+
+
+def test_a_seed_draws_its_noise_then_its_class_then_its_churn():
+    torch.manual_seed(0)
+    model = mdt_latent.DiT(4, 2, 3, 8, 1, 2, num_classes=1500, zero_init=False)
+    options = EvalConfig(num_steps=3, churn=1.0, batch_size=2)
+    *_, batch = Generator(Space(), None, options, World()).batches(
+        model, [1, 2, 2**32 + 7], None, 2
+    )
+    dice = torch.Generator().manual_seed(7)
+    noise, label = (
+        torch.randn(1, 3, 4, 4, generator=dice),
+        torch.randint(1500, (1,), generator=dice),
+    )
+    churn = torch.stack([torch.randn(1, 3, 4, 4, generator=dice, dtype=float) for _ in range(3)])
+    expected = mdt_latent.heun_sample(
+        model, noise, label, num_steps=3, cfg_scale=2, churn=1, churn_noise=churn
+    )
+    assert batch.labels == label and torch.equal(batch.latents, expected)
+
+
+def test_the_probe_tells_real_classes_apart(photos, train):
+    generator = Generator(Space(), Codec(), EvalConfig(), World())
+    source, crop = open_source(str(photos)), CentreCrop(16)
+    probe = Probe(source, crop, 2, generator)
+    assert probe.held_out_accuracy == 1
+    shades = torch.tensor(np.stack([crop(source[index], None)["image"] for index in (19, 0)]))
+    assert probe.classify(shades).tolist() == [1, 0]
+
+    args = Evaluate(model=str(train(data=photos, lr=0)), probe=True, cfg_scales=(1,), class_idx=0)
+    shares = [evaluate(replace(args, class_idx=label))["probe_accuracy"] for label in (0, 1)]
+    assert sum(shares) == pytest.approx(1)  # an untrained model ignores the class
+
+
+def test_data_without_classes_trains_an_unconditional_model(photos, train):
+    run = train(data=photos / "dark_night", sample_every=3, **{"eval.every": 3})
+    model = mdt_latent.load(run)
+    assert model.y_embedder is None and "fd_demo" in lines(run)[-1]
+    with pytest.raises(UserError, match="no classes"):
+        model.sample([0])
+
+
+def test_too_few_classes_and_max_epochs(photos, train):
+    with pytest.raises(UserError, match="has 2 classes"):
+        train(data=photos, num_classes=1)
+    assert len(lines(train(data=photos, max_epochs=2, max_steps=99))) == 10
+
+
+def test_sampling_by_name_and_number(train, tmp_path, monkeypatch, capsys):
+    run = train(lr=0.03)
+
+    def sample(out, *flags):
+        argv = [run, "--out", tmp_path / out, "--num", 2, *flags]
+        monkeypatch.setattr(sys, "argv", ["mdt-latent-sample", *map(str, argv)])
+        cli.sample()
+        return tmp_path / out
+
+    by_name = np.load(sample("a.npy", "--class", "Green_Square", "--cfg-scale", 3))
+    assert np.array_equal(by_name, np.load(sample("b.npy", "--class=5", "--cfg-scale", 3)))
+    assert not np.array_equal(by_name, np.load(sample("c.npy", "--class", 5)))
+    folder = sample("many", "--class", 5, "--class", 0, "--seed", 10)
+    assert [Path(p).stem for p in sorted(folder.iterdir())][1:3] == [
+        "000011-class5",
+        "000012-class0",
+    ]
+    for name in ("gren square", 24):
+        with pytest.raises(SystemExit, match="2"):
+            sample("d.png", "--class", name)
+    assert "'green square'" in capsys.readouterr().err
