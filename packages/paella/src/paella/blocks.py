@@ -1,6 +1,7 @@
 """The U-Net's layers. Activations are (B, H, W, C), the layout that its linear layers read."""
 
 from collections.abc import Callable
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -43,6 +44,14 @@ class Block(nn.Module):
         if skip is not None:
             h = torch.cat([h, skip], dim=-1)
         return x + self.gamma * self.channelwise(h)
+
+    @torch.no_grad()
+    def start_open(self) -> None:
+        """Initial values with which the block acts from the first step."""
+        for parameter in (self.gamma, self.ln.gamma, self.ln.beta):
+            parameter.fill_(1)
+        self.cond_mapper.bias.fill_(0.5)
+        cast(nn.Linear, self.channelwise[2]).reset_parameters()
 
 
 class _ModulatedNorm(nn.Module):

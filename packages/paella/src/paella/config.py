@@ -10,6 +10,8 @@ from gencore.settings import Count, Fraction, NonNegative, Positive, PositiveCou
 ORIGINAL_TEXT_ENCODERS = ("open_clip:ViT-H-14/laion2b_s32b_b79k", "google/t5-v1_1-large")
 ORIGINAL_DATA = "gigant/oldbookillustrations_2"
 ORIGINAL_COLUMNS = {"image_column": "1600px", "caption_column": "image_alt,image_caption"}
+# Small models draw best close to their likeliest tokens.
+_CAUTIOUS = {"temperature": (0.3, 0.1), "guidance": 1.5, "typical_mass": None}
 
 
 @dataclass(frozen=True)
@@ -20,9 +22,9 @@ class UNetConfig:
     """Width of the coarsest level; each finer one has half."""
     c_r: PositiveCount = 32
     """Number of time features, 4 or more."""
-    down_levels: tuple[PositiveCount, ...] = (1, 1)
+    down_levels: tuple[PositiveCount, ...] = (1, 1, 1)
     """Blocks going down, for each level from the finest. The second level also has attention."""
-    up_levels: tuple[PositiveCount, ...] = (3, 1)
+    up_levels: tuple[PositiveCount, ...] = (2, 3, 1)
     """Blocks going up, for each level from the coarsest. The last entry is unused."""
     num_heads: PositiveCount = 4
     """Attention heads."""
@@ -94,6 +96,8 @@ class Config(RunConfig):
     cache: bool = False
     """Encode the data once, into the run's folder, not at every step. Streams are never cached."""
 
+    fast_init: bool = True
+    """Start with every block switched on; the original's start almost off, and learn slowly."""
     lr: NonNegative = 4e-3
     """AdamW's learning rate, reached after a tenth of the run and then held."""
     finetune: bool = False
@@ -104,7 +108,7 @@ class Config(RunConfig):
     """AdamW's epsilon."""
     weight_decay: NonNegative = 0.01
     """AdamW's weight decay, on every parameter."""
-    max_grad_norm: Positive | None = 5.0
+    max_grad_norm: Positive | None = 1.0
     """Gradients are clipped to this norm, once per update."""
     label_smoothing: Fraction = 0.1
     """Of the cross-entropy."""
@@ -122,11 +126,12 @@ class Config(RunConfig):
     PACKAGE: ClassVar[str] = "paella"
     PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "demo": {
-            "num_codebook_vectors": 384,
-            "max_steps": 1500,
+            "num_codebook_vectors": 256,
+            "max_steps": 1200,
+            "sample_every": 400,
             "global_batch_size": 32,
             "log_every": 100,
-            "sampling": {"steps": 8, "temperature": (0.7, 0.3), "guidance": 2.0},
+            "sampling": {**_CAUTIOUS, "steps": 6},
             "prompts": (
                 "a large red circle in the centre on a white background",
                 "a small blue cross in the top left on a black background",
@@ -135,7 +140,7 @@ class Config(RunConfig):
             ),
         },
         "small": {
-            "unet": {"c_hidden": 256, "down_levels": (1, 1, 1), "up_levels": (2, 2, 1)},
+            "unet": {"c_hidden": 256, "down_levels": (1, 1, 1, 1), "up_levels": (2, 2, 2, 1)},
             "image_size": 64,
             "text_encoders": ("sentence-transformers/all-MiniLM-L6-v2", "google-t5/t5-small"),
             "text_length": 24,
@@ -144,7 +149,7 @@ class Config(RunConfig):
             "global_batch_size": 16,
             "lr": 3e-3,
             "precision": "auto",
-            "sampling": {"temperature": (0.7, 0.3), "guidance": 2.0},
+            "sampling": _CAUTIOUS,
         },
         "original": {
             "unet": {
@@ -164,7 +169,9 @@ class Config(RunConfig):
             "global_batch_size": 0,
             "device_batch_size": 16,
             "workers": 10,
+            "fast_init": False,
             "lr": 3e-4,
+            "max_grad_norm": 5.0,
             "beta2": 0.999,
             "ema_decay": 0,
             "save_every": 1000,

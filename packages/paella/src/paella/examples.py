@@ -105,9 +105,9 @@ class Examples:
         wanted = self.config.num_codebook_vectors
         if wanted not in (None, self.tokenizer.vocabulary):
             raise UserError(
-                f"The tokenizer {self.config.tokenizer} has {self.tokenizer.vocabulary} tokens, but "
-                f"`num_codebook_vectors` is {wanted}. Set it to {self.tokenizer.vocabulary}, or use "
-                "the tokenizer that belongs to the model."
+                f"The tokenizer {self.config.tokenizer} has {self.tokenizer.vocabulary} tokens, "
+                f"but `num_codebook_vectors` is {wanted}. Set it to {self.tokenizer.vocabulary}, "
+                "or use the tokenizer that belongs to the model."
             )
         is_filtered = self.config.filter_metadata and not isinstance(self.source, Cache)
         self.keep = metadata_rule if is_filtered else None
@@ -185,9 +185,7 @@ class Examples:
         each = 2 * (pooled + self.read_text.length * row)
         gb = len(self.source) * rows_per_sample * each / 1e9
         if gb > max_gb:
-            say(
-                f"Text features would take {gb:,.1f} GB, over {max_gb:g}; training will encode them."
-            )
+            say(f"Text features would take {gb:,.1f} GB, over {max_gb:g}: they are left out.")
         return gb <= max_gb
 
 

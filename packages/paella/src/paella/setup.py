@@ -50,6 +50,8 @@ def model_and_examples(run: Run[Config], world: World) -> tuple[DenoiseUNet, Exa
     model.require_grid(config.image_size, config.image_size, tokenizer.stride)
     if start is not None:
         load_weights(model, unet_weights(start), str(config.init_from))
+    elif config.fast_init:
+        model.start_fast()
     say(f"{sum(p.numel() for p in model.parameters()):,} parameters.")
     return model.to(world.device), examples
 

@@ -81,7 +81,7 @@ class Tokenizer:
 
 
 def open_tokenizer(name: str) -> Tokenizer:
-    """rudalle, a Gumbel VQGAN's file, a paella model, or a diffusers VQModel as NAME[:SUBFOLDER]."""
+    """rudalle, a VQGAN's file, a paella model, or a diffusers VQModel as NAME[:SUBFOLDER]."""
     if name == "rudalle":
         hub = require("huggingface_hub", "huggingface_hub")
         with fetching(_RUDALLE[0], "image tokenizer"):

@@ -134,8 +134,8 @@ def unet_weights(saved: SavedModel) -> dict[str, Tensor]:
 def require_text_widths(sizes: Mapping[str, Any], reader: TextReader) -> None:
     if reader.widths != (sizes["c_clip"], sizes["context_dim"]):
         raise UserError(
-            f"The model reads text features of widths {sizes['c_clip']} and {sizes['context_dim']}, "
-            f"but these encoders give {reader.widths[0]} and {reader.widths[1]}. Give the "
+            f"The model reads text features of widths {sizes['c_clip'], sizes['context_dim']}, "
+            f"but these encoders give {reader.widths}. Give the "
             "--text-encoders that it was trained with."
         )
 

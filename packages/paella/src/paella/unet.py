@@ -35,9 +35,14 @@ class DenoiseUNet(nn.Module):
         super().__init__()
         self.num_labels, self.c_r = num_labels, c_r
         self.sizes: dict[str, Any] = {
-            "num_labels": num_labels, "c_hidden": c_hidden, "c_clip": c_clip, "c_r": c_r,
-            "down_levels": list(down_levels), "up_levels": list(up_levels),
-            "num_heads": num_heads, "transformer_depth": transformer_depth,
+            "num_labels": num_labels,
+            "c_hidden": c_hidden,
+            "c_clip": c_clip,
+            "c_r": c_r,
+            "down_levels": list(down_levels),
+            "up_levels": list(up_levels),
+            "num_heads": num_heads,
+            "transformer_depth": transformer_depth,
             "context_dim": context_dim,
         }
         """The arguments that build this network again."""
@@ -116,6 +121,17 @@ class DenoiseUNet(nn.Module):
                 f"{what} of {height} × {width} does not fit this U-Net of {len(self.down_blocks)} "
                 f"levels. Each side must be a multiple of {unit}, and at least {2 * unit}."
             )
+
+    @torch.no_grad()
+    def start_fast(self) -> None:
+        """Other initial values, for shallow networks and short runs.
+
+        The original's blocks start almost switched off, which suits 116 of them and not 8.
+        """
+        self.embedding.weight.mul_(0.3)
+        for layer in self.modules():
+            if isinstance(layer, Block):
+                layer.start_open()
 
     def layers(self) -> Iterator[nn.Module]:
         """The units that FSDP gathers one at a time."""

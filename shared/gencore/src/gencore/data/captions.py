@@ -14,7 +14,7 @@ MAX_CAPTIONS = 5
 
 @dataclass(frozen=True)
 class EveryCaption:
-    """A transform that adds a sample's first `slots` captions, which `unpack` reads from a batch."""
+    """A transform that adds a sample's first `slots` captions, for `unpack` to read."""
 
     inner: Transform
     slots: int
