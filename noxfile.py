@@ -60,6 +60,16 @@ def contract(session: nox.Session) -> None:
     session.run(*PYTEST, "tests", *session.posargs, env=ONE_THREAD)
 
 
+@nox.session
+def soak(session: nox.Session) -> None:
+    """The long form of the fault tests. It prints the figures in docs/reliability.md."""
+    share_torch(session)
+    session.install("--no-compile", "pytest", *map(str, PACKAGES.values()))
+    session.run(
+        "python", "-m", "pytest", "tests/soak", "-q", "-s", *session.posargs, env=ONE_THREAD
+    )
+
+
 @nox.session(reuse_venv=True)
 def build(session: nox.Session) -> None:
     """Wheels and source archives of every project, in dist/."""

@@ -7,7 +7,7 @@ from tqdm import tqdm
 
 __all__ = ["say", "warn"]
 
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _is_main = True
 
 
@@ -17,12 +17,15 @@ def set_main(is_main: bool) -> None:
     _is_main = is_main
 
 
+def printable(text: str) -> str:
+    """File names and captions come from users' data, and must not drive the terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)
+
+
 def say(message: str, *, every_rank: bool = False) -> None:
     """Print a line above any progress bar; from the main rank only, unless `every_rank`."""
     if _is_main or every_rank:
-        # File names and captions come from users' data and must not drive the terminal.
-        text = _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], message)
-        tqdm.write(text, file=sys.stderr)
+        tqdm.write(printable(message), file=sys.stderr)
         sys.stderr.flush()
 
 

@@ -1,0 +1,165 @@
+"""`gencore inspect DATA`: what the model will see, and what it will not."""
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+from tqdm import tqdm
+
+from gencore import UserError
+from gencore.command import to_json
+from gencore.console import printable
+from gencore.data import BadSample, Cache, IndexedSource, Sample, StreamSource, open_source
+from gencore.data.order import spread
+from gencore.data.reading import fetch, read_shard
+from gencore.data.skips import AT_START, BAD, BROKEN, Drought, Skip
+from gencore.files import write_text
+from gencore.pictures import save_picture
+from gencore.tools.cli import Inspect
+
+_STREAM_LIMIT = 10_000
+_EXAMPLES = 5
+
+
+@dataclass
+class _Findings:
+    usable: int = 0
+    skips: list[Skip] = field(default_factory=list)
+    widths: Counter[int] = field(default_factory=Counter)
+    heights: Counter[int] = field(default_factory=Counter)
+    caption_lengths: Counter[int] = field(default_factory=Counter)
+    labels: Counter[int] = field(default_factory=Counter)
+    captioned: int = 0
+    examples: dict[str, str] = field(default_factory=dict)
+
+    def add(self, sample: Sample, image: Image.Image | None) -> None:
+        self.usable += 1
+        if image is not None:
+            self.widths[image.width] += 1
+            self.heights[image.height] += 1
+        if sample.label is not None:
+            self.labels[sample.label] += 1
+        self.captioned += bool(sample.captions)
+        self.caption_lengths.update(map(len, sample.captions))
+        if sample.captions and len(self.examples) < _EXAMPLES:
+            self.examples[sample.key] = sample.captions[0]
+
+
+def inspect_data(args: Inspect) -> None:
+    dump = _Dump(Path(args.dump).expanduser()) if args.dump else None
+    source = open_source(args.data, args.source, need=())
+    has_images = not isinstance(source, Cache) and "image" in source.fields
+    limit = args.limit or (None if isinstance(source, IndexedSource) else _STREAM_LIMIT)
+    found = _Findings()
+    for record in tqdm(_records(source, limit), unit=" samples", disable=None, leave=False):
+        if isinstance(record, Skip):
+            found.skips.append(record)
+            continue
+        try:
+            image = record.image() if has_images else None
+        except BadSample as error:
+            found.skips.append(Skip(BAD, record.key, str(error)))
+            continue
+        found.add(record, image)
+        if dump is not None and image is not None:
+            dump.write(record, image)
+    summary = _summarise(source, found, limit)
+    print(to_json(summary) if args.json else printable("\n".join(_lines(summary))))
+
+
+def _records(source: IndexedSource | StreamSource, limit: int | None) -> Iterator[Sample | Skip]:
+    if isinstance(source, IndexedSource):
+        indices = spread(len(source), min(limit or len(source), len(source)))
+        return (fetch(source, index) for index in indices.tolist())
+    return itertools.islice(_stream(source), limit)
+
+
+def _stream(source: StreamSource) -> Iterator[Sample | Skip]:
+    drought = Drought(source.name, AT_START)
+    for shard in range(len(source.shards)):
+        for _, record in read_shard(source, shard, None):
+            if isinstance(record, Sample):
+                drought.end()
+            elif record.kind != BAD:  # endless failing shards; bad samples count to the limit
+                drought.add(record)
+            yield record
+
+
+def _summarise(
+    source: IndexedSource | StreamSource, found: _Findings, limit: int | None
+) -> dict[str, Any]:
+    names = dict(enumerate(source.classes))
+    bad = [skip for skip in found.skips if skip.kind == BAD]
+    read = found.usable + len(found.skips)
+    return {
+        "kind": source.kind,
+        "split": source.split,
+        "read_all": read >= len(source) if isinstance(source, IndexedSource) else read != limit,
+        "usable": found.usable,
+        "skipped": len(bad),
+        "broken_shards": sum(skip.kind == BROKEN for skip in found.skips),
+        "width": _range(found.widths),
+        "height": _range(found.heights),
+        "captioned": found.captioned,
+        "caption_length": _range(found.caption_lengths),
+        "caption_examples": found.examples,
+        "classes": {names.get(k, str(k)): count for k, count in sorted(found.labels.items())},
+        "problems": [{"name": skip.key, "reason": skip.reason} for skip in found.skips],
+    }
+
+
+def _range(counts: Counter[int]) -> dict[str, int] | None:
+    if not counts:
+        return None
+    values = sorted(counts)
+    totals = itertools.accumulate(counts[value] for value in values)
+    half = counts.total() / 2
+    median = next(value for value, total in zip(values, totals, strict=True) if total >= half)
+    return {"min": values[0], "median": median, "max": values[-1]}
+
+
+def _lines(summary: dict[str, Any]) -> Iterator[str]:
+    split = f", split {summary['split']}" if summary["split"] else ""
+    part = "" if summary["read_all"] else " (of those read; --limit sets how many)"
+    yield f"{summary['kind']}{split}"
+    yield f"{summary['usable']:,} usable, {summary['skipped']:,} skipped{part}"
+    for name, unit in (("width", "px"), ("height", "px"), ("caption_length", "characters")):
+        if values := summary[name]:
+            label = name.replace("_", " ")
+            yield f"{label}: {values['min']} to {values['max']} {unit}, median {values['median']}"
+    if classes := summary["classes"]:
+        shown = [f"{name} ({count:,})" for name, count in itertools.islice(classes.items(), 20)]
+        yield f"{len(classes)} classes: {', '.join(shown)}{', ...' * (len(classes) > 20)}"
+    yield f"{summary['captioned']:,} with a caption"
+    if 0 < summary["captioned"] < summary["usable"]:
+        yield "  (a trainer that needs captions skips the others)"
+    for key, caption in summary["caption_examples"].items():
+        yield f"  {key}: {caption[:200]!r}"
+    for problem in summary["problems"]:
+        yield f"skipped {problem['name']}: {problem['reason']}"
+
+
+class _Dump:
+    def __init__(self, folder: Path) -> None:
+        if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+            raise UserError(f"--dump {folder} is not an empty folder. Choose a new one.")
+        self._folder = folder
+        self._used: Counter[str] = Counter()
+
+    def write(self, sample: Sample, image: Image.Image) -> None:
+        # A shard's names are not to be trusted as paths.
+        name = sample.path.stem if sample.path else re.split(r"[/\\]", sample.key)[-1]
+        base = name.encode(errors="replace")[:200].decode(errors="ignore").lstrip(".") or "sample"
+        stem = base
+        while self._used[stem.lower()]:  # class folders repeat their file names
+            self._used[base.lower()] += 1
+            stem = f"{base}-{self._used[base.lower()]}"
+        self._used[stem.lower()] = 1
+        save_picture(image, self._folder / f"{stem}.png")
+        if sample.captions:
+            write_text(self._folder / f"{stem}.txt", "\n".join(sample.captions))
