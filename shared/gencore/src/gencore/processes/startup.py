@@ -4,16 +4,17 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import cast
 
 import torch.distributed as dist
 
 from gencore import console
-from gencore.errors import RunError
+from gencore.errors import RunError, UserError
 from gencore.processes import devices
 from gencore.processes.launch import STORE_VARIABLE
 from gencore.processes.ranks import Placement, find_placement
 from gencore.processes.world import World
-from gencore.settings.common import MachineConfig
+from gencore.settings.common import MachineConfig, RunConfig
 
 
 @contextmanager
@@ -26,7 +27,10 @@ def open_world(config: MachineConfig) -> Iterator[World]:
     kind = devices.choose_kind(config.device, placement)
     device = devices.open_device(kind, placement, config.deterministic)
     precision = devices.choose_precision(config.precision, kind)
-    world = World(placement.rank, placement.size, device, kind, precision)
+    fused_adamw = isinstance(config, RunConfig) and config.fused_adamw
+    if fused_adamw and kind != "hpu":
+        raise UserError(f"--fused-adamw is Gaudi's, and this runs on {kind}. Use --no-fused-adamw.")
+    world = World(placement.rank, placement.size, device, kind, precision, fused_adamw=fused_adamw)
     if placement.size == 1:
         yield world
         return
@@ -34,7 +38,8 @@ def open_world(config: MachineConfig) -> Iterator[World]:
     is_ours = not dist.is_initialized()
     if is_ours:
         _join(placement, devices.BACKENDS[kind], timedelta(seconds=config.collective_timeout))
-    world.control = dist.new_group(backend="gloo", timeout=timedelta(days=7))
+    control = dist.new_group(backend="gloo", timeout=timedelta(days=7))
+    world.control = cast(dist.ProcessGroup, control)
     yield world
     # Not after an error: the others may never arrive, and exiting is what tells them.
     world.barrier()

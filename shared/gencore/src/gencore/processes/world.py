@@ -29,6 +29,8 @@ class World:
     precision: str = "fp32"
     control: dist.ProcessGroup | None = None
     """A CPU group without a practical timeout: waiting on it neither syncs a device nor expires."""
+    fused_adamw: bool = False
+    """Whether optimizers are to be Gaudi's FusedAdamW."""
 
     @property
     def is_main(self) -> bool:
@@ -46,7 +48,7 @@ class World:
         if self.kind == "cpu":
             torch.default_generator.manual_seed(value)  # far cheaper than asking every backend
         else:
-            torch.manual_seed(value)
+            torch.manual_seed(value)  # Gaudi's plugin wraps this one to seed the card too
 
     def barrier(self) -> None:
         if self.size > 1:

@@ -79,6 +79,8 @@ class RunConfig(MachineConfig):
     """Micro-batches per update, for those who would rather say that than a device batch."""
     compile: bool = False
     """Run the model through torch.compile."""
+    fused_adamw: bool = False
+    """On Gaudi, use the plugin's FusedAdamW. Its numbers differ slightly from torch's."""
     sharding: Literal["ddp", "fsdp"] = "ddp"
     """ddp keeps the whole model on each rank; fsdp splits it and its optimizer (FSDP2)."""
     skip_nonfinite: Count = 0

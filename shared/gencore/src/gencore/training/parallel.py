@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from gencore.errors import UserError
 from gencore.processes import World, gaudi
 from gencore.settings import RunConfig
 
@@ -27,6 +28,10 @@ def distribute(
     before this call and the optimizer after it. Buffers are never synchronised.
     """
     net = model
+    if world.fused_adamw and world.size > 1 and config.sharding == "fsdp":
+        raise UserError(
+            "--fused-adamw cannot update FSDP's shards. Drop it, or use --sharding ddp."
+        )
     if world.size > 1 and config.sharding == "fsdp":
         _shard(model, blocks, world)
     elif world.size > 1:
@@ -71,7 +76,7 @@ def _shard(model: nn.Module, blocks: Iterable[nn.Module], world: World) -> None:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
-    mesh = init_device_mesh(world.kind, (world.size,))
+    mesh = init_device_mesh(world.device.type, (world.size,))
     for module in (*blocks, model):
         fully_shard(module, mesh=mesh)
 

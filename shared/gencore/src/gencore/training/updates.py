@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from gencore.console import warn
 from gencore.errors import RunError
 from gencore.processes import World, gaudi
-from gencore.training.parallel import gradient_sync, shard_like, whole
+from gencore.training.parallel import gradient_sync, is_sharded, shard_like, whole
 
 T = TypeVar("T")
 
@@ -22,9 +22,12 @@ def fast_optimizer(
     kind: type[Optimizer], parameters: Iterable[Tensor], world: World, **settings: Any
 ) -> Optimizer:
     """A torch optimizer over the trainable parameters, fused where torch has a kernel for it."""
-    if kind in (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD) and world.kind != "hpu":
+    trainable = [parameter for parameter in parameters if parameter.requires_grad]
+    is_whole_sgd = kind is torch.optim.SGD and not any(map(is_sharded, trainable))
+    if (kind in (torch.optim.Adam, torch.optim.AdamW) or is_whole_sgd) and world.kind != "hpu":
         settings.setdefault("fused", True)
-    return kind([parameter for parameter in parameters if parameter.requires_grad], **settings)
+    optimizer = kind(trainable, **settings)
+    return gaudi.fused_adamw(optimizer, trainable) if world.fused_adamw else optimizer
 
 
 class Updater:
@@ -104,6 +107,9 @@ class Updater:
         """The optimizer's state as it is, without its settings: those come from the config."""
         self._require_finite()
         state = self.optimizer.state_dict()["state"]
+        if gaudi.counts_steps_by_group(self.optimizer):  # saved as torch has it: either can resume
+            step = float(self.optimizer.param_groups[0].get("step", 0))
+            state = {index: {**state[index], "step": torch.tensor(step)} for index in state}
         return {
             "state": {str(index): entries for index, entries in state.items()},
             "scaler": self._scaler.state_dict(),
@@ -123,6 +129,9 @@ class Updater:
             for index, entries in saved["state"].items()
         }
         self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": state})
+        if gaudi.counts_steps_by_group(self.optimizer):
+            steps = (int(entries["step"]) for entries in state.values())
+            self.optimizer.param_groups[0]["step"] = max(steps, default=0)
         if saved["scaler"]:
             self._scaler.load_state_dict(saved["scaler"])
         self.applied, self._skipped = saved["applied"], saved["skipped"]
