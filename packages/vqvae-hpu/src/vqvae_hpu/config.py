@@ -1,0 +1,219 @@
+"""The settings of training, and the three presets."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
+
+from gencore import UserError
+from gencore.settings import Count, Fraction, NonNegative, Positive, PositiveCount, RunConfig
+from vqvae_hpu import script_names
+from vqvae_hpu.scales import fit_scales
+from vqvae_hpu.schedule import Schedule
+
+DatasetName = Literal[
+    "auto", "imagenet", "imagenetS", "imagenetM", "imagenetC", "coco", "SA1B", "entityS"
+]
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """The tokenizer's shape. With --init-from it is that model's."""
+
+    ch: PositiveCount = 32
+    """Width of the first level, a multiple of 32."""
+    ch_mult: tuple[PositiveCount, ...] = (1, 1, 2)
+    """Each level's width over --model.ch. Each level after the first halves the resolution."""
+    num_res_blocks: PositiveCount = 1
+    """Blocks on each level of the encoder; the decoder has one more."""
+    vocab_size: PositiveCount = 256
+    """Number of codes."""
+    z_channels: PositiveCount = 8
+    """Width of a code."""
+    using_znorm: bool = False
+    """Find the nearest code by cosine, not by distance."""
+    quant_resi: Fraction = 0.5
+    """Share of a scale's codes that goes through its convolution."""
+    share_quant_resi: Count = 4
+    """Number of those convolutions; 0 gives each scale its own."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(RunConfig):
+    """Train a multi-scale tokenizer, or resume the run in --run-dir. With no flags: the demo."""
+
+    run_dir: str = "runs/vqvae-hpu"
+    """The run's folder. If it holds a checkpoint, the run resumes."""
+    output_dir: str | None = None
+    """With --run-name, the original's way to give --run-dir: OUTPUT_DIR/RUN_NAME."""
+    run_name: str | None = None
+    """See --output-dir, which is then experiments unless given."""
+    dataset_name: DatasetName = "auto"
+    """The layout of images and masks. auto tells from the files; imagenet is any plain source."""
+    annotations: str | None = None
+    """A file of instances in COCO's format, for the folder of images in --data."""
+    image_size: PositiveCount | None = None
+    """Side of the images. Unset: what the scales need; else that of --init-from; else 32."""
+    v_patch_nums: tuple[PositiveCount, ...] | None = None
+    """Sides of the token maps, coarse to fine. Unset: chosen for the image size."""
+    mask_mode: Literal["auto", "none", "residual", "filtered"] = "auto"
+    """none is VAR's model; the other two learn from masks. auto: as --init-from, else none."""
+    model: ModelConfig = field(default_factory=ModelConfig)
+    code_std: Positive = 0.1
+    """Standard deviation of the initial codes. The original's 1 leaves most of them unused."""
+    zero_init: bool = True
+    """Start each residual branch at zero, which shortens training. The original does not."""
+    revive_every: Count = 25
+    """Every so many steps, move the codes unused since then onto data; 0 never does."""
+
+    pixel_loss: Literal["l1", "l2"] = "l2"
+    """Mean absolute or mean squared error. l2 learns much faster in short runs."""
+    pixel_weight: NonNegative = 4.0
+    """Weight of that error."""
+    perceptual_weight: NonNegative = 0.0
+    """Weight of the perceptual distance. At 0 its network is not loaded."""
+    perceptual_net: str = "vgg"
+    """vgg is LPIPS, and vgg:PATH the same from a local file; anything else is a timm model."""
+    codebook_weight: NonNegative = 1.0
+    """Weight of the quantizer's loss."""
+    beta: NonNegative = 0.25
+    """Weight of the commitment term within it."""
+    entropy_weight: NonNegative = 0.0
+    """Weight of MaskGIT's entropy term within it. The original's term is the constant 0."""
+    disc_start: NonNegative = 0.5
+    """Steps before the discriminator joins; below 1, a share of the run."""
+    disc_weight: NonNegative = 0.1
+    """Size of the adversarial gradient, against that of the reconstruction loss."""
+    disc_factor: NonNegative = 1.0
+    """Factor on both adversarial losses; 0 trains without a discriminator."""
+    disc_loss: Literal["hinge", "vanilla"] = "hinge"
+    """The discriminator's loss."""
+    disc_ndf: PositiveCount = 16
+    """Width of the discriminator's first layer."""
+    disc_num_layers: PositiveCount = 2
+    """How often the discriminator halves the resolution."""
+
+    num_epochs: PositiveCount | None = None
+    """The run's length in passes over the data, in place of --max-steps."""
+    optimizer: Literal["adamw", "adam", "sgd"] = "adamw"
+    """For the tokenizer and the discriminator. sgd takes the first of --betas as its momentum."""
+    lr: NonNegative = 2e-3
+    """The peak learning rate of both."""
+    lr_scheduler: Schedule = "linear"
+    """The schedule of both, by its name in transformers."""
+    lr_warmup_steps: NonNegative = 0.03
+    """Steps over which the rate rises from 0; below 1, a share of the run."""
+    betas: tuple[Fraction, Fraction] = (0.9, 0.95)
+    """Adam's decay rates."""
+    eps: Positive = 1e-8
+    """Adam's epsilon."""
+    weight_decay: NonNegative = 1e-4
+    """Weight decay, on every parameter."""
+    max_grad_norm: Positive | None = 1.0
+    """Gradients are clipped to this norm."""
+
+    save_each_epoch: bool = False
+    """Save after each epoch, in place of --save-every; the same as `--save_interval epoch`."""
+    val_interval: NonNegative = 0.0
+    """Epochs between validations, beside those that come with pictures; 0 for no others."""
+    val_data: str | None = None
+    """Images to validate on. Unset: the held-out split of --data, or else its training images."""
+    val_samples: PositiveCount = 256
+    """The most images to validate on."""
+
+    PACKAGE: ClassVar[str] = "vqvae-hpu"
+    PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        "demo": {"max_steps": 800, "global_batch_size": 8, "sample_every": 200, "save_every": 200},
+        "small": {
+            "model": {"vocab_size": 1024},
+            "perceptual_weight": 0.1,
+            "perceptual_net": "timm/resnet18.a1_in1k",
+            "disc_start": 0.8,
+            "max_steps": 2000,
+            "global_batch_size": 8,
+            "precision": "auto",
+        },
+        "original": {
+            "model": {"ch": 160, "ch_mult": (1, 1, 2, 2, 4), "num_res_blocks": 2}
+            | {"vocab_size": 4096, "z_channels": 32},
+            "image_size": 256,
+            "mask_mode": "residual",
+            "code_std": 1.0,
+            "zero_init": False,
+            "revive_every": 0,
+            "pixel_loss": "l1",
+            "pixel_weight": 1.0,
+            "perceptual_weight": 1.0,
+            "disc_start": 20_000,
+            "disc_weight": 0.8,
+            "disc_ndf": 64,
+            "disc_num_layers": 3,
+            "num_epochs": 1000,
+            "global_batch_size": 32,
+            "device_batch_size": 4,
+            "lr": 1e-4,
+            "betas": (0.9, 0.999),
+            "max_grad_norm": None,
+            "seed": 42,
+            "workers": 8,
+            "log_every": 5,
+            "save_every": 5000,
+            "val_interval": 1,
+        },
+    }
+    FIXED: ClassVar[tuple[str, ...]] = (
+        *RunConfig.FIXED,
+        *("dataset_name", "image_size", "v_patch_nums", "mask_mode", "model"),
+        *("disc_ndf", "disc_num_layers", "optimizer"),
+    )
+    ALIASES: ClassVar[Mapping[str, str]] = script_names.ALIASES
+    IGNORED: ClassVar[tuple[str, ...]] = script_names.IGNORED
+    LAYERED: ClassVar[tuple[str, ...]] = (
+        *("v_patch_nums", "dataset_name", "mask_mode", "precision", "init_from"),
+        *("max_steps", "num_epochs", "save_every", "run_dir"),
+    )
+
+    @classmethod
+    def translate(cls, values: dict[str, Any]) -> dict[str, Any]:
+        return script_names.with_our_values(super().translate(script_names.with_implied(values)))
+
+    @classmethod
+    def from_layers(cls, *layers: Mapping[str, Any]) -> Self:
+        config = super().from_layers(*layers)
+        if config.init_from and config.preset == "small":
+            # Its rate and its revival suit random weights, and would wreck trained ones.
+            config = super().from_layers({"lr": 5e-5, "revive_every": 0}, *layers)
+        return config
+
+    def resolved(self) -> Self:
+        if self.global_batch_size == 0 and self.device_batch_size is None:
+            size = self.PRESETS[self.preset]["global_batch_size"]
+            return replace(self, device_batch_size=size).resolved()
+        config = super().resolved()
+        if config.output_dir or config.run_name:
+            folder = Path(config.output_dir or "experiments", config.run_name or config.PACKAGE)
+            config = replace(config, run_dir=str(folder), output_dir=None, run_name=None)
+        if config.model.ch % 32 or not config.model.ch_mult:
+            raise UserError("`model.ch` must be a multiple of 32, and `model.ch_mult` not empty.")
+        if 1 in config.betas:
+            raise UserError("`betas` must each be below 1.")
+        for name in ("disc_start", "lr_warmup_steps", "val_interval"):
+            if math.isinf(getattr(config, name)):
+                raise UserError(f"`{name}` must be finite.")
+        return config if config.init_from else config.fitted()
+
+    def fitted(self, usual_scales: tuple[int, ...] | None = None, mask_mode: str = "none") -> Self:
+        """With the scales, image size and mask mode settled; the arguments fill what is unset."""
+        levels, size = len(self.model.ch_mult), self.image_size
+        if size is None and self.v_patch_nums is None and usual_scales is None:
+            size = max(32, 2 ** (levels - 1))
+        scales = fit_scales(self.v_patch_nums, size, levels, usual_scales or (1,))
+        size = scales[-1] * 2 ** (levels - 1)
+        if self.disc_factor and size >> self.disc_num_layers < 3:
+            raise UserError(
+                f"Images of {size} px are too small for a discriminator of {self.disc_num_layers} "
+                "layers. Lower --disc-num-layers, or go without one: --disc-factor 0."
+            )
+        mode: Any = mask_mode if self.mask_mode == "auto" else self.mask_mode
+        return replace(self, v_patch_nums=scales, image_size=size, mask_mode=mode)

@@ -1,0 +1,143 @@
+"""The folders in which data sets keep images and their masks."""
+
+import json
+import posixpath
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from gencore import UserError
+from gencore.data import IndexedSource, Sample, decode_image
+from gencore.data.coco import read_annotations
+from gencore.data.folders import is_image
+from gencore.data.listing import Strings, digest, extension, some, subfolders, walk
+from gencore.data.splits import Request
+
+_CONDITIONS = ("canny", "depth", "normal")
+_IMAGENET_S_SPLITS = ("train-semi", "validation")
+
+
+def recognise(root: Path) -> str | None:
+    """The layout that a folder's names show, of those that only this package knows."""
+    if any((root / f"{split}-segmentation").is_dir() for split in _IMAGENET_S_SPLITS):
+        return "imagenetS"
+    marks = {
+        "entityseg_train.json": "entityS",
+        "train_canny": "imagenetC",
+        "train_mask": "imagenetM",
+    }
+    return next((layout for mark, layout in marks.items() if (root / mark).exists()), None)
+
+
+def open_layout(layout: str, root: Path, request: Request, *, masks: bool) -> IndexedSource:
+    """Without `masks`, their files need not be there."""
+    if not root.is_dir():
+        raise UserError(f"{request.name} is not a folder, which the layout {layout} needs.")
+    if layout == "entityS":
+        splits = [file.stem.removeprefix("entityseg_") for file in root.glob("entityseg_*.json")]
+        split = request.choose(splits) if splits else "train"
+        return Annotated(root / f"entityseg_{split}.json", root / "images", split)
+    if layout == "SA1B":
+        return Paired(root, {"": [("", "json")]}, masks=masks)
+    folders = subfolders(root)
+    if layout == "imagenetS":
+        splits = [name for name in _IMAGENET_S_SPLITS if name in folders]
+        if splits and (request.held_out or request.options.split):  # training reads both
+            splits = [request.choose(splits)]
+        beside = {split: [(f"{split}-segmentation", "png")] for split in splits}
+    else:
+        splits = [name for name in folders if f"{name}_mask" in folders or name == "train"]
+        splits = [request.choose(splits)] if splits else []
+        others = _CONDITIONS if layout == "imagenetC" else ()
+        beside = {
+            split: [(f"{split}_mask", "json"), *((f"{split}_{kind}", "jpeg") for kind in others)]
+            for split in splits
+        }
+    if not splits:
+        wanted = "train-semi or validation" if layout == "imagenetS" else "train"
+        raise UserError(
+            f"{root} has no folder {wanted}, which the layout {layout} needs. "
+            "Check --data and --dataset-name."
+        )
+    return Paired(root, beside, masks=masks)
+
+
+class Paired(IndexedSource):
+    """Images whose masks have the same name in other folders. They are `members["masks"]`."""
+
+    kind = "images with masks"
+    fields = frozenset({"image", "masks"})
+
+    def __init__(
+        self, root: Path, beside: dict[str, list[tuple[str, str]]], *, masks: bool
+    ) -> None:
+        """`beside` gives, for each folder of images, the folders and suffixes of their masks."""
+        self._root, self.split = root.absolute(), "+".join(beside) or None
+        rows: list[list[str]] = []
+        sizes: list[int] = []
+        for folder, mask_folders in beside.items():
+            files = walk(root / folder)
+            names = sorted(filter(is_image, files))
+            columns = [[posixpath.join(folder, name) for name in names]]
+            columns += [_partners(root, names, *place) for place in mask_folders if masks]
+            rows += map(list, zip(*columns, strict=True))
+            sizes += [files[name] for name in names]
+        self._rows = Strings("\0".join(row) for row in rows)
+        self.fingerprint = digest(zip(rows, sizes, strict=True))
+        if self.split:
+            self.classes = sorted({row[0].split("/")[1] for row in rows if row[0].count("/") > 1})
+        self._labels = {name: number for number, name in enumerate(self.classes)}
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def key(self, index: int) -> str:
+        return self._rows[index].partition("\0")[0]
+
+    def __getitem__(self, index: int) -> Sample:
+        image, *masks = (self._root / name for name in self._rows[index].split("\0"))
+        label = self._labels.get(image.parent.name)
+        load = partial(decode_image, image)
+        return Sample(self.key(index), load, label=label, members={"masks": masks}, path=image)
+
+
+def _partners(root: Path, images: Sequence[str], folder: str, suffix: str) -> list[str]:
+    files = walk(root / folder) if (root / folder).is_dir() else {}
+    by_stem = {name.rpartition(".")[0]: name for name in files if extension(name) == suffix}
+    if alone := [name for name in images if name.rpartition(".")[0] not in by_stem]:
+        raise UserError(
+            f"Masks are missing: {root / folder} has no .{suffix} file for {some(alone, 3)}. "
+            "Add them, remove those images, or train without masks (--mask-mode none)."
+        )
+    return [posixpath.join(folder, by_stem[name.rpartition(".")[0]]) for name in images]
+
+
+class Annotated(IndexedSource):
+    """One annotation file in COCO's format, and a folder of images."""
+
+    kind = "annotated images"
+    fields = frozenset({"image", "annotations"})
+
+    def __init__(self, file: Path, folder: Path, split: str | None = None) -> None:
+        if not file.is_file() or not folder.is_dir():
+            raise UserError(
+                f"This layout needs the file {file} and the folder {folder}. Check both."
+            )
+        images, by_image = read_annotations(file)
+        self._folder, self.split = folder.absolute(), split
+        self._records = Strings(json.dumps([image, by_image[image["id"]]]) for image in images)
+        self.fingerprint = digest(self._records[index] for index in range(len(images)))
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def key(self, index: int) -> str:
+        return self[index].key
+
+    def __getitem__(self, index: int) -> Sample:
+        record, annotations = json.loads(self._records[index])
+        name = str(record["file_name"])
+        path, members = self._folder / name, {"annotations": annotations}
+        return Sample(
+            name, partial(decode_image, path), metadata=record, members=members, path=path
+        )

@@ -1,0 +1,160 @@
+"""The VQGAN objective (Esser et al., 2021): reconstruction, perception, codebook and adversary."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from gencore import UserError
+from vqvae_hpu.discriminator import Judge, PatchDiscriminator
+from vqvae_hpu.model import VQVAE, Output
+from vqvae_hpu.perceptual import Perceptual
+
+_PENALTIES = {"hinge": lambda logits: F.relu(1 + logits), "vanilla": F.softplus}
+_PIXEL_LOSSES = {"l1": F.l1_loss, "l2": F.mse_loss}
+# The gradient of a mean over pixels would vanish in float16. A power of two changes no digit.
+_GRADIENT_SCALE = 1024
+
+
+class GeneratorLoss(NamedTuple):
+    total: Tensor
+    nll: Tensor
+    g_loss: Tensor
+    d_weight: Tensor
+    output: Output
+    pixel: Tensor
+    perceptual: Tensor
+
+
+class DiscriminatorLoss(NamedTuple):
+    total: Tensor
+    logits_real: Tensor
+    logits_fake: Tensor
+
+
+class VQGAN(nn.Module):
+    """A tokenizer, its discriminator, and their losses. Steps count from 0.
+
+    Before `disc_start` the discriminator is not run, and its terms are 0.
+    """
+
+    def __init__(
+        self,
+        vqvae: Mapping[str, Any],
+        disc_start: int = 20000,
+        disc_weight: float = 0.8,
+        disc_factor: float = 1.0,
+        codebook_weight: float = 1.0,
+        perceptual_weight: float = 1.0,
+        disc_ndf: int = 64,
+        disc_num_layers: int = 3,
+        disc_loss: str = "hinge",
+        *,
+        perceptual_net: str = "vgg",
+        pixel_loss: str = "l1",
+        pixel_weight: float = 1.0,
+    ) -> None:
+        super().__init__()
+        if disc_loss not in _PENALTIES or pixel_loss not in _PIXEL_LOSSES:
+            raise UserError(
+                "`disc_loss` is hinge or vanilla, and `pixel_loss` l1 or l2; "
+                f"not {disc_loss!r} and {pixel_loss!r}."
+            )
+        self.disc_start, self.disc_weight, self.disc_factor = disc_start, disc_weight, disc_factor
+        self.codebook_weight, self.perceptual_weight = codebook_weight, perceptual_weight
+        self.disc_loss, self.pixel_loss, self.pixel_weight = disc_loss, pixel_loss, pixel_weight
+        self.perceptual = Perceptual(perceptual_net) if perceptual_weight else None
+        self.vqvae = VQVAE(**vqvae)
+        self.discriminator = PatchDiscriminator(disc_ndf, disc_num_layers)
+
+    def is_adversarial(self, step: int) -> bool:
+        return step >= self.disc_start and self.disc_factor != 0
+
+    def generator_loss(
+        self, images: Tensor, masks: Tensor | None, step: int, *, net: nn.Module | None = None
+    ) -> GeneratorLoss:
+        """Gives the discriminator no gradient. `net` is `vqvae` wrapped or compiled, if it is."""
+        output: Output = (self.vqvae if net is None else net)(images, masks)
+        reals, fakes = reals_and_fakes(images, masks, output)
+        codebook = self.codebook_weight * output.vq_loss
+        if not self.is_adversarial(step):
+            nll, *terms = self._nll(reals, fakes)
+            zero = torch.zeros_like(nll)
+            return GeneratorLoss(nll + codebook, nll, zero, zero, output, *terms)
+
+        # Each term goes back through its own network once, as far as the reconstruction y. Those
+        # two gradients then serve both the adaptive weight and the update.
+        y = fakes[0]
+        with torch.enable_grad():
+            fakes = [y.detach().requires_grad_(), *fakes[1:]]
+            nll, *terms = self._nll(reals, fakes)
+            (logits,) = Judge(self.discriminator)(fakes)
+        with torch.autocast(y.device.type, enabled=False):
+            with torch.enable_grad():
+                g_loss = -logits.mean()
+                nll_slope, g_slope = _gradient(nll, fakes[0]), _gradient(g_loss, fakes[0])
+            d_weight = self.disc_weight * _balance(nll_slope, g_slope, output.last_features)
+            nll, g_loss = _tied(nll, y, nll_slope), _tied(g_loss, y, g_slope)
+            total = nll + self.disc_factor * d_weight * g_loss + codebook
+        return GeneratorLoss(total, nll, g_loss, d_weight, output, *terms)
+
+    def discriminator_loss(
+        self,
+        reals: Sequence[Tensor],
+        fakes: Sequence[Tensor],
+        step: int,
+        *,
+        net: nn.Module | None = None,
+    ) -> DiscriminatorLoss:
+        """Each list is [images], or [images, masks] when filtered. `net` is a wrapped `Judge`."""
+        if not self.is_adversarial(step):
+            zero = reals[0].new_zeros(())
+            return DiscriminatorLoss(zero.clone().requires_grad_(), zero, zero)
+        net = Judge(self.discriminator) if net is None else net
+        real, fake = net(reals, [batch.detach() for batch in fakes])
+        penalty = _PENALTIES[self.disc_loss]
+        with torch.autocast(real.device.type, enabled=False):
+            total = self.disc_factor * (penalty(-real).mean() + penalty(fake).mean()) / 2
+            return DiscriminatorLoss(total, real.detach().mean(), fake.detach().mean())
+
+    def _nll(self, reals: list[Tensor], fakes: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        """The weighted sum, then its pixel and perceptual terms for the log."""
+        pairs = list(zip(reals, fakes, strict=True))
+        distances = [self.perceptual(x, y) for x, y in pairs] if self.perceptual else []
+        with torch.autocast(reals[0].device.type, enabled=False):  # Gaudi's would lower `mean`
+            pixel = torch.stack([_PIXEL_LOSSES[self.pixel_loss](y, x) for x, y in pairs]).mean()
+            perceptual = torch.cat(distances).mean() if distances else torch.zeros_like(pixel)
+            nll = self.pixel_weight * pixel + self.perceptual_weight * perceptual
+        return nll, pixel.detach(), perceptual.detach()
+
+
+def reals_and_fakes(
+    images: Tensor, masks: Tensor | None, output: Output
+) -> tuple[list[Tensor], list[Tensor]]:
+    """What the losses compare: the images, and the masks too if they were reconstructed."""
+    if masks is None or output.mask_reconstruction is None:
+        return [images], [output.reconstruction.float()]
+    return [images, masks], [output.reconstruction.float(), output.mask_reconstruction.float()]
+
+
+def _gradient(loss: Tensor, y: Tensor) -> Tensor:
+    return torch.autograd.grad(loss * _GRADIENT_SCALE, y)[0] / _GRADIENT_SCALE
+
+
+def _balance(nll_slope: Tensor, g_slope: Tensor, features: Tensor) -> Tensor:
+    """‖∇ nll‖ / ‖∇ g_loss‖ at the weight of the decoder's last convolution.
+
+    That gradient follows from the convolution's input and the gradient at its output. The weight
+    itself is not touched, so DDP and FSDP notice nothing.
+    """
+    slopes = torch.cat([nll_slope, g_slope], dim=1)
+    shape = (slopes.shape[1], features.shape[1], 3, 3)
+    of_nll, of_g = torch.nn.grad.conv2d_weight(features.float(), shape, slopes, padding=1).chunk(2)
+    return (of_nll.norm() / (of_g.norm() + 1e-4)).clamp(0, 1e4)
+
+
+def _tied(value: Tensor, y: Tensor, slope: Tensor) -> Tensor:
+    """`value`, with `slope` as its gradient by y."""
+    return value.detach() + ((y - y.detach()) * slope).sum()

@@ -1,0 +1,87 @@
+"""Train the tokenizer, as `train_vqvae_hpu.py` of ControlVAR sets out to."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from gencore.processes import on_every_rank, open_world
+from gencore.runs import Run
+from gencore.training import distribute
+from vqvae_hpu.codebooks import Codebooks
+from vqvae_hpu.config import Config
+from vqvae_hpu.discriminator import Judge
+from vqvae_hpu.layers import Level, Middle
+from vqvae_hpu.objective import reals_and_fakes
+from vqvae_hpu.schedule import in_steps, lr_factor
+from vqvae_hpu.setup import describe, make_updater, model_and_data
+from vqvae_hpu.trained import DISCRIMINATOR
+from vqvae_hpu.transforms import images_and_masks
+from vqvae_hpu.validation import Validation
+
+
+@on_every_rank
+def train(config: Config) -> Path:
+    """Train, or resume the run in `config.run_dir`. Returns that folder."""
+    with open_world(config) as world, Run(config, world) as run:
+        gan, dataset, config = model_and_data(run, world)
+        batches = run.batches(dataset.source, dataset.training_transform())
+        validation = Validation(gan, dataset, config, world)
+        vqvae, judge = gan.vqvae, Judge(gan.discriminator)
+        codebooks = Codebooks(vqvae, world)
+        blocks = [module for module in vqvae.modules() if isinstance(module, Level | Middle)]
+        unused = vqvae.quantize.has_unused_phi
+        g_net = distribute(vqvae, world, config, blocks=blocks, unused_parameters=unused)
+        d_net = distribute(judge, world, replace(config, sharding="ddp"))  # too small to split
+        g_updater, d_updater = (
+            make_updater(g_net, config, world),
+            make_updater(d_net, config, world),
+        )
+
+        done = run.resume(
+            {"vqvae": vqvae, "g_updater": g_updater, "codebooks": codebooks, "data": batches}
+            | {"discriminator": gan.discriminator, "d_updater": d_updater},
+            description=describe(config),
+            export={"vqvae": "", "discriminator": DISCRIMINATOR},
+            config=config,
+        )
+        if d_updater.applied and config.disc_start < 1:  # extending a run must not send it away
+            gan.disc_start = min(gan.disc_start, done)
+        warmup = in_steps(config.lr_warmup_steps, config.max_steps)
+
+        for step in range(done + 1, config.max_steps + 1):
+            t = step - 1  # the schedule and `disc_start` count the steps before this one
+            lr = config.lr * lr_factor(config.lr_scheduler, t, warmup, config.max_steps, config.lr)
+            to_judge = []
+            for batch in g_updater.accumulate(next(batches)):
+                images, masks = images_and_masks(batch)  # (B, 3, S, S) in [-1, 1]
+                with world.autocast():
+                    g = gan.generator_loss(images, masks, t, net=g_net)
+                g_updater.backward(g.total)
+                to_judge.append(reals_and_fakes(images, masks, g.output))
+                run.log.record(loss=g.total, nll=g.nll, pixel=g.pixel, vq_loss=g.output.vq_loss)
+                if gan.perceptual:
+                    run.log.record(perceptual=g.perceptual)
+                if gan.is_adversarial(t):
+                    run.log.record(g_loss=g.g_loss, d_weight=g.d_weight)
+            g_updater.step(lr=lr)
+
+            if gan.is_adversarial(t):
+                for reals, fakes in d_updater.accumulate(to_judge):
+                    with world.autocast():
+                        d = gan.discriminator_loss(reals, fakes, t, net=d_net)
+                    d_updater.backward(d.total)
+                    run.log.record(d_loss=d.total, real=d.logits_real, fake=d.logits_fake)
+                if not d_updater.step(lr=lr):
+                    judge.forget_overflow()
+
+            if config.revive_every and step % config.revive_every == 0:
+                run.log.record(revived=codebooks.revive(config.seed, step))
+            run.log.record(lr=lr, grad_norm=g_updater.grad_norm, **codebooks.usage(len(images)))
+            validation.run_if_due(run, step)
+            run.end_step(step)  # logs and saves when due, and stops after a signal
+        return run.finish()
+
+
+if __name__ == "__main__":
+    from vqvae_hpu import cli
+
+    cli.train()
