@@ -20,7 +20,7 @@ def images_in(folder):
 
 
 @pytest.mark.parametrize(
-    "sampler", ["--eta 0", "--eta 1 --skip-type quad", "--sample-type ddpm_noisy"]
+    "sampler", ["--eta 0", "--eta 1 --skip-type quad", "--sample-type ddpm_noisy", "--timesteps 14"]
 )
 def test_a_seed_gives_one_image_whatever_the_batch(command, run_dir, sampler):
     command("sample", f"{run_dir} {sampler} --out all --seed 3 --num 5")

@@ -44,6 +44,7 @@ def test_an_export_is_a_pipeline_that_predicts_the_same_noise(train, command, sc
     pipeline = DDPMPipeline.from_pretrained("out")
     assert_same_model(load(folder), pipeline)
     assert_same_model(load("out"), pipeline)
+    assert pipeline.scheduler.config.prediction_type == "sample"
     assert pipeline(num_inference_steps=2).images[0].size == (16, 16)
 
 
@@ -54,10 +55,23 @@ def test_a_pipeline_loads_and_fine_tunes(train, schedule):
     assert_same_model(load(train("--init-from theirs --max-steps 1 --optim.lr 0")), pipeline)
 
 
+@pytest.mark.parametrize("kind", ["epsilon", "sample", "v_prediction"])
+@torch.no_grad()
+def test_each_prediction_type_samples_as_in_diffusers(kind):
+    network = UNet2DModel(**NETWORK)
+    scheduler = DDIMScheduler(20, 0.05, 0.2, prediction_type=kind, clip_sample=False)
+    DDPMPipeline(network, scheduler).save_pretrained("theirs")
+    x = torch.randn(1, 3, 16, 16, generator=torch.Generator().manual_seed(5))
+    scheduler.set_timesteps(4)
+    for time in scheduler.timesteps:
+        x = scheduler.step(network(x, time).sample, time, x).prev_sample
+    assert relative_error(load("theirs").sample([5], timesteps=4), (x / 2 + 0.5).clamp(0, 1)) < 1e-4
+
+
 def test_what_does_not_fit_is_refused_either_way(train, command, run_dir):
     network = UNet2DModel(**NETWORK | {"flip_sin_to_cos": True, "attention_head_dim": 8})
-    DDPMPipeline(network, DDPMScheduler(prediction_type="sample")).save_pretrained("theirs")
-    with pytest.raises(UserError, match=r"prediction_type.*flip_sin_to_cos.*attention_head_dim"):
+    DDPMPipeline(network, DDPMScheduler(rescale_betas_zero_snr=True)).save_pretrained("theirs")
+    with pytest.raises(UserError, match=r"zero_snr.*flip_sin_to_cos.*attention_head_dim"):
         load("theirs")
     Path("theirs/unet/config.json").write_text(json.dumps({}))
     with pytest.raises(UserError, match="not a whole diffusers DDPM"):

@@ -118,6 +118,7 @@ def test_shipped_configurations(name, size, levels, flip, batch, epochs, lr, cli
     assert (model.ch, model.num_groups, model.attn_resolutions) == (128, 32, (16,))
     assert (config.seed, config.lamda, config.num_consecutive_steps) == (1024, 1, 2)
     assert (optim.optimizer, config.ema_warmup, config.precision) == ("Adam", False, "fp32")
+    assert config.diffusion.prediction_type == "epsilon"
     assert config.data.startswith(str(Path("e/datasets").resolve()))
     assert config.data.endswith(folder)
 

@@ -72,7 +72,7 @@ def test_fewer_images_than_a_batch_are_repeated(train, photos, capsys):
     assert len(metrics(folder)) == 2 and "only 3 images" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("optimizer", ["Adam --optim.amsgrad", "AdamW", "RMSProp", "SGD"])
+@pytest.mark.parametrize("optimizer", ["Adam --optim.amsgrad", "AdamW", "RMSProp", "SGD", "Muon"])
 def test_each_optimizer_resumes_exactly(train, optimizer):
     flags = f"--optim.optimizer {optimizer} --pixels.uniform-dequantization --max-steps"
     steady, first = train(f"{flags} 3 --run-dir a"), load(train(f"{flags} 1 --run-dir b"))
@@ -100,6 +100,7 @@ def test_gradients_are_clipped(train):
 def test_grey_images_with_scores_in_the_loop(train, photos):
     flags = f"--preset demo --data {photos} --model.channels 1 --diffusion.beta-schedule jsd"
     flags += " --diffusion.num-diffusion-timesteps 3 --evaluation.features demo"
+    flags += " --sampling.sample-type ddpm_noisy"
     folder = train(f"{flags} --max-steps 3 --evaluation.every 2 --sample-every 3")
     assert [row["step"] for row in metrics(folder) if row.get("fd_demo")] == [2, 3]
     assert load(folder).sample([0]).shape == (1, 1, 16, 16)

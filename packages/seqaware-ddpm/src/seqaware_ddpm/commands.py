@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from typing import Annotated, Literal
 
 import tyro
@@ -10,7 +10,7 @@ import tyro
 from gencore import UserError
 from gencore.data import DataOptions
 from gencore.settings import Count, MachineConfig, NonNegative, PositiveCount
-from seqaware_ddpm.design import Sampling
+from seqaware_ddpm.design import Design, Sampling
 from seqaware_ddpm.original_settings import PROCESS_FLAGS
 
 _MAX_IMAGES = 10_000_000
@@ -27,8 +27,8 @@ class _Drawing(MachineConfig):
     celeba, afhq, ffhq64 or celebahq."""
     seed: Count = 0
     """The first image's seed; the next ones count up. A seed alone decides its image."""
-    sample_type: Literal["generalized", "ddpm_noisy"] | None = None
-    """generalized is DDIM, ddpm_noisy is DDPM's sampler. Unset: the model's, as for the next 4."""
+    sample_type: Literal["generalized", "ddpm_noisy", "renoise"] | None = None
+    """DDIM, DDPM's sampler, or new noise at each step. Unset: the model's, as are the next 4."""
     skip_type: Literal["uniform", "quad"] | None = None
     """How the steps are spread over the timesteps."""
     timesteps: PositiveCount | None = None
@@ -42,14 +42,10 @@ class _Drawing(MachineConfig):
     feature_size: PositiveCount | None = None
     """Side of the encoder's input, if not its own. Smaller is faster."""
 
-    def sampler(self, stored: Sampling) -> Sampling:
+    def sampler(self, design: Design) -> Sampling:
         """The model's sampler, with what these flags change."""
         given = {item.name: getattr(self, item.name) for item in fields(Sampling)}
-        if self.eta is not None:
-            stored = replace(stored, sample_type="generalized")
-        return replace(
-            stored, **{name: value for name, value in given.items() if value is not None}
-        )
+        return design.sampler(**{name: v for name, v in given.items() if v is not None})
 
 
 @dataclass(frozen=True, kw_only=True)

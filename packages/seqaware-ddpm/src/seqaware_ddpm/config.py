@@ -16,16 +16,16 @@ from seqaware_ddpm.design import Architecture, Design, Diffusion, Pixels, Sampli
 class Optim:
     """The optimizer."""
 
-    optimizer: Literal["Adam", "AdamW", "RMSProp", "SGD"] = "Adam"
-    """SGD has momentum 0.9 and no weight decay."""
-    lr: NonNegative = 4e-3
-    """The learning rate, constant after the warm-up. With --init-from, demo and small use 1e-4."""
-    warmup_steps: Count = 50
+    optimizer: Literal["Adam", "AdamW", "RMSProp", "SGD", "Muon"] = "Muon"
+    """SGD has momentum 0.9 and no weight decay. Muon, for hidden convolutions, is ours."""
+    lr: NonNegative = 5e-3
+    """The learning rate, constant after the warm-up. With --init-from: Adam at 1e-4."""
+    warmup_steps: Count = 20
     """Updates over which the rate rises to its value."""
     beta1: Fraction = 0.9
-    """Decay of the mean gradient in Adam and AdamW."""
+    """Decay of the mean gradient in Adam, AdamW and Muon."""
     beta2: Fraction = 0.99
-    """Decay of the mean squared gradient in Adam and AdamW."""
+    """Decay of the mean squared gradient in Adam, AdamW and Muon."""
     eps: Positive = 1e-8
     """Adam's epsilon."""
     amsgrad: bool = False
@@ -42,7 +42,7 @@ class Evaluation:
 
     every: Count = 0
     """Steps between scores, also taken at the last step; 0 for none."""
-    num: PositiveCount = 512
+    num: PositiveCount = 256
     """Samples to score."""
     features: str = "dinov2"
     """inception, inception:PATH, dinov2, or the name of an image encoder."""
@@ -73,11 +73,11 @@ class Config(RunConfig):
 
     num_consecutive_steps: Count = 2
     """K, the number of neighbouring timesteps whose errors are summed. A step costs K passes."""
-    lamda: NonNegative = 1.0
+    lamda: NonNegative = 4.0
     """Weight of the sequence-aware term. 0 is a plain DDPM, with one pass."""
     ema: bool = True
     """Keep an average of the weights, which is what samples and is exported."""
-    ema_rate: Fraction = 0.99
+    ema_rate: Fraction = 0.995
     """Decay of that average."""
     ema_warmup: bool = True
     """Let the decay rise from 0, so that a short run's average forgets the first weights."""

@@ -1,7 +1,7 @@
 """A UNet together with its schedule and pixel transform, which is enough to draw images."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from itertools import count
 from typing import Any
 
@@ -11,9 +11,10 @@ from tqdm import tqdm
 
 from gencore.processes import World
 from seqaware_ddpm.design import Design, Diffusion, Sampling
+from seqaware_ddpm.objective import NoisePredictor
 from seqaware_ddpm.pixels import data_transform, inverse_data_transform
 from seqaware_ddpm.sampler import plan_steps, sample_images
-from seqaware_ddpm.schedule import beta_schedule
+from seqaware_ddpm.schedule import alpha_bars, beta_schedule
 from seqaware_ddpm.unet import UNet
 
 
@@ -28,6 +29,21 @@ class DDPM(UNet):
         self.design = design
         self.betas = _betas(design.diffusion)
 
+    def noise_predictor(self, net: NoisePredictor) -> NoisePredictor:
+        """The noise that follows from the output of `net`: this model, or a wrapper around it."""
+        kind = self.design.diffusion.prediction_type
+        if kind == "epsilon":
+            return net
+        signals = alpha_bars(self.betas).to(self.conv_in.weight.device)
+
+        def predict(x: Tensor, t: Tensor) -> Tensor:
+            signal, output = signals[t][:, None, None, None], net(x, t)
+            if kind == "sample":
+                return (x - signal.sqrt() * output) / (1 - signal).sqrt()
+            return signal.sqrt() * output + (1 - signal).sqrt() * x
+
+        return predict
+
     def from_bytes(self, images: Tensor) -> Tensor:
         """uint8 training images as x0. Dequantization draws from the global generator."""
         x, pixels = images / 255, self.design.pixels
@@ -41,7 +57,7 @@ class DDPM(UNet):
 
     def sample(self, seeds: Iterable[int], **changes: Any) -> Tensor:
         """An image in [0, 1] for each seed. `changes` are to the stored sampler: `timesteps=10`."""
-        sampling = replace(self.design.sampler(), **changes)
+        sampling = self.design.sampler(**changes)
         batches = _in_batches(list(seeds), sampling.batch_size)
         return torch.cat([self._draw(batch, sampling) for batch in batches])
 
@@ -78,7 +94,8 @@ class DDPM(UNet):
             for _ in count()
         )
         arguments = _sampler_arguments(sampling)
-        x = sample_images(self, next(noise), self.betas, step_noise=noise, **arguments)
+        predictor = self.noise_predictor(self)
+        x = sample_images(predictor, next(noise), self.betas, step_noise=noise, **arguments)
         pixels = self.design.pixels
         return inverse_data_transform(
             x, rescaled=pixels.rescaled, logit_transform=pixels.logit_transform

@@ -1,7 +1,7 @@
 """The settings that are stored with a model: all that sampling needs beside the weights."""
 
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
 from gencore import UserError
 from gencore.settings import Fraction, NonNegative, PositiveCount
@@ -38,14 +38,17 @@ class Diffusion:
 
     beta_schedule: Literal["linear", "quad", "const", "jsd", "sigmoid"] = "linear"
     """How β runs from --diffusion.beta-start to --diffusion.beta-end."""
-    beta_start: Fraction = 0.01
+    beta_start: Fraction = 0.2
     """The first β; const and jsd ignore it."""
-    beta_end: Fraction = 0.08
+    beta_end: Fraction = 0.26
     """The last β; jsd ignores it."""
-    num_diffusion_timesteps: PositiveCount = 100
+    num_diffusion_timesteps: PositiveCount = 12
     """T, the number of timesteps."""
     trained_betas: tuple[Fraction, ...] | None = None
     """All T values of β, in place of a named schedule, as some diffusers models have them."""
+    prediction_type: Literal["epsilon", "sample", "v_prediction"] = "sample"
+    """What the UNet puts out: the noise, as in the original, the clean image, or v. The loss is
+    always on the noise that follows from it."""
 
 
 @dataclass(frozen=True)
@@ -66,12 +69,13 @@ class Pixels:
 class Sampling:
     """The sampler for pictures and scores, and the default of the other commands."""
 
-    sample_type: Literal["generalized", "ddpm_noisy"] = "ddpm_noisy"
-    """generalized is DDIM; ddpm_noisy is DDPM's sampler, which clamps and ignores eta."""
+    sample_type: Literal["generalized", "ddpm_noisy", "renoise"] = "renoise"
+    """generalized is DDIM and ddpm_noisy is DDPM's sampler. renoise puts all new noise on each
+    estimate of the image, which gives cleaner and less varied samples."""
     skip_type: Literal["uniform", "quad"] = "uniform"
     """How the steps are spread over the timesteps."""
-    timesteps: PositiveCount = 25
-    """Denoising steps; fewer if the schedule has fewer."""
+    timesteps: PositiveCount = 48
+    """Denoising steps; fewer if the schedule has fewer, except for renoise."""
     eta: NonNegative = 0.0
     """Noise added by DDIM's steps: 0 is none, 1 is as in DDPM."""
     batch_size: PositiveCount = 64
@@ -96,7 +100,13 @@ class Design:
                 f"{diffusion.num_diffusion_timesteps} `diffusion.num_diffusion_timesteps`."
             )
 
-    def sampler(self) -> Sampling:
-        """`sampling`, with no more steps than the schedule offers. jsd ends with no signal."""
+    def sampler(self, **changes: Any) -> Sampling:
+        """`sampling` with `changes`. Stored steps are cut to what the schedule offers."""
+        if "eta" in changes:
+            changes = {"sample_type": "generalized", **changes}
+        sampling = replace(self.sampling, **changes)
+        if "timesteps" in changes or sampling.sample_type == "renoise":
+            return sampling
+        # jsd's last time has no signal.
         most = self.diffusion.num_diffusion_timesteps - (self.diffusion.beta_schedule == "jsd")
-        return replace(self.sampling, timesteps=min(self.sampling.timesteps, most))
+        return replace(sampling, timesteps=min(sampling.timesteps, most))

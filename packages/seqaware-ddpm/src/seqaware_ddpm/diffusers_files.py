@@ -69,7 +69,7 @@ _LIKE_DEFAULTS = {
     "num_class_embeds": None,
     "attn_norm_num_groups": None,
 }
-_SCHEDULER_DEFAULTS = {"prediction_type": "epsilon", "rescale_betas_zero_snr": False}
+_SCHEDULER_DEFAULTS = {"rescale_betas_zero_snr": False}
 _SCHEDULES = {"linear": "linear", "scaled_linear": "quad", "sigmoid": "sigmoid"}
 
 
@@ -92,6 +92,7 @@ def read_pipeline(name: str) -> SavedModel:
         scheduler = _read_json(next(filter(Path.exists, schedulers), schedulers[0]))
         _require_same_model(name, network, scheduler)
         values = {"model": _architecture(network), "diffusion": _diffusion(scheduler)}
+        values["diffusion"]["prediction_type"] = scheduler.get("prediction_type", "epsilon")
         design = updated(Design(sampling=Sampling("generalized", timesteps=50)), values)
     except (OSError, KeyError, TypeError, ValueError, IndexError, ZeroDivisionError) as error:
         raise UserError(
@@ -265,6 +266,7 @@ def _scheduler_settings(model: DDPM) -> dict[str, Any]:
         "beta_start": diffusion.beta_start,
         "beta_end": diffusion.beta_end,
         "trained_betas": None if is_linear else model.betas.tolist(),
+        "prediction_type": diffusion.prediction_type,
         "variance_type": "fixed_large",
         "clip_sample": True,
     }

@@ -23,10 +23,12 @@ def export(args: Export) -> None:
         write_pipeline(model, out)
     elif args.format == "original":
         out = export_path(args.out, args.model)
-        if model.design.model.num_groups != 32 or model.design.diffusion.trained_betas:
+        diffusion = model.design.diffusion
+        is_ours = diffusion.trained_betas or diffusion.prediction_type != "epsilon"
+        if model.design.model.num_groups != 32 or is_ours:
             warn(
-                "the original's code has 32 groups in each norm and only its named schedules, "
-                "so it must be changed to run this model."
+                "the original's code has 32 groups in each norm, predicts the noise and knows "
+                "only its five schedules, so it must be changed to run this model."
             )
         write_snapshot(model, out)
         write_settings(model, saved.config.get("dataset"), out.with_name(f"{out.name}.yml"))

@@ -54,10 +54,12 @@ def take_over(
             f"{path} has done {checkpoint.epochs} epochs ({checkpoint.step} steps) already. "
             "Raise --epochs or --max-steps to extend it."
         )
-    wanted = _MOMENTS[config.optim.optimizer]
-    if config.optim.optimizer == "Adam" and config.optim.amsgrad:
+    wanted = _MOMENTS.get(config.optim.optimizer)
+    if wanted and config.optim.optimizer == "Adam" and config.optim.amsgrad:
         wanted = wanted | {"max_exp_avg_sq"}
-    if not checkpoint.moments or any(wanted - {*own} for own in checkpoint.moments.values()):
+    if not (wanted and checkpoint.moments) or any(
+        wanted - {*own} for own in checkpoint.moments.values()
+    ):
         raise UserError(
             f"{path} holds no state of the optimizer {config.optim.optimizer}. Use its own "
             f"settings, or another --run-dir with --init-from {path}."

@@ -2,16 +2,22 @@
 
 from typing import Any
 
-_DDPM_SCHEDULE = {"beta_start": 1e-4, "beta_end": 0.02, "num_diffusion_timesteps": 1000}
+_DDPM_SCHEDULE = {
+    "beta_start": 1e-4,
+    "beta_end": 0.02,
+    "num_diffusion_timesteps": 1000,
+    "prediction_type": "epsilon",
+}
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "demo": {"max_steps": 4000, "global_batch_size": 8, "log_every": 100, "sample_every": 1000},
+    "demo": {"max_steps": 3600, "global_batch_size": 8, "log_every": 100, "sample_every": 1200},
     "small": {
         "model": {"image_size": 32, "ch": 16, "ch_mult": (1, 2, 4), "num_groups": 4},
         "diffusion": _DDPM_SCHEDULE,
-        "optim": {"lr": 2e-3},
+        "optim": {"lr": 3e-3},
         "sampling": {"sample_type": "generalized", "skip_type": "quad", "timesteps": 20},
         "evaluation": {"num": 2000},
+        "lamda": 1.0,
         "random_flip": True,
         "ema_rate": 0.999,
         "max_steps": 10_000,
@@ -30,9 +36,10 @@ PRESETS: dict[str, dict[str, Any]] = {
             "num_groups": 32,
         },
         "diffusion": _DDPM_SCHEDULE,
-        "optim": {"lr": 2e-4, "beta2": 0.999, "warmup_steps": 0},
+        "optim": {"optimizer": "Adam", "lr": 2e-4, "beta2": 0.999, "warmup_steps": 0},
         "sampling": {"sample_type": "generalized", "timesteps": 1000, "batch_size": 500},
         "evaluation": {"num": 50_000, "features": "inception"},
+        "lamda": 1.0,
         "dataset": "CIFAR10",
         "ema_rate": 0.9999,
         "ema_warmup": False,
@@ -49,4 +56,4 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 # The rates of demo and small suit tiny networks from scratch, and would wreck a trained one.
-FINE_TUNING = {"optim.lr": 1e-4}
+FINE_TUNING = {"optim.optimizer": "Adam", "optim.lr": 1e-4}

@@ -34,7 +34,7 @@ def sample(args: Sample) -> None:
     with open_world(args) as world:
         saved = read_ddpm(origin, args.config)
         model = build(saved, origin, world.device)
-        sampling = args.sampler(model.design.sampler())
+        sampling = args.sampler(model.design)
         model.check_sampler(sampling)
         scorer = _scorer(args, saved, model, world, len(seeds))
         (out.parent if is_grid else out).mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""DDIM (Song et al., 2021) and DDPM's ancestral sampler, over any subset of the timesteps."""
+"""DDIM (Song et al., 2021), DDPM's ancestral sampler, and repeated denoising and renoising."""
 
 import math
 from collections.abc import Iterable
@@ -11,6 +11,9 @@ from torch import Tensor
 from gencore import UserError
 from seqaware_ddpm.objective import NoisePredictor
 from seqaware_ddpm.schedule import alpha_bars, sampling_timesteps
+
+_TYPES = ("generalized", "ddpm_noisy", "renoise")
+_MAX_VISITS = 100
 
 
 @dataclass(frozen=True)
@@ -32,13 +35,17 @@ def plan_steps(
     betas: Tensor, *, steps: int, sample_type: str, skip_type: str, eta: float
 ) -> list[Step]:
     """The steps in their order of use, as plain numbers. Refuses whatever would give NaN."""
-    if sample_type not in ("generalized", "ddpm_noisy"):
+    if sample_type not in _TYPES:
         raise UserError(
-            f"There is no sample type {sample_type!r}. Choose generalized or ddpm_noisy."
+            f"There is no sample type {sample_type!r}. Choose from {', '.join(_TYPES)}."
         )
     if not 0 <= eta < math.inf:
         raise UserError(f"`eta` must be 0 or more, not {eta}.")
-    times = sampling_timesteps(len(betas), steps, skip_type)
+    # Only renoise gains from staying at a time, so only it may take more than T steps.
+    visits = (
+        min(max(1, math.ceil(steps / len(betas))), _MAX_VISITS) if sample_type == "renoise" else 1
+    )
+    times = [time // visits for time in sampling_timesteps(len(betas) * visits, steps, skip_type)]
     signals = [*alpha_bars(betas.detach().cpu()).tolist(), 1.0]  # the last is for time −1
     plan = []
     for time, lower in reversed(list(zip(times, [-1, *times], strict=False))):
@@ -48,8 +55,11 @@ def plan_steps(
                 f"The beta schedule leaves {'no signal' if a <= 0 else 'no noise'} at time {time}, "
                 "so no sampler can visit it. Use fewer steps or another schedule."
             )
-        weights = _ddim(a, p, eta) if sample_type == "generalized" else _ddpm(a, p, time)
-        plan.append(Step(time, a, *weights, repeats=time == lower))
+        if sample_type == "renoise":
+            plan.append(Step(time, a, math.sqrt(p), 0, 0, math.sqrt(1 - p), repeats=False))
+        else:
+            weights = _ddim(a, p, eta) if sample_type == "generalized" else _ddpm(a, p, time)
+            plan.append(Step(time, a, *weights, repeats=time == lower))
     return plan
 
 
@@ -93,7 +103,7 @@ def sample_images(
             continue
         error = model(x, torch.full((len(x),), step.time, device=x.device)).to(x.dtype)
         clean = (x - math.sqrt(1 - step.signal) * error) / math.sqrt(step.signal)
-        if sample_type == "ddpm_noisy":
+        if sample_type != "generalized":
             x = step.of_clean * clean.clamp(-1, 1) + step.of_x * x
         else:
             x = step.of_clean * clean + step.of_error * error

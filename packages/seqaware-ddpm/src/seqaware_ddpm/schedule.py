@@ -43,8 +43,7 @@ def sampling_timesteps(num_timesteps: int, steps: int, skip_type: str = "uniform
     """The times at which a sampler calls the model, ascending. `quad` may repeat a time."""
     if not 1 <= steps <= num_timesteps:
         raise UserError(
-            f"Sampling takes from 1 to {num_timesteps} steps, the model's number of timesteps, "
-            f"not {steps}."
+            f"This schedule allows from 1 to {num_timesteps} sampling steps, not {steps}."
         )
     if skip_type == "uniform":
         return [step * num_timesteps // steps for step in range(steps)]

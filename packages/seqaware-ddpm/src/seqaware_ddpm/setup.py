@@ -17,6 +17,7 @@ from gencore.training import EMA, fast_optimizer
 from seqaware_ddpm.config import Config, Optim
 from seqaware_ddpm.ddpm import DDPM
 from seqaware_ddpm.images import open_images
+from seqaware_ddpm.muon import Muon
 from seqaware_ddpm.original_settings import data_folder
 from seqaware_ddpm.trained import design_of, read_ddpm
 
@@ -93,6 +94,7 @@ def make_optimizer(
         "AdamW": (torch.optim.AdamW, adam),
         "RMSProp": (torch.optim.RMSprop, decay),
         "SGD": (torch.optim.SGD, {"momentum": 0.9}),
+        "Muon": (Muon, {**adam, "eps": optim.eps, "fused": world.kind == "cpu" or None}),
     }
     kind, settings = kinds[optim.optimizer]
     return fast_optimizer(kind, parameters, world, lr=optim.lr, **settings)

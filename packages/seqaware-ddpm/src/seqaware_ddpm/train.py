@@ -49,6 +49,7 @@ def train(config: Config) -> Path:
         )
 
         signals = alpha_bars(model.betas).to(world.device)  # (T,)
+        predictor = model.noise_predictor(net)  # `net` itself, if it puts out the noise
         copies = passes(config.num_consecutive_steps, config.lamda)
         for step in range(done + 1, config.max_steps + 1):
             world.seed(config.seed, step, world.rank)  # so a resumed run draws the same noise
@@ -58,7 +59,7 @@ def train(config: Config) -> Path:
                 draws = torch.randint(len(signals), (len(x0) // 2 + 1,), device=world.device)
                 t = antithetic_timesteps(draws, len(x0), len(signals))
                 with world.autocast():
-                    losses = sequence_losses(net, x0, t, noise, signals, config.lamda)
+                    losses = sequence_losses(predictor, x0, t, noise, signals, config.lamda)
                 updater.backward(losses.loss)
                 run.log.record(loss=losses.loss, mse=losses.mse, sa=losses.sa)
 
