@@ -10,7 +10,7 @@ _DDPM_SCHEDULE = {
 }
 
 PRESETS: dict[str, dict[str, Any]] = {
-    "demo": {"max_steps": 3600, "global_batch_size": 8, "log_every": 100, "sample_every": 1200},
+    "demo": {"max_steps": 2400, "global_batch_size": 8, "log_every": 100, "sample_every": 1200},
     "small": {
         "model": {"image_size": 32, "ch": 16, "ch_mult": (1, 2, 4), "num_groups": 4},
         "diffusion": _DDPM_SCHEDULE,
