@@ -74,12 +74,12 @@ def test_the_originals_coco_block_works():
 @pytest.mark.parametrize("scales", ["1 3 6", "1,3,6", "[1, 3, 6]", "1_3_6"])
 def test_scales_in_any_spelling_decide_the_image_size(scales):
     c = parse(f"--v_patch_nums {scales} --vocab_size 99")
-    assert (c.v_patch_nums, c.image_size, c.model.vocab_size) == ((1, 3, 6), 24, 99)
+    assert (c.v_patch_nums, c.image_size, c.model.vocab_size) == ((1, 3, 6), 12, 99)
 
 
 def test_scales_follow_the_image_size():
     assert len(parse("--preset original --image_size 1024").v_patch_nums) == 14
-    assert parse("--image-size 48").v_patch_nums == (1, 2, 3, 4, 6, 9, 12)
+    assert parse("--image-size 24").v_patch_nums == (1, 2, 3, 4, 6, 9, 12)
 
 
 def test_fine_tuning_is_gentle_unless_told_otherwise():
@@ -91,8 +91,8 @@ def test_fine_tuning_is_gentle_unless_told_otherwise():
 @pytest.mark.parametrize(
     ("flags", "phrase"),
     [
-        ("--image_size 64 --v_patch_nums 1 2 4", "do not fit images of 64 px.*16 px"),
-        ("--image_size 30", "multiple of 4"),
+        ("--image_size 64 --v_patch_nums 1 2 4", "do not fit images of 64 px.*8 px"),
+        ("--image_size 31", "multiple of 2"),
         ("--v_patch_nums 4 2", "must rise"),
         ("--mixed_precision fp8", "fp8 is not available"),
         ("--precision fp8", "fp8 is not available"),

@@ -26,7 +26,7 @@ def flat(state, prefix=""):
 def test_the_loop_equals_a_plain_one(train):
     settings = {"optimizer": "sgd", "lr": 0.05, "max_grad_norm": None, "revive_every": 0}
     settings |= {"lr_warmup_steps": 0.25, "disc_start": 0.5, "accumulation": 2, "code_std": 1}
-    run_dir = train(zero_init=False, **settings)
+    run_dir = train(identity_init=False, **settings)
 
     world, config = World(), vqvae_hpu.Config.create(**TINY)
     data = open_dataset(None, DataOptions(), 16, masks=False)

@@ -33,6 +33,7 @@ def start(folder, code, **variables):
     paths = os.pathsep.join([str(HERE / "fake_gaudi"), str(HERE), *sys.path])
     env = {key: value for key, value in os.environ.items() if key != "PT_HPU_LAZY_MODE"}
     env |= {"PYTHONPATH": paths, "FAKE_GAUDI": str(folder), "OMP_NUM_THREADS": "1", **variables}
+    env["CUDA_VISIBLE_DEVICES"] = ""  # or `auto` would take the GPU
     command = [sys.executable, "-c", PRELUDE + textwrap.dedent(code)]
     return subprocess.Popen(command, cwd=folder, env=env, stderr=subprocess.PIPE, text=True)
 
@@ -104,6 +105,9 @@ def eager(tmp_path_factory):
     os.environ["FAKE_GAUDI_CARD"] = "absent"
     with pytest.raises(UserError, match="no Gaudi card"):
         train("none", device="hpu")
+    from gencore.processes.devices import choose_kind
+    from gencore.processes.ranks import Placement
+    assert choose_kind("auto", Placement()) != "hpu"
     del os.environ["FAKE_GAUDI_CARD"]
     section("compiled")
     train("compiled", device="hpu", compile=True)
@@ -123,6 +127,11 @@ def eager(tmp_path_factory):
     for kind, settings in dict(SGD={}, Adam={"weight_decay": 1}, AdamW={"amsgrad": True}).items():
         with pytest.raises(UserError, match=f"this run's {kind}"):
             fast_optimizer(getattr(torch.optim, kind), parameters, world, **settings)
+    from gencore.training import distribute
+    from toy_trainer import toy_config
+    world.size = 2
+    with pytest.raises(UserError, match="--sharding ddp"):
+        distribute(torch.nn.Identity(), world, toy_config("none", sharding="fsdp"))
     assert "PT_HPU_LAZY_MODE" not in os.environ
     """
     finish(start(folder, code))

@@ -27,7 +27,7 @@ class Codebooks:
 
     def usage(self, device_batch_size: int) -> dict[str, Tensor]:
         """VAR's percentage for each scale, by the scale's side."""
-        figures = {}
+        figures: dict[str, Tensor] = {}
         for prefix, quantizer in self._quantizers.items():
             sides = quantizer.v_patch_nums
             usage = quantizer.usage(device_batch_size * self._world.size * sides[-1] ** 2)

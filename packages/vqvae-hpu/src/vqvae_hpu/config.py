@@ -1,6 +1,7 @@
 """The settings of training, and the three presets."""
 
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from gencore import UserError
 from gencore.settings import Count, Fraction, NonNegative, Positive, PositiveCount, RunConfig
+from gencore.settings.schema import updated
 from vqvae_hpu import script_names
 from vqvae_hpu.scales import fit_scales
 from vqvae_hpu.schedule import Schedule
@@ -21,9 +23,9 @@ DatasetName = Literal[
 class ModelConfig:
     """The tokenizer's shape. With --init-from it is that model's."""
 
-    ch: PositiveCount = 32
-    """Width of the first level, a multiple of 32."""
-    ch_mult: tuple[PositiveCount, ...] = (1, 1, 2)
+    ch: PositiveCount = 64
+    """Width of the first level, a multiple of 32. At 32 itself, colours are learnt slowly."""
+    ch_mult: tuple[PositiveCount, ...] = (1, 1)
     """Each level's width over --model.ch. Each level after the first halves the resolution."""
     num_res_blocks: PositiveCount = 1
     """Blocks on each level of the encoder; the decoder has one more."""
@@ -54,7 +56,7 @@ class Config(RunConfig):
     annotations: str | None = None
     """A file of instances in COCO's format, for the folder of images in --data."""
     image_size: PositiveCount | None = None
-    """Side of the images. Unset: what the scales need; else that of --init-from; else 32."""
+    """Image side. Unset: as the scales or --init-from need; else 16 in demo, 32 in small."""
     v_patch_nums: tuple[PositiveCount, ...] | None = None
     """Sides of the token maps, coarse to fine. Unset: chosen for the image size."""
     mask_mode: Literal["auto", "none", "residual", "filtered"] = "auto"
@@ -62,8 +64,8 @@ class Config(RunConfig):
     model: ModelConfig = field(default_factory=ModelConfig)
     code_std: Positive = 0.1
     """Standard deviation of the initial codes. The original's 1 leaves most of them unused."""
-    zero_init: bool = True
-    """Start each residual branch at zero, which shortens training. The original does not."""
+    identity_init: bool = True
+    """Start blocks, resizing and the quantizer's convolutions as identities, to learn sooner."""
     revive_every: Count = 25
     """Every so many steps, move the codes unused since then onto data; 0 never does."""
 
@@ -81,7 +83,7 @@ class Config(RunConfig):
     """Weight of the commitment term within it."""
     entropy_weight: NonNegative = 0.0
     """Weight of MaskGIT's entropy term within it. The original's term is the constant 0."""
-    disc_start: NonNegative = 0.5
+    disc_start: NonNegative = 0.75
     """Steps before the discriminator joins; below 1, a share of the run."""
     disc_weight: NonNegative = 0.1
     """Size of the adversarial gradient, against that of the reconstruction loss."""
@@ -98,7 +100,7 @@ class Config(RunConfig):
     """The run's length in passes over the data, in place of --max-steps."""
     optimizer: Literal["adamw", "adam", "sgd"] = "adamw"
     """For the tokenizer and the discriminator. sgd takes the first of --betas as its momentum."""
-    lr: NonNegative = 2e-3
+    lr: NonNegative = 4e-4
     """The peak learning rate of both."""
     lr_scheduler: Schedule = "linear"
     """The schedule of both, by its name in transformers."""
@@ -124,14 +126,14 @@ class Config(RunConfig):
 
     PACKAGE: ClassVar[str] = "vqvae-hpu"
     PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = {
-        "demo": {"max_steps": 800, "global_batch_size": 8, "sample_every": 200, "save_every": 200},
+        "demo": {"max_steps": 1200, "global_batch_size": 8, "sample_every": 300, "save_every": 300},
         "small": {
-            "model": {"vocab_size": 1024},
+            "model": {"ch_mult": (1, 1, 1), "vocab_size": 1024},
+            "revive_every": 50,
             "perceptual_weight": 0.1,
             "perceptual_net": "timm/resnet18.a1_in1k",
-            "disc_start": 0.8,
-            "max_steps": 2000,
-            "global_batch_size": 8,
+            "max_steps": 1200,
+            "global_batch_size": 4,
             "precision": "auto",
         },
         "original": {
@@ -140,7 +142,7 @@ class Config(RunConfig):
             "image_size": 256,
             "mask_mode": "residual",
             "code_std": 1.0,
-            "zero_init": False,
+            "identity_init": False,
             "revive_every": 0,
             "pixel_loss": "l1",
             "pixel_weight": 1.0,
@@ -194,6 +196,9 @@ class Config(RunConfig):
         if config.output_dir or config.run_name:
             folder = Path(config.output_dir or "experiments", config.run_name or config.PACKAGE)
             config = replace(config, run_dir=str(folder), output_dir=None, run_name=None)
+        for name in ("annotations", "val_data"):  # other commands look for them, from elsewhere
+            if (path := getattr(config, name)) and os.path.exists(os.path.expanduser(path)):
+                config = updated(config, {name: Path(path).expanduser().resolve()})
         if config.model.ch % 32 or not config.model.ch_mult:
             raise UserError("`model.ch` must be a multiple of 32, and `model.ch_mult` not empty.")
         if 1 in config.betas:
@@ -207,7 +212,7 @@ class Config(RunConfig):
         """With the scales, image size and mask mode settled; the arguments fill what is unset."""
         levels, size = len(self.model.ch_mult), self.image_size
         if size is None and self.v_patch_nums is None and usual_scales is None:
-            size = max(32, 2 ** (levels - 1))
+            size = 8 * 2 ** (levels - 1)
         scales = fit_scales(self.v_patch_nums, size, levels, usual_scales or (1,))
         size = scales[-1] * 2 ** (levels - 1)
         if self.disc_factor and size >> self.disc_num_layers < 3:

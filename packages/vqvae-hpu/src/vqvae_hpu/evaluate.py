@@ -46,8 +46,15 @@ def evaluate(args: Evaluate) -> dict[str, Any]:
         )
         scorer = _optional(make_scorer, args.features, features, world)
         scores = Scores(vqvae.to(world.device), world, perceptual, is_demo=is_demo)
-        reading = {"batch_size": args.batch_size, "workers": args.workers, "limit": args.num}
-        decoded = map(scores.add, scan(source, dataset.transform, world, **reading))
+        batches = scan(
+            source,
+            dataset.transform,
+            world,
+            batch_size=args.batch_size,
+            workers=args.workers,
+            limit=args.num,
+        )
+        decoded = map(scores.add, batches)
         distances = scorer.score(decoded) if scorer else {}
         for _ in decoded:  # without a scorer, nothing has drawn on them yet
             pass

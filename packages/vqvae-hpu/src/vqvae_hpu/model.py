@@ -57,10 +57,10 @@ class VQVAE(nn.Module):
         self.quant_conv = conv3x3(z_channels, z_channels)
         self.post_quant_conv = conv3x3(z_channels, z_channels)
         sizes = (vocab_size, z_channels, v_patch_nums)
-        options = (beta, using_znorm, quant_resi, share_quant_resi, entropy_weight)
-        self.quantize = MultiScaleQuantizer(*sizes, *options)
+        arguments = (*sizes, beta, using_znorm, quant_resi, share_quant_resi, entropy_weight)
+        self.quantize = MultiScaleQuantizer(*arguments)
         if mask_mode != "none":
-            self.mask_quantize = MultiScaleQuantizer(*sizes, *options)
+            self.mask_quantize = MultiScaleQuantizer(*arguments)
         if mask_mode == "filtered":
             self.filter = conv3x3(z_channels, z_channels)
         self.mask_mode, self.v_patch_nums = mask_mode, tuple(v_patch_nums)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.grad import conv2d_weight
 
 from gencore import UserError
 from vqvae_hpu.discriminator import Judge, PatchDiscriminator
@@ -151,7 +152,7 @@ def _balance(nll_slope: Tensor, g_slope: Tensor, features: Tensor) -> Tensor:
     """
     slopes = torch.cat([nll_slope, g_slope], dim=1)
     shape = (slopes.shape[1], features.shape[1], 3, 3)
-    of_nll, of_g = torch.nn.grad.conv2d_weight(features.float(), shape, slopes, padding=1).chunk(2)
+    of_nll, of_g = conv2d_weight(features.float(), shape, slopes, padding=1).chunk(2)
     return (of_nll.norm() / (of_g.norm() + 1e-4)).clamp(0, 1e4)
 
 

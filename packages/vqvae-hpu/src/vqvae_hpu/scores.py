@@ -63,7 +63,7 @@ class Scores:
         for name, values in {**each, "images": torch.ones(len(images))}.items():
             self._sums[name] += float(values.sum())
         for counts, maps in zip(self._counts.values(), tokens, strict=False):
-            for row, codes in zip(counts, maps, strict=True):
+            for row, codes in zip(counts, maps or (), strict=True):
                 row += codes.cpu().flatten().bincount(minlength=len(row))
         return decoded
 

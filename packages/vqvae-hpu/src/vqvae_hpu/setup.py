@@ -13,10 +13,9 @@ from gencore.processes import World
 from gencore.runs import Run, SavedModel, load_weights
 from gencore.settings.schema import to_plain, updated
 from gencore.training import Updater, fast_optimizer
-from vqvae_hpu.codebooks import quantizers
 from vqvae_hpu.config import Config, ModelConfig
 from vqvae_hpu.data import Dataset, open_dataset
-from vqvae_hpu.model import VQVAE
+from vqvae_hpu.initial import as_identity, initialise
 from vqvae_hpu.objective import VQGAN
 from vqvae_hpu.schedule import in_steps
 from vqvae_hpu.trained import DISCRIMINATOR, read_tokenizer, with_scales
@@ -46,7 +45,7 @@ def model_and_data(run: Run[Config], world: World) -> tuple[VQGAN, Dataset, Conf
         disc_start=in_steps(config.disc_start, config.max_steps),
         **{name: getattr(config, name) for name in _LOSS_SETTINGS},
     )
-    _initialise(gan.vqvae, config)
+    initialise(gan.vqvae, config.code_std, identity=config.identity_init)
     if start is not None:
         _take_weights(gan, start, str(config.init_from))
     say(f"{sum(p.numel() for p in gan.vqvae.parameters()):,} parameters in the tokenizer.")
@@ -90,17 +89,11 @@ def make_updater(net: nn.Module, config: Config, world: World) -> Updater:
         weight_decay=config.weight_decay,
         **settings,
     )
-    limits = {"max_grad_norm": config.max_grad_norm, "skip_nonfinite": config.skip_nonfinite}
+    limits: dict[str, Any] = {
+        "max_grad_norm": config.max_grad_norm,
+        "skip_nonfinite": config.skip_nonfinite,
+    }
     return Updater(net, optimizer, world, **limits)
-
-
-@torch.no_grad()
-def _initialise(vqvae: VQVAE, config: Config) -> None:
-    for quantizer in quantizers(vqvae).values():
-        quantizer.embedding.weight.mul_(config.code_std)
-    for name, parameter in vqvae.named_parameters():
-        if config.zero_init and name.split(".")[-2] in ("conv2", "proj_out"):
-            parameter.zero_()
 
 
 def _shaped_by_start(config: Config, origin: str) -> tuple[Config, SavedModel]:
@@ -123,9 +116,8 @@ def _take_weights(gan: VQGAN, start: SavedModel, origin: str) -> None:
     if gan.vqvae.mask_mode != start.description["mask_mode"]:
         say(f"Changing mask_mode from {start.description['mask_mode']} to {gan.vqvae.mask_mode}.")
         added = {f"mask_{k}": v for k, v in weights.items() if k.startswith("quantize.")}
-        if "filter.weight" in wanted:
-            added["filter.weight"] = nn.init.dirac_(torch.empty_like(wanted["filter.weight"]))
-            added["filter.bias"] = torch.zeros_like(wanted["filter.bias"])
+        if gan.vqvae.mask_mode == "filtered":
+            added |= as_identity(gan.vqvae.filter).state_dict(prefix="filter.")
         weights = {k: v for k, v in (added | weights).items() if k in wanted}
     load_weights(gan.vqvae, weights, origin)
 

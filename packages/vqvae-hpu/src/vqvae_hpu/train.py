@@ -31,14 +31,18 @@ def train(config: Config) -> Path:
         unused = vqvae.quantize.has_unused_phi
         g_net = distribute(vqvae, world, config, blocks=blocks, unused_parameters=unused)
         d_net = distribute(judge, world, replace(config, sharding="ddp"))  # too small to split
-        g_updater, d_updater = (
-            make_updater(g_net, config, world),
-            make_updater(d_net, config, world),
-        )
+        g_updater = make_updater(g_net, config, world)
+        d_updater = make_updater(d_net, config, world)
 
         done = run.resume(
-            {"vqvae": vqvae, "g_updater": g_updater, "codebooks": codebooks, "data": batches}
-            | {"discriminator": gan.discriminator, "d_updater": d_updater},
+            {
+                "vqvae": vqvae,
+                "g_updater": g_updater,
+                "codebooks": codebooks,
+                "discriminator": gan.discriminator,
+                "d_updater": d_updater,
+                "data": batches,
+            },
             description=describe(config),
             export={"vqvae": "", "discriminator": DISCRIMINATOR},
             config=config,

@@ -15,7 +15,16 @@ from torch import Tensor
 from gencore import UserError
 from gencore.data import BadSample, ImageTransform, Sample, decode_image
 from gencore.files import decode_text
-from vqvae_hpu import masks
+from vqvae_hpu.masks import (
+    Annotations,
+    Size,
+    draw_by_cell,
+    draw_by_distance,
+    draw_coco,
+    instance_colors,
+    require_size,
+    run_length_size,
+)
 from vqvae_hpu.palette import PALETTE
 
 _MARGIN = 1.125
@@ -106,7 +115,7 @@ class PairTransform:
             return [image, mask.resize(image.size)]
         if mask.size != image.size and (turn := _header(sample.path)[1]) is not None:
             mask = mask.transpose(turn)  # drawn on the stored pixels, which EXIF then turns
-        masks.require_size(mask.size, image.size)
+        require_size(mask.size, image.size)
         return [image, mask]
 
     def check_size(self, sample: Sample) -> None:
@@ -118,9 +127,9 @@ class PairTransform:
         with suppress(BadSample), _reading_annotations():
             declared = self._declared_size(sample)
         if declared and (turn is None or declared != size[::-1]):
-            masks.require_size(declared, size)
+            require_size(declared, size)
 
-    def _declared_size(self, sample: Sample) -> masks.Size | None:
+    def _declared_size(self, sample: Sample) -> Size | None:
         if self.layout == "imagenetS":
             return _header(sample.members["masks"][0])[0]
         if self.layout == "SA1B":
@@ -130,25 +139,23 @@ class PairTransform:
             return record["width"], record["height"]
         return None
 
-    def _mask(self, sample: Sample, size: masks.Size, rng: np.random.Generator) -> np.ndarray:
+    def _mask(self, sample: Sample, size: Size, rng: np.random.Generator) -> np.ndarray:
         if self.layout in ("coco", "entityS"):
-            self.check_size(sample)
-            draw = masks.draw_coco if self.layout == "coco" else masks.draw_by_cell
-            return draw(sample.members["annotations"], self._declared_size(sample) or size)
+            draw = draw_coco if self.layout == "coco" else draw_by_cell
+            return draw(sample.members["annotations"], _canvas(self._declared_size(sample), size))
         files = sample.members["masks"]
         file = files[rng.integers(len(files))]
         if self.layout == "SA1B":
             regions = _read_json(file)["annotations"]
-            self.check_size(sample)
-            return masks.draw_by_distance(regions, _size_of_regions(regions) or size)
+            return draw_by_distance(regions, _canvas(_size_of_regions(regions), size))
         if file.suffix.lower() == ".json":
-            return masks.draw_by_cell(_read_json(file), _LABELLED_AT)
+            return draw_by_cell(_read_json(file), _LABELLED_AT)
         try:
             pixels = np.array(decode_image(file))
         except BadSample as error:
             raise BadSample(f"{file.name}, its mask: {error}") from None
         if self.layout == "imagenetS":
-            return masks.instance_colors(torch.from_numpy(pixels)).numpy()
+            return instance_colors(torch.from_numpy(pixels)).numpy()
         return pixels
 
 
@@ -161,15 +168,22 @@ def _reading_annotations() -> Iterator[None]:
         raise BadSample(f"its annotations cannot be read: {reason}") from error
 
 
+def _canvas(declared: Size | None, image: Size) -> Size:
+    """The size to draw at: the image's, upright or sideways. Annotations may claim any size."""
+    if declared and declared != image[::-1]:
+        require_size(declared, image)
+    return declared or image
+
+
 def _read_json(file: Path) -> Any:
     return json.loads(decode_text(file.read_bytes()))
 
 
-def _size_of_regions(regions: masks.Annotations) -> masks.Size | None:
-    return masks.run_length_size(regions[0]["segmentation"]) if regions else None
+def _size_of_regions(regions: Annotations) -> Size | None:
+    return run_length_size(regions[0]["segmentation"]) if regions else None
 
 
-def _header(path: Path | None) -> tuple[masks.Size | None, Image.Transpose | None]:
+def _header(path: Path | None) -> tuple[Size | None, Image.Transpose | None]:
     """A picture's stored size, and how to turn it if it is stored sideways."""
     try:
         with Image.open(path or "") as picture:

@@ -29,9 +29,7 @@ def distribute(
     """
     net = model
     if world.fused_adamw and world.size > 1 and config.sharding == "fsdp":
-        raise UserError(
-            "--fused-adamw cannot update FSDP's shards. Drop it, or use --sharding ddp."
-        )
+        raise UserError("--fused-adamw is not supported with FSDP. Drop it, or use --sharding ddp.")
     if world.size > 1 and config.sharding == "fsdp":
         _shard(model, blocks, world)
     elif world.size > 1:
