@@ -12,6 +12,7 @@ TINY = {"model.hidden_size": 16, "model.depth": 3, "model.num_heads": 2, "model.
 TINY |= {"model.decoder_hidden_size": 8, "model.decoder_num_heads": 2, "eval.num_steps": 2}
 TINY |= {"preset": "demo", "max_steps": 3, "global_batch_size": 4, "sample_every": 0}
 TINY |= {"log_every": 1, "device": "cpu", "eval.num_samples": 6, "warmup_steps": 0}
+TINY |= {"eval.cfg_scales": [None, 2]}
 
 
 @pytest.fixture

@@ -140,7 +140,7 @@ def test_the_crop_halves_then_resizes_then_centres():
 
 def test_prepared_pixels_are_the_images_mixed(photos, tmp_path, train):
     prepare(Prepare(data=str(photos), out=str(tmp_path / "out"), preset="demo"))
-    direct, stored = opened(photos, preset="demo"), opened(tmp_path / "out")
+    direct, stored = opened(photos, image_size=16), opened(tmp_path / "out")
 
     def rows(data, name):
         found = (data.rows(data.source[index], None) for index in range(20))

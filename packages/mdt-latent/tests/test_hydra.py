@@ -33,6 +33,8 @@ def test_the_original_preset_is_the_script_and_the_tree():
     assert (config.ema_decay, config.ema_warmup, config.warmup_steps) == (0.9999, False, 0)
     assert (config.p_mean, config.p_std, config.sigma_data) == (-1.2, 1.2, 0.5)
     assert (config.class_drop_prob, config.max_grad_norm, config.precision) == (0.1, None, "fp32")
+    assert (config.optimizer, config.bold_positions, config.sigma_max) == ("adamw", False, None)
+    assert config.learning_rate(1) == config.learning_rate(10**6) == 1e-4
     assert config.token_dropping() == (0, []) and config.codec == "stabilityai/sd-vae-ft-ema"
     in_tree = {"run_dir": "runs/tread_b", "wandb_project": "tread_github_test"}
     assert one("model=dit") == replace(config, input_size=32, in_channels=4, **in_tree)
@@ -63,7 +65,7 @@ def test_overrides_and_flags_mix_and_flags_win():
         ("model=tread model.model.params.enable_routing=false", (0, [])),
         ("train.general.mask_ratio=0.75", (0.75, [])),
         ("--mode masked", (0.5, [])),
-        ("--backbone DiT-L/2", (0, [(0.5, 2, 20)])),
+        ("--preset small --backbone DiT-L/2", (0, [(0.5, 2, 20)])),
         ("--routes 0.25 0 0 0.5 1 2", (0, [(0.25, 0, 0), (0.5, 1, 2)])),
     ],
 )

@@ -8,6 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from gencore import UserError
 from mdt_latent import DiT, denoise, edm_loss, heun_sample
+from mdt_latent.muon import Muon
 from mdt_latent.shapes import Route, backbone_sizes, default_route
 from mdt_latent.tokens import TokenDropping, take, to_patches
 
@@ -124,3 +125,21 @@ def test_a_ratio_must_keep_some_tokens_and_drop_some():
         TokenDropping(16, routes=[Route(0.01, 0, 0)])
     with pytest.raises(ValueError, match="not both"):
         loss_of(tiny(routes=ROUTES), keep=LABELS[:, None], route_keep=[LABELS[:, None]])
+
+
+def test_muon_evens_out_a_matrixs_update_and_leaves_the_condition_to_adamw():
+    model, twin = tiny(), tiny()
+    optimizers = (
+        Muon(model, lr=0.01, weight_decay=0),
+        torch.optim.AdamW(twin.parameters(), 0.01, weight_decay=0),
+    )
+    before = model.blocks[0].attn.proj.weight.detach().clone()
+    left, right = torch.linalg.qr(torch.randn(2, 16, 16)).Q
+    for each, optimizer in zip((model, twin), optimizers, strict=True):
+        loss_of(each).backward()
+        each.blocks[0].attn.proj.weight.grad = left * torch.linspace(1, 10, 16) @ right
+        optimizer.step()
+    along = left.T @ (before - model.blocks[0].attn.proj.weight) @ right.T
+    torch.testing.assert_close(along, along.diag().diag(), atol=1e-5, rtol=0)
+    assert 0 < along.diag().max() < 2 * along.diag().min()
+    torch.testing.assert_close(model.t_embedder.mlp[2].weight, twin.t_embedder.mlp[2].weight)

@@ -76,6 +76,7 @@ def test_load_ckpt_takes_over_the_step_the_optimizer_and_the_average(train, tmp_
     (tmp_path / "run").mkdir()
     shutil.copy(FILES["tread"], tmp_path / "run" / "latest.pt")
     settings = {"load_ckpt": True, "lr": 0, "ema_decay": 1, "ema_warmup": False, **ON_SHARDS}
+    settings |= {"optimizer": "adamw"}
     with pytest.raises(UserError, match="21 steps"):
         train(**settings)
     run = train(max_steps=22, betas=(0.9, 0.999999), **settings)

@@ -49,8 +49,9 @@ class Sample(_Sampling):
     """A class, by number or name; repeat the flag for more. Without any, random ones."""
     num: PositiveCount = 16
     """Images for each class, or in all if none is named."""
-    cfg_scale: float = 1.0
-    """Classifier-free guidance: 1 is none, and 0 ignores the class."""
+    cfg_scale: float | None = None
+    """Classifier-free guidance: 1 is none, and 0 ignores the class. Unset: the last of the run's
+    cfg_scales, or 1."""
     seed: Count = 0
     """The first image's seed. The next has the next, and so on."""
     device: Literal["auto", "cpu", "cuda", "mps", "hpu"] = "auto"

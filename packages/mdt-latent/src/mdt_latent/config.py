@@ -23,11 +23,11 @@ class ModelConfig:
 
     depth: PositiveCount = 4
     """Number of blocks."""
-    hidden_size: PositiveCount = 96
+    hidden_size: PositiveCount = 128
     """Their width."""
-    num_heads: PositiveCount = 4
+    num_heads: PositiveCount = 8
     """Their attention heads."""
-    patch_size: PositiveCount = 4
+    patch_size: PositiveCount = 8
     """Side of the square of latents that makes a token."""
     mlp_ratio: Positive = 2.0
     """Inner width of each MLP, as a multiple of its block's."""
@@ -37,7 +37,7 @@ class ModelConfig:
     """The decoder's width."""
     decoder_num_heads: PositiveCount = 4
     """The decoder's attention heads."""
-    zero_init: bool = True
+    zero_init: bool = False
     """adaLN-Zero: each block starts as the identity. TREAD's code starts without it."""
 
 
@@ -47,17 +47,18 @@ class EvalConfig:
 
     every: Count = 0
     """Steps between distances, also measured at the last step; 0 for none."""
-    cfg_scales: tuple[float | None, ...] = (None, 2.0)
-    """Guidance scales, each with its own pictures and scores. None and 1 are unguided."""
+    cfg_scales: tuple[float | None, ...] = (None, 1.5)
+    """Guidance scales, each with its own pictures and scores. None and 1 are unguided. The last
+    one is the model's default for sampling."""
     num_samples: PositiveCount = 240
     """Images to generate for each scale."""
     seeds: str = "100000-149999"
     """One for each image, such as 1,2,5-10. The first num_samples are used."""
     class_idx: Count | None = None
     """Generate this class only, not random ones."""
-    num_steps: PositiveCount = 10
+    num_steps: PositiveCount = 16
     """Steps of the Heun sampler; all but the last call the model twice."""
-    churn: NonNegative = 0.0
+    churn: NonNegative = 8.0
     """EDM's S_churn: how much fresh noise the sampler adds."""
     batch_size: PositiveCount = 100
     """Images generated at once on each device."""
@@ -139,23 +140,29 @@ class Config(RunConfig):
     num_classes: Count | None = None
     """Labels run from 0 to below this; 0 ignores them. Unset: as the data has them."""
 
-    sigma_data: Positive = 0.5
+    sigma_data: Positive = 0.15
     """The spread of clean latents that EDM's preconditioning assumes."""
-    p_mean: float = 0.5
+    p_mean: float = 0.9
     """Mean of the logarithm of the training noise level."""
-    p_std: NonNegative = 1.2
+    p_std: NonNegative = 0.7
     """Its standard deviation."""
-    sigma_min: NonNegative = 0.0
+    sigma_min: NonNegative = 0.7
     """Raises the sampler's lowest noise level, 0.002."""
-    sigma_max: Positive | None = None
+    sigma_max: Positive | None = 30.0
     """Lowers its highest, 80."""
     class_drop_prob: Fraction = 0.1
     """Share of samples trained without their class, which guidance needs."""
 
-    lr: NonNegative = 3e-3
-    """AdamW's learning rate after the warm-up."""
+    bold_positions: bool = True
+    """Start with position tables that tell a few tokens apart more clearly than DiT's do."""
+    optimizer: Literal["adamw", "muon"] = "muon"
+    """muon orthogonalises the updates of the weight matrices, and leaves the rest to AdamW."""
+    lr: NonNegative = 8e-4
+    """The learning rate after the warm-up."""
     warmup_steps: Count = 50
     """Steps over which the rate rises from 0."""
+    cooldown: tuple[Count, Count] | None = (1200, 4000)
+    """Between these two steps the rate falls to a twentieth. Unset: it stays constant."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.99)
     """AdamW's decay rates."""
     eps: Positive = 1e-8
@@ -164,7 +171,7 @@ class Config(RunConfig):
     """AdamW's weight decay, on every parameter."""
     max_grad_norm: Positive | None = 1.0
     """Gradients are clipped to this norm."""
-    ema_decay: Fraction = 0.995
+    ema_decay: Fraction = 0.99
     """Decay of the weight average, which is what samples and is exported."""
     ema_warmup: bool = True
     """Use a lower decay at first, so that the average soon forgets the initial weights."""
@@ -176,17 +183,35 @@ class Config(RunConfig):
     PACKAGE: ClassVar[str] = "mdt-latent"
     PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "demo": {
-            "max_steps": 5000,
-            "global_batch_size": 32,
+            "max_steps": 4000,
+            "global_batch_size": 96,
+            "routes": [[0.25, 1, 1]],
             "log_every": 100,
-            "sample_every": 2500,
+            "sample_every": 2000,
         },
         "small": {
-            "model": {"depth": 6, "hidden_size": 128},
-            "eval": {"features": "dinov2", "num_samples": 1000, "num_steps": 18},
+            "model": {
+                "depth": 6,
+                "hidden_size": 96,
+                "num_heads": 4,
+                "patch_size": 4,
+                "zero_init": True,
+            },
+            "eval": {
+                "cfg_scales": [None, 2],
+                "features": "dinov2",
+                "num_samples": 1000,
+                "num_steps": 18,
+                "churn": 0,
+            },
             "image_size": 32,
-            "p_mean": -0.4,
-            "lr": 2e-3,
+            "sigma_data": 0.5,
+            "p_mean": -0.2,
+            "p_std": 1.2,
+            "sigma_min": 0.0,
+            "sigma_max": None,
+            "lr": 5e-4,
+            "cooldown": [5000, 10_000],
             "max_steps": 10_000,
             "global_batch_size": 32,
             "sample_every": 2000,
@@ -199,12 +224,14 @@ class Config(RunConfig):
                 "decoder_depth": 8,
                 "decoder_hidden_size": 512,
                 "decoder_num_heads": 16,
+                "zero_init": True,
             },
             "eval": {
                 "every": 50_000,
                 "cfg_scales": [None],
                 "num_samples": 5000,
                 "num_steps": 40,
+                "churn": 0,
                 "reference_count": None,
                 "features": "inception",
                 "save_images": True,
@@ -214,7 +241,14 @@ class Config(RunConfig):
             "image_size": 256,
             "num_classes": 1000,
             "p_mean": -1.2,
+            "sigma_data": 0.5,
+            "p_std": 1.2,
+            "sigma_min": 0.0,
+            "sigma_max": None,
+            "bold_positions": False,
+            "optimizer": "adamw",
             "lr": 1e-4,
+            "cooldown": None,
             "warmup_steps": 0,
             "betas": [0.9, 0.999],
             "max_grad_norm": None,
@@ -234,7 +268,7 @@ class Config(RunConfig):
     FIXED: ClassVar[tuple[str, ...]] = (
         *RunConfig.FIXED,
         *("model", "mode", "mask_ratio", "routes", "codec", "latent_scale", "sigma_data"),
-        *("image_size", "input_size", "in_channels", "num_classes"),
+        *("image_size", "input_size", "in_channels", "num_classes", "bold_positions", "optimizer"),
     )
     ALIASES: ClassVar[Mapping[str, str]] = {key: key for key in ("backbone", *original_keys.KEYS)}
 
@@ -250,12 +284,22 @@ class Config(RunConfig):
             raise UserError("`sigma_min` and `sigma_max` leave the sampler no range. Widen it.")
         if config.mode == "plain" and config.mask_ratio:
             raise UserError("--mode plain drops no tokens. Leave out it or --mask-ratio.")
+        if config.optimizer == "muon" and (config.sharding == "fsdp" or config.load_ckpt):
+            raise UserError("--sharding fsdp and --load-ckpt each need --optimizer adamw.")
+        if config.cooldown and config.cooldown[0] >= config.cooldown[1]:
+            raise UserError("`cooldown` must be two steps, the earlier one first.")
         config.eval.seed_list()
         config.eval.scales()
         if config.init_from is None:  # otherwise the sizes are yet to be read
             check_width(config.model.hidden_size, config.model.num_heads, "model.")
             check_routes(config.token_dropping()[1], config.model.depth)
         return config
+
+    def learning_rate(self, step: int) -> float:
+        """It does not depend on `max_steps`, so an extended run equals one that was longer."""
+        first, last = self.cooldown or (step, step + 1)
+        cooled = min(max(step - first, 0) / (last - first), 1)
+        return self.lr * min(1, step / max(self.warmup_steps, 1)) * (1 - 0.95 * cooled)
 
     def token_dropping(self) -> tuple[float, list[Route]]:
         """The masked mode's ratio and the routed mode's routes. At most one of them is set."""

@@ -34,9 +34,14 @@ class Generator:
     world: World
 
     def batches(
-        self, model: DiT, seeds: Sequence[int], labels: Sequence[int] | None, cfg_scale: float
+        self,
+        model: DiT,
+        seeds: Sequence[int],
+        labels: Sequence[int] | None,
+        cfg_scale: float | None,
     ) -> Iterator[Generated]:
-        """Without `labels`, each seed draws its class."""
+        """Without `labels`, each seed draws its class. Without a scale, the options' last."""
+        cfg_scale = self.options.scales()[-1] if cfg_scale is None else cfg_scale
         size = self.options.batch_size
         for start in range(0, len(seeds), size):
             part = slice(start, start + size)

@@ -9,10 +9,10 @@ from torch import Tensor, nn
 _TIME_FEATURES = 256
 
 
-def position_table(side: int, width: int) -> nn.Parameter:
+def position_table(side: int, width: int, spacing: float = 1) -> nn.Parameter:
     """(1, side², width): sines and cosines of the column, then of the row. Saved, never trained."""
     rates = 10_000 ** -(torch.arange(width // 4, dtype=torch.float64) / (width // 4))
-    angles = torch.arange(side, dtype=torch.float64)[:, None] * rates
+    angles = spacing * torch.arange(side, dtype=torch.float64)[:, None] * rates
     line = torch.cat([angles.sin(), angles.cos()], dim=1)
     table = torch.cat([line.repeat(side, 1), line.repeat_interleave(side, dim=0)], dim=1)
     return nn.Parameter(table.float()[None], requires_grad=False)

@@ -99,6 +99,18 @@ class DiT(nn.Module):
             out = put_back(torch.zeros_like(patches), keep, self.final_layer(h, c))
         return from_patches(out, self.patch_size, self.input_size)
 
+    @torch.no_grad()
+    def spread_positions(self) -> None:
+        """Start from bolder position tables. Checkpoints hold them, so any loader follows.
+
+        On a grid a few tokens wide, most of DiT's frequencies hardly move, and a small model
+        spends thousands of steps learning to tell the places apart.
+        """
+        side = self.input_size // self.patch_size
+        for name, table in self.named_parameters():
+            if name.endswith("pos_embed"):
+                table.copy_(4 * layers.position_table(side, table.shape[2], spacing=100))
+
     def _condition(self, t: Tensor, labels: Tensor | None) -> Tensor:
         c = self.t_embedder(t)
         if self.y_embedder is not None:

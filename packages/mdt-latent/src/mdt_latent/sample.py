@@ -23,7 +23,7 @@ _MAX_IN_GRID, _MAX_IMAGES = 1024, 10_000_000
 def sample(args: Sample) -> None:
     out, count = Path(args.out).expanduser(), args.num * (len(args.classes) or 1)
     kind = _kind_of_output(out, count)
-    if not math.isfinite(args.cfg_scale):
+    if not math.isfinite(args.cfg_scale or 0):
         raise UserError("--cfg-scale must be a finite number.")
     with open_world(MachineConfig(device=args.device, precision=args.precision)) as world:
         model = load(args.model, world.device, **args.unrecorded())

@@ -111,11 +111,12 @@ class Evaluator:
         else:
             scores = {"sample_count": sum(world.gather(sum(map(len, images()))))}
         shares = (world.sum(hits).double() / options.num_samples).tolist()
-        scores |= {"oracle_accuracy": shares[0]} if self._oracle else {}
         scores |= {"probe_accuracy": shares[1]} if self._probe else {}
         suffix = "" if scale == 1 else f"_{scale_name(scale)}"
         named = {k if k.endswith("_count") else k + suffix: v for k, v in scores.items()}
         named |= {"probe_accuracy_real": self._probe.held_out_accuracy} if self._probe else {}
+        if self._oracle:  # the plain name ends up with the last scale's, which sampling uses
+            named |= {f"oracle_accuracy{end}": shares[0] for end in (f"_{scale_name(scale)}", "")}
         return named, self._grid(shown, model)
 
     def _grid(self, own: list[Tensor], model: DiT) -> Image.Image:

@@ -3,16 +3,20 @@
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
+import torch
+
 from gencore import UserError
 from gencore.console import say, warn
 from gencore.data import IndexedSource
 from gencore.processes import World
 from gencore.runs import Run, load_weights, read_model
-from gencore.training import EMA, Updater
+from gencore.training import EMA, Updater, fast_optimizer
 from mdt_latent.config import SD_VAE, Config, ModelConfig
 from mdt_latent.data import Data, open_data
 from mdt_latent.model import DiT
+from mdt_latent.muon import Muon
 from mdt_latent.original_files import Checkpoint, read_checkpoint
+from mdt_latent.space import Space
 from mdt_latent.tokens import TokenDropping
 from mdt_latent.trained import describe, latest_in, usual_heads
 
@@ -69,6 +73,8 @@ def set_up(run: Run[Config], world: World) -> Setup:
     sizes = sizes | {"routes": routes}
     world.seed(config.seed)
     model = DiT(**sizes)
+    if config.bold_positions:
+        model.spread_positions()
     dropping = TokenDropping(model.pos_embed.shape[1], mask_ratio, routes)
     if start is not None:
         load_weights(model, start.average, origin)  # only to check that it fits too
@@ -81,6 +87,13 @@ def set_up(run: Run[Config], world: World) -> Setup:
     )
     description = describe(sizes, data.space, data.images)
     return Setup(config, data, model.to(world.device), dropping, description, start)
+
+
+def make_optimizer(model: DiT, config: Config, world: World) -> torch.optim.Optimizer:
+    settings = {"betas": config.betas, "eps": config.eps, "weight_decay": config.weight_decay}
+    if config.optimizer == "muon":
+        return Muon(model, **settings)
+    return fast_optimizer(torch.optim.AdamW, model.parameters(), world, **settings)
 
 
 def _find_start(run: Run[Config]) -> tuple[Checkpoint | None, str]:
@@ -103,6 +116,8 @@ def _adopt(config: Config, start: Checkpoint, origin: str) -> Config:
     """The settings, with the sizes of the earlier model and the meaning of its latents."""
     if start.description is None:
         sizes = start.sizes | _heads(start.sizes, config.model, origin)
+        if config.sigma_data == Config.sigma_data:  # the demo's, which no original was trained with
+            config = replace(config, sigma_data=Space.sigma_data)
     else:
         sizes, space = start.description["sizes"], start.description["space"]
         # Left unset, the default codec is assumed again and need not be at hand.

@@ -6,11 +6,11 @@ import torch
 
 from gencore.processes import on_every_rank, open_world
 from gencore.runs import Run
-from gencore.training import EMA, Updater, distribute, fast_optimizer
+from gencore.training import EMA, Updater, distribute
 from mdt_latent.config import Config
 from mdt_latent.monitor import Monitor
 from mdt_latent.objective import edm_loss, training_sigmas
-from mdt_latent.setup import set_up
+from mdt_latent.setup import make_optimizer, set_up
 
 
 @on_every_rank
@@ -29,17 +29,9 @@ def train(config: Config) -> Path:
             blocks=[*model.blocks, *model.decoder_blocks],
             unused_parameters=bool(model.decoder_blocks) and not dropping.mask_ratio,  # mask_token
         )
-        optimizer = fast_optimizer(
-            torch.optim.AdamW,
-            model.parameters(),
-            world,
-            betas=config.betas,
-            eps=config.eps,
-            weight_decay=config.weight_decay,
-        )
         updater = Updater(
             net,
-            optimizer,
+            make_optimizer(model, config, world),
             world,
             max_grad_norm=config.max_grad_norm,
             skip_nonfinite=config.skip_nonfinite,
@@ -75,7 +67,7 @@ def train(config: Config) -> Path:
                 if dropping.mask_ratio:
                     run.log.record(denoising=denoising, reconstruction=reconstruction)
 
-            lr = config.lr * min(1, step / max(config.warmup_steps, 1))
+            lr = config.learning_rate(step)
             if updater.step(lr=lr):
                 ema.update()
             run.log.record(lr=lr, grad_norm=updater.grad_norm)

@@ -32,7 +32,7 @@ class TrainedDiT(DiT):
     _codec: tuple[torch.device, Codec] | None = None
 
     def sample(
-        self, classes: Sequence[int | str] | int, *, cfg_scale: float = 1.0, seed: int = 0
+        self, classes: Sequence[int | str] | int, *, cfg_scale: float | None = None, seed: int = 0
     ) -> Tensor:
         """uint8 images: one for each class given by number or name, or that many at random."""
         world = World(device=self.pos_embed.device, kind=self.pos_embed.device.type)
