@@ -1,7 +1,9 @@
 """The frame of every command: one message and a known exit status, however it ends."""
 
+import atexit
 import errno
 import functools
+import gc
 import json
 import math
 import signal
@@ -27,6 +29,7 @@ def command(main: Callable[[], None]) -> Callable[[], None]:
 
     @functools.wraps(main)
     def run() -> None:
+        collect_less_garbage()
         try:
             console.set_main(find_placement().rank == 0)
             with handling_stop_signals(raise_stopped):
@@ -68,6 +71,12 @@ def to_json(values: Mapping[str, Any]) -> str:
         return None if isinstance(value, float) and not math.isfinite(value) else value
 
     return json.dumps(clean(values))
+
+
+def collect_less_garbage() -> None:
+    """Searching torch's modules for garbage takes a third of a command's start and exit."""
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
 
 
 def raise_stopped(_number: int, _frame: object) -> NoReturn:

@@ -8,7 +8,7 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from gencore.command import raise_stopped
+from gencore.command import collect_less_garbage, raise_stopped
 from gencore.errors import RunError, Stopped, UserError
 from gencore.processes.signals import handling_stop_signals
 
@@ -21,6 +21,7 @@ def _end_with_launcher() -> None:
 
 def main(folder: Path) -> int:
     threading.Thread(target=_end_with_launcher, daemon=True).start()
+    collect_less_garbage()
     rank = os.environ["RANK"]
     outcome: tuple[str, Any]
     try:
