@@ -257,3 +257,24 @@ def test_it_trains_and_samples_on_a_gpu(train, precision):
     run_dir = train(device="cuda", precision=precision, sample_every=3)
     assert np.isfinite(losses(run_dir)).all()
     assert paella.load(run_dir, "cuda").sample(["red"]).shape == (1, 3, 16, 16)
+
+
+def test_the_tables_reach_wandb(train, monkeypatch):
+    monkeypatch.setenv("WANDB_MODE", "offline")
+    run_dir = train(wandb_project="test", sample_every=3, prompts=("<b>a cat</b>",))
+    files = run_dir.glob("wandb/offline-run-*/files/media/table/*.json")
+    tables = {path.name.partition("_")[0]: json.loads(path.read_text()) for path in files}
+    assert tables["examples"]["columns"] == ["caption", "sample", "original", "reconstruction"]
+    assert len(tables["examples"]["data"]) == 10
+    assert [row[0] for row in tables["prompts"]["data"]] == ["<b>a cat</b>"]
+
+
+def test_two_ranks_prepare_and_evaluate_every_example(model_dir, photos, tmp_path):
+    settings = {"data": str(photos), "device": "cpu", "batch_size": 2}
+    caches = [tmp_path / "one", tmp_path / "two"]
+    for nproc, out in enumerate(caches, start=1):
+        encoding = {"preset": "demo", "image_size": 16, "num_codebook_vectors": 16}
+        prepare(commands.Prepare(out=str(out), nproc=nproc, **encoding, **settings))
+    assert np.array_equal(*(Cache(out).rows("tokens", range(6)) for out in caches))
+    scores = evaluate(commands.Evaluate(model=str(model_dir), nproc=2, features="demo", **settings))
+    assert scores["examples"] == scores["sample_count"] == 6
