@@ -75,3 +75,19 @@ def test_nproc_under_launchers(monkeypatch):
     for name, value in TORCHRUN.items():
         monkeypatch.setenv(name, value)
     assert (placements_to_start(config), process_count(config)) == ([], 6)
+
+
+def test_a_second_join_does_not_see_the_first_ones_addresses(monkeypatch, tmp_path):
+    from datetime import timedelta
+
+    from gencore.processes import startup
+
+    stores = []
+    monkeypatch.setenv(startup.STORE_VARIABLE, str(tmp_path / "store"))
+    monkeypatch.setattr(
+        startup.dist, "init_process_group", lambda _, store, **__: stores.append(store)
+    )
+    for _ in range(2):
+        startup._join(startup.Placement(size=2), "gloo", timedelta(seconds=1))
+    stores[0].set("address", "old")
+    assert stores[0].check(["address"]) and not stores[1].check(["address"])

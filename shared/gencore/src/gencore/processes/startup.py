@@ -1,5 +1,6 @@
 """Joining the other ranks, and leaving them again."""
 
+import itertools
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +16,9 @@ from gencore.processes.launch import STORE_VARIABLE
 from gencore.processes.ranks import Placement, find_placement
 from gencore.processes.world import World
 from gencore.settings.common import MachineConfig, RunConfig
+
+# A process may join again, for the next job of a sweep, and must not find its old addresses.
+_joins = itertools.count()
 
 
 @contextmanager
@@ -57,7 +61,7 @@ def _join(placement: Placement, backend: str, timeout: timedelta) -> None:
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         dist.init_process_group(
             backend,
-            store=dist.PrefixStore(f"attempt-{attempt}", store),
+            store=dist.PrefixStore(f"attempt-{attempt}-{next(_joins)}", store),
             rank=placement.rank,
             world_size=placement.size,
             timeout=timeout,
