@@ -81,7 +81,7 @@ def test_beside_a_preset_only_the_overrides_count():
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_tree_of_ones_own(encoding, tmp_path):
     tree = shutil.copytree(TREE, tmp_path / "my configs")
-    text = (TREE / "config.yaml").read_text().replace("model: dit", "model: mine")
+    text = (TREE / "config.yaml").read_text().replace("model: dit", "model:\xa0mine")
     text = text.replace("train_path: null", "train_path: ${hydra:runtime.cwd}/données")
     (tree / "config.yaml").write_text(text.replace("  - _self_\n", ""), encoding, newline="\r\n")
     (tree / "model/mine.yaml").write_text(
@@ -111,6 +111,7 @@ def test_a_tree_of_ones_own(encoding, tmp_path):
         ("train.optimizer.lr=1,2", "--multirun"),
         ("-m global_seed=range(1000000000)", "1000 jobs"),
         ("run_name=${nothing}", "nothing"),
+        ("run_name=null", "Give both a value"),
         ("run_name=[", "Hydra"),
         ("--config-dir nowhere", "nowhere"),
         ("--routes 0.5 2 9", "does not fit"),

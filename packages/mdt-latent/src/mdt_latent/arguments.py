@@ -1,7 +1,9 @@
 """The command line of training: our flags, with Hydra's arguments among them."""
 
+import io
 import os
 import re
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -57,6 +59,8 @@ def parse_jobs(argv: Sequence[str]) -> list[Config]:
     if len({config.run_dir for config in configs}) < len(configs):
         raise UserError("Some jobs of this sweep would share a folder. Give each its own run_name.")
     if flags != args.flags:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(encoding="utf-8")  # as --config reads it, whatever the locale
         print("---\n".join(config.to_yaml() for config in configs), end="")
         raise SystemExit(0)
     return configs

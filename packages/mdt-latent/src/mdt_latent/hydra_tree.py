@@ -77,7 +77,7 @@ def _copy_tree(args: Arguments, tree: Path) -> dict[Path, UserError]:
         try:
             read_yaml(path)
             text = decode_text(path.read_bytes()).rstrip("\x1a")
-            text = re.sub(r'(?m)^\s*(?:- )?(?:[\w."-]+:\s+)?', _plain_spaces, text)
+            text = re.sub(r'(?m)^[ \xa0-]*(?:[\w."-]+:[ \xa0]+)?', _plain_spaces, text)
         except UserError as error:
             broken[copy], text = error, "["
         copy.parent.mkdir(parents=True, exist_ok=True)

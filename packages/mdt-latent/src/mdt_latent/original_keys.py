@@ -108,7 +108,11 @@ def _check(theirs: dict[str, Any]) -> None:
 def _derived(theirs: dict[str, Any]) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     if "results_dir" in theirs or "run_name" in theirs:
-        parts = theirs.get("results_dir") or "runs", theirs.get("run_name", "tread_b")
+        parts = theirs.get("results_dir", "runs"), theirs.get("run_name", "tread_b")
+        if None in parts or "" in parts:
+            raise UserError(
+                "`results_dir` and `run_name` make the run's folder. Give both a value."
+            )
         settings["run_dir"] = os.path.join(*map(str, parts))
     if (interval := theirs.get("train.eval.eval_interval")) is not None:
         settings |= {"save_every": interval, "sample_every": interval}

@@ -99,7 +99,7 @@ class Evaluator:
             for batch in self._generator.batches(model, self._seeds, self._labels, scale):
                 if self._oracle:
                     hits[0] += judge(batch.images, labels=batch.labels).sum()
-                if self._probe:
+                if self._probe and batch.labels is not None:
                     hits[1] += (self._probe.classify(batch.images) == batch.labels).sum()
                 if folder:
                     self._save(batch, folder)

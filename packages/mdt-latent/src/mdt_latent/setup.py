@@ -115,7 +115,7 @@ def _find_start(run: Run[Config]) -> tuple[Checkpoint | None, str]:
 def _adopt(config: Config, start: Checkpoint, origin: str) -> Config:
     """The settings, with the sizes of the earlier model and the meaning of its latents."""
     if start.description is None:
-        sizes = start.sizes | _heads(start.sizes, config.model, origin)
+        sizes: dict[str, Any] = start.sizes | _heads(start.sizes, config.model, origin)
         if config.sigma_data == Config.sigma_data:  # the demo's, which no original was trained with
             config = replace(config, sigma_data=Space.sigma_data)
     else:
