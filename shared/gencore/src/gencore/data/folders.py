@@ -94,8 +94,8 @@ class ImageFolder(IndexedSource):
         for index in described[:: len(described) // _PROBES + 1]:
             try:
                 fields |= records.fields_of(self[index])
-            except BadSample:
-                continue
+            except BadSample as error:
+                self.unreadable = f"{self.key(index)}: {error}"
         return frozenset(fields)
 
     def __len__(self) -> int:

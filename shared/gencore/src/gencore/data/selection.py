@@ -47,6 +47,8 @@ class _Selection(Source):
             f"Its samples hold: {some(source.fields, 30)}. "
             + _WAYS_OUT.get(field, "Give data that has it.")
         )
+        if source.unreadable:
+            message += f" Some samples cannot be read, such as {source.unreadable}."
         if isinstance(source, StreamSource):
             message += " In a stream, a sample's files must be neighbours (tar --sort=name)."
         return message

@@ -45,6 +45,8 @@ class Source:
     """For messages: "image folder", "WebDataset shards"."""
     fingerprint: str
     """Changes when the samples do, but not when the data is moved or copied."""
+    unreadable: str | None = None
+    """A sample that failed while `fields` were sought, with the reason; it may explain a gap."""
     classes: Sequence[str] = ()
     """Class names by label; empty when the source names none."""
     split: str | None = None

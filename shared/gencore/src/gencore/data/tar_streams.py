@@ -43,6 +43,7 @@ class TarStreams(StreamSource):
                     for record in itertools.islice(stream, _PROBES):
                         seen += 1
                         if not isinstance(record, Sample):
+                            self.unreadable = f"{record[0]}: {record[1]}"
                             continue
                         if seen == 1:
                             warn_if_archive(record, record.key[len(self.shards[shard]) + 1 :])

@@ -82,7 +82,8 @@ class TarShards(IndexedSource):
         for index in {*owners.tolist(), *range(0, len(self), len(self) // _PROBES + 1)}:
             try:
                 sample = self[index]
-            except BadSample:
+            except BadSample as error:
+                self.unreadable = f"{self.key(index)}: {error}"
                 continue
             fields |= records.fields_of(sample)
             if index == 0:
