@@ -5,14 +5,28 @@ It runs on shapes alone, so it needs no accelerator and no download.
 
 import tempfile
 from collections.abc import Callable
+from typing import Any
 from unittest import mock
 
 import torch
 import torchvision
 from torch import Tensor
-from torch.utils.flop_counter import FlopCounterMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
 
 from vqvae_hpu import VQGAN
+
+
+class Counter(TorchDispatchMode):
+    """torch's own counter hooks into modules in a way that `autograd.grad` refuses."""
+
+    flops = 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if count := flop_registry.get(func.overloadpacket):
+            self.flops += count(*args, **kwargs or {}, out_val=result)
+        return result
 
 
 def as_the_script(gan: VQGAN, images: Tensor, masks: Tensor, step: int) -> None:
@@ -38,9 +52,9 @@ def as_here(gan: VQGAN, images: Tensor, masks: Tensor, step: int) -> None:
 def gigaflops(take_step: Callable[..., None], gan: VQGAN, step: int) -> float:
     images = torch.empty(1, 3, 256, 256, device="meta")
     no_autocast = mock.patch("torch.autocast")  # the meta device has none to switch off
-    with no_autocast, FlopCounterMode(display=False) as counter:
+    with no_autocast, Counter() as counter:
         take_step(gan, images, images, step)
-    return counter.get_total_flops() / 1e9
+    return counter.flops / 1e9
 
 
 if __name__ == "__main__":

@@ -56,7 +56,10 @@ def prepare_pair(image: Tensor, mask: Tensor, image_size: int) -> tuple[Tensor, 
             f"not {tuple(image.shape)} and {tuple(mask.shape)}."
         )
     pictures = [Image.fromarray(pixels.numpy(force=True)) for pixels in (image, mask)]
-    first, second = map(torch.from_numpy, _squares(pictures, image_size, None))
+    try:
+        first, second = map(torch.from_numpy, _squares(pictures, image_size, None))
+    except BadSample as error:
+        raise UserError(f"This pair cannot be used: {error}. Crop it first.") from None
     return to_signed(first), to_signed(second)
 
 
