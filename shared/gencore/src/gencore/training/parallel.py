@@ -27,6 +27,7 @@ def distribute(
     FSDP replaces the parameters, gathering those of one of `blocks` at a time. So make an `EMA`
     before this call and the optimizer after it. Buffers are never synchronised.
     """
+    world.barrier()  # a rank's downloads and previews must not run down the collective timeout
     net = model
     if world.fused_adamw and world.size > 1 and config.sharding == "fsdp":
         raise UserError("--fused-adamw is not supported with FSDP. Drop it, or use --sharding ddp.")
