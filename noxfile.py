@@ -32,8 +32,7 @@ def ruff(session: nox.Session) -> None:
 @nox.session(reuse_venv=True)
 def mypy(session: nox.Session) -> None:
     """Check the types of all source."""
-    share_torch(session)
-    session.install("--no-compile", "mypy", "types-PyYAML", "types-tqdm", str(PROJECTS["gencore"]))
+    install_beside_torch(session, "mypy", "types-PyYAML", "types-tqdm", str(PROJECTS["gencore"]))
     session.run("mypy", *(str(folder / "src") for folder in PROJECTS.values()))
 
 
@@ -41,13 +40,12 @@ def mypy(session: nox.Session) -> None:
 @nox.parametrize("name", list(PROJECTS), ids=list(PROJECTS))
 def tests(session: nox.Session, name: str) -> None:
     """One project's tests, with nothing installed but what it declares."""
-    share_torch(session)
     folder = PROJECTS[name]
     extras = ["test"]
     if name == "gencore":  # its tests cover its optional parts too
         declared = tomllib.loads((folder / "pyproject.toml").read_text())["project"]
         extras = [extra for extra in declared["optional-dependencies"] if extra != "hpu"]
-    session.install("--no-compile", "pytest-xdist", f"{folder}[{','.join(extras)}]")
+    install_beside_torch(session, "pytest-xdist", f"{folder}[{','.join(extras)}]")
     session.run(*PYTEST, str(folder / "tests"), *session.posargs, env=ONE_THREAD)
 
 
@@ -80,12 +78,23 @@ def build(session: nox.Session) -> None:
         session.run(*command, env={"GENCORE_RELEASE": "1"}, silent=True)
 
 
+def install_beside_torch(session: nox.Session, *requirements: str) -> None:
+    """With uv, which fills an environment in seconds. The contract uses pip, as users do."""
+    share_torch(session)
+    # uv does not follow the path to torch, and would install another.
+    overrides = Path(session.create_tmp(), "overrides.txt")
+    overrides.write_text("torch; python_version < '0'\ntorchvision; python_version < '0'\n")
+    rebuild = [f"--reinstall-package={name}" for name in PROJECTS]
+    command = [TORCH_ENVIRONMENT / "bin" / "uv", "pip", "install", "--overrides", overrides]
+    session.run(*command, *rebuild, *requirements, external=True, silent=True)
+
+
 def share_torch(session: nox.Session) -> None:
     """torch takes gigabytes, so it is installed once and each environment gets a path to it."""
     python, done = TORCH_ENVIRONMENT / "bin" / "python", TORCH_ENVIRONMENT / "installed"
     if not done.exists():
         session.run(sys.executable, "-m", "venv", "--clear", TORCH_ENVIRONMENT, external=True)
-        install = ["-m", "pip", "install", "torch", "torchvision"]
+        install = ["-m", "pip", "install", "torch", "torchvision", "uv"]
         session.run(python, *install, external=True, silent=True)
         done.touch()
     (shared,) = TORCH_ENVIRONMENT.glob("lib/python*/site-packages")
