@@ -117,7 +117,12 @@ def test_the_probe_tells_real_classes_apart(photos, train):
     shades = torch.tensor(np.stack([crop(source[index], None)["image"] for index in (19, 0)]))
     assert probe.classify(shades).tolist() == [1, 0]
 
-    args = Evaluate(model=str(train(data=photos, lr=0)), probe=True, cfg_scales=(1,), class_idx=0)
+    args = Evaluate(
+        model=str(train(data=photos, lr=0, **{"model.zero_init": True})),
+        probe=True,
+        cfg_scales=(1,),
+        class_idx=0,
+    )
     shares = [evaluate(replace(args, class_idx=label))["probe_accuracy"] for label in (0, 1)]
     assert sum(shares) == pytest.approx(1)  # an untrained model ignores the class
 

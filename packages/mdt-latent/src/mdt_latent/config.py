@@ -47,7 +47,7 @@ class EvalConfig:
 
     every: Count = 0
     """Steps between distances, also measured at the last step; 0 for none."""
-    cfg_scales: tuple[float | None, ...] = (1.5, None)
+    cfg_scales: tuple[float | None, ...] = (1.3,)
     """Guidance scales, each with its own pictures and scores. None and 1 are unguided. The last
     one is the model's default for sampling."""
     num_samples: PositiveCount = 240
@@ -56,9 +56,9 @@ class EvalConfig:
     """One for each image, such as 1,2,5-10. The first num_samples are used."""
     class_idx: Count | None = None
     """Generate this class only, not random ones."""
-    num_steps: PositiveCount = 16
+    num_steps: PositiveCount = 128
     """Steps of the Heun sampler; all but the last call the model twice."""
-    churn: NonNegative = 0.0
+    churn: NonNegative = 128.0
     """EDM's S_churn: how much fresh noise the sampler adds."""
     batch_size: PositiveCount = 100
     """Images generated at once on each device."""
@@ -140,13 +140,13 @@ class Config(RunConfig):
     num_classes: Count | None = None
     """Labels run from 0 to below this; 0 ignores them. Unset: as the data has them."""
 
-    sigma_data: Positive = 0.1
+    sigma_data: Positive = 0.15
     """The spread of clean latents that EDM's preconditioning assumes."""
-    p_mean: float = 0.3
+    p_mean: float = 0.9
     """Mean of the logarithm of the training noise level."""
-    p_std: NonNegative = 0.95
+    p_std: NonNegative = 0.7
     """Its standard deviation."""
-    sigma_min: NonNegative = 0.3
+    sigma_min: NonNegative = 0.8
     """Raises the sampler's lowest noise level, 0.002."""
     sigma_max: Positive | None = 20.0
     """Lowers its highest, 80."""
@@ -161,7 +161,7 @@ class Config(RunConfig):
     """The learning rate after the warm-up."""
     warmup_steps: Count = 50
     """Steps over which the rate rises from 0."""
-    cooldown: tuple[Count, Count] | None = (1300, 3300)
+    cooldown: tuple[Count, Count] | None = (1200, 4000)
     """Between these two steps the rate falls to a twentieth. Unset: it stays constant."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.99)
     """AdamW's decay rates."""
@@ -183,11 +183,11 @@ class Config(RunConfig):
     PACKAGE: ClassVar[str] = "mdt-latent"
     PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "demo": {
-            "max_steps": 3300,
+            "max_steps": 4000,
             "global_batch_size": 96,
             "routes": [[0.25, 1, 1]],
             "log_every": 100,
-            "sample_every": 3300,
+            "sample_every": 4000,
         },
         "small": {
             "model": {
@@ -202,6 +202,7 @@ class Config(RunConfig):
                 "features": "dinov2",
                 "num_samples": 1000,
                 "num_steps": 18,
+                "churn": 0,
             },
             "image_size": 32,
             "sigma_data": 0.5,
@@ -230,6 +231,7 @@ class Config(RunConfig):
                 "cfg_scales": [None],
                 "num_samples": 5000,
                 "num_steps": 40,
+                "churn": 0,
                 "reference_count": None,
                 "features": "inception",
                 "save_images": True,
