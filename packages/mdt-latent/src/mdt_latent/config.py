@@ -21,10 +21,10 @@ _MAX_SAMPLES = 10_000_000
 class ModelConfig:
     """The network's size. --backbone DiT-B/2 sets the first four."""
 
-    depth: PositiveCount = 4
+    depth: PositiveCount = 3
     """Number of blocks."""
-    hidden_size: PositiveCount = 128
-    """Their width."""
+    hidden_size: PositiveCount = 192
+    """Their width. Below the number of values in a patch, the output cannot be sharp."""
     num_heads: PositiveCount = 8
     """Their attention heads."""
     patch_size: PositiveCount = 8
@@ -146,9 +146,9 @@ class Config(RunConfig):
     """Mean of the logarithm of the training noise level."""
     p_std: NonNegative = 0.7
     """Its standard deviation."""
-    sigma_min: NonNegative = 0.8
+    sigma_min: NonNegative = 0.5
     """Raises the sampler's lowest noise level, 0.002."""
-    sigma_max: Positive | None = 20.0
+    sigma_max: Positive | None = 10.0
     """Lowers its highest, 80."""
     class_drop_prob: Fraction = 0.1
     """Share of samples trained without their class, which guidance needs."""
@@ -157,11 +157,11 @@ class Config(RunConfig):
     """Start with position tables that tell a few tokens apart more clearly than DiT's do."""
     optimizer: Literal["adamw", "muon"] = "muon"
     """muon orthogonalises the updates of the weight matrices, and leaves the rest to AdamW."""
-    lr: NonNegative = 8e-4
+    lr: NonNegative = 6e-4
     """The learning rate after the warm-up."""
     warmup_steps: Count = 50
     """Steps over which the rate rises from 0."""
-    cooldown: tuple[Count, Count] | None = (1200, 4000)
+    cooldown: tuple[Count, Count] | None = (800, 2700)
     """Between these two steps the rate falls to a twentieth. Unset: it stays constant."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.99)
     """AdamW's decay rates."""
@@ -183,11 +183,11 @@ class Config(RunConfig):
     PACKAGE: ClassVar[str] = "mdt-latent"
     PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "demo": {
-            "max_steps": 4000,
+            "max_steps": 2700,
             "global_batch_size": 96,
             "routes": [[0.25, 1, 1]],
             "log_every": 100,
-            "sample_every": 4000,
+            "sample_every": 2700,
         },
         "small": {
             "model": {
@@ -284,8 +284,8 @@ class Config(RunConfig):
             raise UserError("`sigma_min` and `sigma_max` leave the sampler no range. Widen it.")
         if config.mode == "plain" and config.mask_ratio:
             raise UserError("--mode plain drops no tokens. Leave out it or --mask-ratio.")
-        if config.optimizer == "muon" and (config.sharding == "fsdp" or config.load_ckpt):
-            raise UserError("--sharding fsdp and --load-ckpt each need --optimizer adamw.")
+        if config.optimizer == "muon" and config.load_ckpt:
+            raise UserError("--load-ckpt needs --optimizer adamw.")
         if config.cooldown and config.cooldown[0] >= config.cooldown[1]:
             raise UserError("`cooldown` must be two steps, the earlier one first.")
         config.eval.seed_list()

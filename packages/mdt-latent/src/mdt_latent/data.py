@@ -13,10 +13,12 @@ from mdt_latent.codecs import Codec, codec_name, load_codec
 from mdt_latent.config import PIXELS, SD_VAE, Config
 from mdt_latent.latent_files import PLAIN
 from mdt_latent.objective import SD_SCALE
-from mdt_latent.rows import CentreCrop, Form, Rows
+from mdt_latent.rows import CentreCrop, DrawnRows, Form, Rows
 from mdt_latent.shards import find_manifest
 from mdt_latent.space import Space
 from mdt_latent.survey import count_classes, usual_form
+
+_DEMO_SCENES = 4 * 648  # four tints of each training caption
 
 
 @dataclass(frozen=True)
@@ -82,10 +84,12 @@ def _from_images(source: Source | None, config: Config, world: World) -> Data:
         raise UserError(
             f"--image-size {size} must be a multiple of {codec.factor} for {codec.name}."
         )
-    source = Scenes(size) if source is None else source
+    source = Scenes(size, count=_DEMO_SCENES) if source is None else source
     num_classes = count_classes(source, len(source.classes), config.num_classes, world)
     space = Space(codec.name, codec.scale, codec.shift, classes=source.classes)
     rows = Rows(CentreCrop(size), num_classes)
+    if isinstance(source, Scenes):
+        rows = DrawnRows(rows.content, num_classes, source)
     return Data(source, rows, size // codec.factor, codec.channels, space, codec, config.data)
 
 

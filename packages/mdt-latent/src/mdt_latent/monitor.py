@@ -58,6 +58,7 @@ class Monitor:
                 log.picture(step, picture, scale_name(scale))
             if self._oracle:
                 log.scores(self._oracle.score(model, scale)[0])
+        generator.world.barrier()  # FSDP's next gather would time out behind a slow grid
 
     def evaluate(self, model: DiT, step: int, log: Log) -> None:
         for scale in self._scales:

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gencore.training.parallel import shard_like, whole
+
 _NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
 _ITERATIONS = 3  # the paper has 5; at these widths the other two cost more than they give
 # Both as multiples of the learning rate. The condition's layers stay at 1: their inputs hardly
@@ -49,13 +51,14 @@ class Muon(torch.optim.AdamW):
                 state["step"] = torch.zeros(())  # AdamW's loader expects one
                 state["momentum"] = torch.zeros_like(matrix)
             nesterov = matrix.grad.lerp(state["momentum"].lerp_(matrix.grad, 1 - beta), beta)
-            by_shape[matrix.shape].append((matrix, nesterov.flatten(1)))
+            by_shape[matrix.shape].append((matrix, whole(nesterov).flatten(1)))
             matrix.grad = None  # so AdamW passes over it
         for pairs in by_shape.values():
             updates = orthogonalise(torch.stack([direction for _, direction in pairs]))
             for (matrix, _), update in zip(pairs, updates, strict=True):
                 matrix.mul_(1 - rate * group["weight_decay"])
-                matrix.sub_(update.reshape_as(matrix), alpha=rate * max(update.shape) ** 0.5)
+                own = shard_like(update.reshape(matrix.shape), matrix)
+                matrix.sub_(own, alpha=rate * max(update.shape) ** 0.5)
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:

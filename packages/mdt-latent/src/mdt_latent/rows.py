@@ -1,12 +1,13 @@
 """From a source's samples to rows of a batch. A sample that does not fit is skipped."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from gencore.data import BadSample, ImageTransform, Sample
+from gencore.data import BadSample, ImageTransform, IndexedSource, Sample
 from mdt_latent.latent_files import read_latent
 
 
@@ -70,3 +71,19 @@ class Rows:
         if Form.of(latent) != self.content:
             raise BadSample(f"its latent has shape {Form.of(latent)}, not {self.content}")
         return row | {"latent": latent}
+
+
+@dataclass(frozen=True)
+class DrawnRows(Rows):
+    """The demo's rows, drawn once: drawing them anew would take a fifth of each step."""
+
+    scenes: IndexedSource
+
+    @cached_property
+    def _columns(self) -> dict[str, np.ndarray]:
+        rng = np.random.default_rng(0)  # a central crop draws nothing from it
+        rows = [self(self.scenes[index], rng) for index in range(len(self.scenes))]
+        return {name: np.stack([row[name] for row in rows]) for name in rows[0]}
+
+    def batch(self, indices: np.ndarray, _draws: np.ndarray) -> dict[str, np.ndarray]:
+        return {name: column[indices] for name, column in self._columns.items()}
