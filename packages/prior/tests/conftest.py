@@ -15,8 +15,6 @@ def train(tmp_path):
     def train(name="run", **settings):
         tiny = {"preset": "demo", "max_steps": 4, "global_batch_size": 8, "sample_every": 0}
         tiny |= {"model.hidden_dim": 16, "log_every": 1, "device": "cpu"}
-        if "data" in settings and not settings.pop("stored", False):
-            tiny |= {"text_encoder": "demo", "image_encoder": "demo"}
         return prior.train(prior.Config.create(run_dir=tmp_path / name, **tiny | settings))
 
     return train

@@ -88,13 +88,13 @@ def test_a_prepared_cache_brings_its_encoders_and_refuses_others(train, shard, t
     settings = {"data": str(shard), "out": str(out), "preset": "demo", "crops": 2}
     prepare(commands.Prepare(**settings, filter=Filter(min_size=512), nproc=2, device="cpu"))
     assert len(Cache(out)) == 2 * 8
-    run_dir = train(data=out, stored=True, preset="small")
+    run_dir = train(data=out, preset="small")
     assert prior.load(run_dir).space == Space("demo", "demo", 32, normalize=True)
     assert evaluate(commands.Evaluate(model=str(run_dir), steps=2))["held_out"] is False
     with pytest.raises(UserError, match="text_encoder"):
-        train("other", data=out, stored=True, text_encoder="google-t5/t5-small")
+        train("other", data=out, text_encoder="google-t5/t5-small")
     with pytest.raises(UserError, match="min_size"):
-        train("other", data=out, stored=True, min_size=256)
+        train("other", data=out, min_size=256)
 
 
 @pytest.fixture
@@ -123,7 +123,7 @@ def test_clip_retrieval_rows_are_paired_and_filtered(embeddings):
 
 
 def test_clip_retrieval_trains_and_samples(train, embeddings, tmp_path):
-    run_dir = train(data=embeddings, stored=True, preset="small", sample_every=2)
+    run_dir = train(data=embeddings, preset="small", sample_every=2)
     np.save(tmp_path / "text.npy", np.ones((2, 32)))
     out = tmp_path / "out.npy"
     common = {"model": str(run_dir), "out": str(out), "steps": 2, "data": str(embeddings)}
@@ -135,13 +135,13 @@ def test_clip_retrieval_trains_and_samples(train, embeddings, tmp_path):
 
 def test_clip_retrieval_faults_are_named(train, embeddings):
     with pytest.raises(UserError, match="--normalize"):
-        train(data=embeddings, stored=True)
+        train(data=embeddings)
     np.save(embeddings / "text_emb" / "text_emb_10.npy", np.zeros((4, 32)))
     with pytest.raises(UserError, match=r"Partition 10 .* 5 image rows .* 4 text rows"):
-        train(data=embeddings, stored=True, normalize=True)
+        train(data=embeddings, normalize=True)
     (embeddings / "text_emb" / "text_emb_02.npy").unlink()
     with pytest.raises(UserError, match="no file for partition 2"):
-        train(data=embeddings, stored=True, normalize=True)
+        train(data=embeddings, normalize=True)
 
 
 def test_normalised_embeddings_have_unit_entries_and_come_back():
@@ -152,7 +152,7 @@ def test_normalised_embeddings_have_unit_entries_and_come_back():
 
 
 def test_the_small_preset_with_its_real_encoders(train, shard, tmp_path):
-    run_dir = train(data=shard, stored=True, preset="small", image_size=28)
+    run_dir = train(data=shard, preset="small", image_size=28)
     out = tmp_path / "x.npy"
     sample(
         commands.Sample(model=str(run_dir), out=str(out), prompt=("a",), data=str(shard), steps=2)

@@ -93,7 +93,7 @@ def test_init_from_takes_the_originals_weights_and_sizes(train, tmp_path):
         (tmp_path / "data" / name).mkdir(parents=True)
         np.save(tmp_path / "data" / name / f"{name}_0.npy", np.eye(32))
     with pytest.raises(UserError, match="raw embeddings"):
-        train(data=tmp_path / "data", stored=True, normalize=True, init_from=CHECKPOINT)
+        train(data=tmp_path / "data", normalize=True, init_from=CHECKPOINT)
     with pytest.raises(UserError, match="widths 32 and 32"):
         train(init_from=CHECKPOINT)
 

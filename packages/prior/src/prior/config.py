@@ -37,9 +37,9 @@ class Config(RunConfig):
 
     text_encoder: str | None = None
     """A transformers name or folder, open_clip:ARCHITECTURE/WEIGHTS, or demo. Unset: that of
-    --init-from or of a prepared cache; else demo in the demo, and MiniLM on your data."""
+    --init-from or of a prepared cache; else demo in the preset demo, and MiniLM in small."""
     image_encoder: str | None = None
-    """Likewise; on your data the last resort is DINOv2-small."""
+    """Likewise; in small the last resort is DINOv2-small."""
     image_size: PositiveCount | None = None
     """Side of the image encoder's input, if not its own. Smaller is faster."""
     cache: bool = False

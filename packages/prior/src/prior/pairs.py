@@ -70,8 +70,9 @@ def open_pairs(
     *,
     keep: Filter = _NO_FILTER,
     split: Literal["train", "held_out"] = "train",
+    preset: str = "small",
 ) -> Pairs:
-    """`data` of None is the demo. Encoders that `space` leaves open are filled in."""
+    """`data` of None is the demo. Encoders that `space` leaves open are a cache's or `preset`'s."""
     if data is None:
         scenes = Scenes(split=split, count=options.max_samples or 20_000)
         return EncodedPairs(scenes, _with_encoders(space, "demo", "demo"), keep, world)
@@ -84,8 +85,8 @@ def open_pairs(
         return StoredPairs(EmbeddingFolder(data), space, keep or None)
     source = open_source(data, options, need=("image", "caption"), split=split)
     if not isinstance(source, Cache):
-        space = _with_encoders(space, SMALL_TEXT_ENCODER, SMALL_IMAGE_ENCODER)
-        return EncodedPairs(source, space, keep, world)
+        names = ("demo", "demo") if preset == "demo" else (SMALL_TEXT_ENCODER, SMALL_IMAGE_ENCODER)
+        return EncodedPairs(source, _with_encoders(space, *names), keep, world)
     source.require(package="prior")
     asked = {key: getattr(space, key) for key in ENCODER_KEYS if getattr(space, key) is not None}
     source.require(**asked, **({"filter": to_plain(keep)} if keep else {}))

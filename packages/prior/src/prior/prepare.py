@@ -16,10 +16,9 @@ from prior.space import Space
 @on_every_rank
 def prepare(args: Prepare) -> None:
     preset = Config.from_layers({"preset": args.preset})
-    fallback = "demo" if args.preset == "demo" else None
     space = Space(
-        args.text_encoder or preset.text_encoder or fallback,
-        args.image_encoder or preset.image_encoder or fallback,
+        args.text_encoder or preset.text_encoder,
+        args.image_encoder or preset.image_encoder,
         args.image_size or preset.image_size,
         normalize=True,  # a cache holds raw embeddings, whatever this says
     )
@@ -28,7 +27,12 @@ def prepare(args: Prepare) -> None:
     }
     with open_world(args) as world:
         pairs = open_pairs(
-            args.data, args.source, space, world, keep=replace(preset.filter, **rules)
+            args.data,
+            args.source,
+            space,
+            world,
+            keep=replace(preset.filter, **rules),
+            preset=args.preset,
         )
         if not isinstance(pairs, EncodedPairs):
             raise UserError(f"{args.data} holds embeddings already. Give it to prior-train --data.")

@@ -29,7 +29,9 @@ def model_and_pairs(run: Run[Config], world: World) -> tuple[PriorModel, Pairs, 
         space = Space(**start.description["space"] | named)
         say(f"Starting from {config.init_from}, with its sizes and its scaling of embeddings.")
 
-    pairs = open_pairs(config.data, config.source, space, world, keep=config.filter)
+    pairs = open_pairs(
+        config.data, config.source, space, world, keep=config.filter, preset=config.preset
+    )
     image_dim, text_dim = pairs.widths()
     world.seed(config.seed)
     model = PriorModel(image_dim, text_dim, **asdict(config.model))
