@@ -127,6 +127,13 @@ def test_fsdp_then_ddp_on_three_then_one(trainer, tmp_path):
     assert [row["step"] for row in metrics(run_dir)] == list(range(1, 37))
 
 
+def test_fsdp_trains_as_ddp_does(trainer, tmp_path):
+    for sharding in ("ddp", "fsdp"):
+        run(trainer.training(tmp_path / sharding, "--nproc", 2, "--sharding", sharding))
+    ddp, fsdp = ([row["loss"] for row in metrics(tmp_path / name)] for name in ("ddp", "fsdp"))
+    assert fsdp[:8] == pytest.approx(ddp[:8], rel=1e-3)
+
+
 def shard(number, *, cut=False):
     """Ten scenes, one of them with a ruined picture."""
     content = io.BytesIO()
