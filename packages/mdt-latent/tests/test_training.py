@@ -36,7 +36,8 @@ def same_weights(first, second):
 
 @pytest.mark.parametrize("mode", ["plain", "masked", "routed"])
 def test_each_mode_learns(mode, train):
-    losses = [line["loss"] for line in lines(train(mode=mode, max_steps=60, global_batch_size=16))]
+    run_dir = train(mode=mode, max_steps=60, global_batch_size=16, lr=8e-4)
+    losses = [line["loss"] for line in lines(run_dir)]
     assert np.mean(losses[-15:]) < 0.85 * np.mean(losses[:15])
 
 

@@ -27,7 +27,6 @@ def distribute(
     FSDP replaces the parameters, gathering those of one of `blocks` at a time. So make an `EMA`
     before this call and the optimizer after it. Buffers are never synchronised.
     """
-    world.barrier()  # a rank's downloads and previews must not run down the collective timeout
     net = model
     if world.fused_adamw and world.size > 1 and config.sharding == "fsdp":
         raise UserError("--fused-adamw is not supported with FSDP. Drop it, or use --sharding ddp.")
@@ -75,6 +74,7 @@ def _shard(model: nn.Module, blocks: Iterable[nn.Module], world: World) -> None:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
+    world.barrier()  # as in `_replicate`
     mesh = init_device_mesh(world.device.type, (world.size,))
     for module in (*blocks, model):
         fully_shard(module, mesh=mesh)
@@ -91,4 +91,5 @@ def _replicate(model: nn.Module, world: World, unused_parameters: bool) -> nn.Mo
     }
     if world.kind == "hpu":
         arguments |= gaudi.DDP_ARGUMENTS
+    world.barrier()  # a rank's downloads and previews must not run down the collective timeout
     return DistributedDataParallel(model, **arguments)
