@@ -3,8 +3,6 @@
 import re
 import sys
 
-from tqdm import tqdm
-
 __all__ = ["say", "warn"]
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
@@ -25,7 +23,8 @@ def printable(text: str) -> str:
 def say(message: str, *, every_rank: bool = False) -> None:
     """Print a line above any progress bar; from the main rank only, unless `every_rank`."""
     if _is_main or every_rank:
-        tqdm.write(printable(message), file=sys.stderr)
+        write = sys.modules["tqdm"].tqdm.write if "tqdm" in sys.modules else print
+        write(printable(message), file=sys.stderr)
         sys.stderr.flush()
 
 

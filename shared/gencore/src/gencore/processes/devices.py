@@ -1,6 +1,8 @@
 """Choosing a device and a precision, and refusing those that this machine lacks."""
 
+import ctypes
 import os
+import platform
 
 import torch
 
@@ -9,6 +11,11 @@ from gencore.processes import gaudi
 from gencore.processes.ranks import Placement
 
 BACKENDS = {"cpu": "gloo", "cuda": "nccl", "hpu": "hccl"}
+
+# Dense bf16 TFLOP/s, from NVIDIA's data sheets. The first name found in the GPU's name counts.
+_PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989}
+_PEAKS |= {"A100": 312, "L40S": 362}
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def choose_kind(asked: str, placement: Placement) -> str:
@@ -30,9 +37,11 @@ def choose_kind(asked: str, placement: Placement) -> str:
     return asked
 
 
-def open_device(kind: str, placement: Placement, deterministic: bool) -> torch.device:
+def open_device(kind: str, placement: Placement, deterministic: bool, tf32: bool) -> torch.device:
     if kind == "hpu":
         return gaudi.open_device(placement)
+    if kind == "cpu":
+        _keep_freed_memory()
     if kind != "cuda":
         return torch.device(kind)
     count = torch.cuda.device_count()
@@ -41,6 +50,7 @@ def open_device(kind: str, placement: Placement, deterministic: bool) -> torch.d
     if index >= count:
         raise UserError(f"This machine has {count} GPUs. Start at most that many processes on it.")
     torch.cuda.set_device(index)
+    torch.backends.cuda.matmul.allow_tf32 = tf32
     torch.backends.cudnn.benchmark = not deterministic
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
@@ -58,3 +68,21 @@ def choose_precision(asked: str, kind: str) -> str:
     if asked == "fp16" and kind == "hpu":
         raise UserError("Gaudi has no loss scaling for fp16. Use --precision bf16 or fp32.")
     return asked
+
+
+def peak_flops(device: torch.device, precision: str, tf32: bool) -> float | None:
+    """What the device's tensor cores can do in a second, if they are in use and it is known."""
+    if device.type != "cuda" or (precision == "fp32" and not tf32):
+        return None
+    name = torch.cuda.get_device_name(device)
+    peaks = (peak for part, peak in _PEAKS.items() if f" {part} " in f" {name} ".replace("-", " "))
+    peak = None if "MIG" in name else next(peaks, None)
+    return peak and peak * 1e12 / (2 if precision == "fp32" else 1)
+
+
+def _keep_freed_memory() -> None:
+    """glibc hands large blocks back to the kernel, which must then clear them again each step."""
+    if platform.libc_ver()[0] == "glibc":
+        library = ctypes.CDLL(None)
+        library.mallopt(_M_MMAP_MAX, 0)
+        library.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)

@@ -29,12 +29,15 @@ def open_world(config: MachineConfig) -> Iterator[World]:
     if placement.size > 1:
         os.environ.update(placement.variables())  # Gaudi's plugin reads them when imported
     kind = devices.choose_kind(config.device, placement)
-    device = devices.open_device(kind, placement, config.deterministic)
+    device = devices.open_device(kind, placement, config.deterministic, config.tf32)
     precision = devices.choose_precision(config.precision, kind)
     fused_adamw = isinstance(config, RunConfig) and config.fused_adamw
     if fused_adamw and kind != "hpu":
         raise UserError(f"--fused-adamw is Gaudi's, and this runs on {kind}. Use --no-fused-adamw.")
     world = World(placement.rank, placement.size, device, kind, precision, fused_adamw=fused_adamw)
+    if isinstance(config, RunConfig):
+        given = config.peak_tflops and config.peak_tflops * 1e12
+        world.peak_flops = given or devices.peak_flops(device, precision, config.tf32)
     if placement.size == 1:
         yield world
         return

@@ -31,6 +31,10 @@ class World:
     """A CPU group without a practical timeout: waiting on it neither syncs a device nor expires."""
     fused_adamw: bool = False
     """Whether optimizers are to be Gaudi's FusedAdamW."""
+    peak_flops: float | None = None
+    """The most arithmetic that the device does in a second at this precision, where known."""
+    flops: int = 0
+    """The arithmetic of this rank's training passes so far; counted if the peak is known."""
 
     @property
     def is_main(self) -> bool:

@@ -1,8 +1,13 @@
 """Typed settings, resolved from a preset, then a file, then flags. Imports no torch."""
 
+from typing import TYPE_CHECKING
+
+from gencore.lazy import export_lazily
 from gencore.settings.common import MachineConfig, RunConfig
-from gencore.settings.flags import parse_flags, parse_training
 from gencore.settings.schema import Count, Fraction, NonNegative, Positive, PositiveCount
+
+if TYPE_CHECKING:
+    from gencore.settings.flags import parse_flags, parse_training
 
 __all__ = [
     "Count",
@@ -15,3 +20,6 @@ __all__ = [
     "parse_flags",
     "parse_training",
 ]
+
+# Models and benchmarks need the types above, but neither tyro nor YAML.
+export_lazily(__name__, {"flags": ["parse_flags", "parse_training"]})

@@ -9,8 +9,15 @@ from gencore.console import say
 from gencore.data.options import DataOptions
 from gencore.errors import UserError
 from gencore.processes.ranks import process_count
-from gencore.settings.schema import Count, PositiveCount, checked, flatten, to_plain, updated
-from gencore.settings.yaml_file import dump_yaml
+from gencore.settings.schema import (
+    Count,
+    Positive,
+    PositiveCount,
+    checked,
+    flatten,
+    to_plain,
+    updated,
+)
 
 CONFIG_FORMAT = 1
 
@@ -39,6 +46,8 @@ class MachineConfig:
     """Data loading processes per rank; 0 loads in the training process."""
     deterministic: bool = True
     """Prefer repeatable CUDA kernels, which exact resume needs, to the fastest ones."""
+    tf32: bool = False
+    """On CUDA, let float32 matrix products use tensor cores, with 10 bits of mantissa."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,6 +88,10 @@ class RunConfig(MachineConfig):
     """Micro-batches per update, for those who would rather say that than a device batch."""
     compile: bool = False
     """Run the model through torch.compile."""
+    activation_checkpointing: bool = False
+    """Compute each block again in the backward pass: less memory, about a third more time."""
+    peak_tflops: Positive | None = None
+    """One device's peak TFLOP/s, to log utilisation (mfu). Known for common NVIDIA GPUs."""
     fused_adamw: bool = False
     """On Gaudi, use the plugin's FusedAdamW. Its numbers differ slightly from torch's."""
     sharding: Literal["ddp", "fsdp"] = "ddp"
@@ -159,6 +172,8 @@ class RunConfig(MachineConfig):
     def to_yaml(self) -> str:
         """Every setting and the versions in use, as a file that `--config` reads."""
         from importlib import metadata
+
+        from gencore.settings.yaml_file import dump_yaml
 
         versions: dict[str, Any] = {"format": CONFIG_FORMAT}
         for name in (self.PACKAGE, "gencore", "torch"):

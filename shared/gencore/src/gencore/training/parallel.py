@@ -1,5 +1,6 @@
-"""DDP, FSDP2 and compilation, applied from outside the model."""
+"""DDP, FSDP2, activation checkpointing and compilation, applied from outside the model."""
 
+import functools
 import inspect
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -8,10 +9,12 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
 
 from gencore.errors import UserError
 from gencore.processes import World, gaudi
 from gencore.settings import RunConfig
+from gencore.training.flops import FlopMeter
 
 
 def distribute(
@@ -25,9 +28,14 @@ def distribute(
     """The module to call in training. `model` keeps its keys, and is what gets saved.
 
     FSDP replaces the parameters, gathering those of one of `blocks` at a time. So make an `EMA`
-    before this call and the optimizer after it. Buffers are never synchronised.
+    before this call and the optimizer after it. Buffers are never synchronised. Activation
+    checkpointing runs each of `blocks` twice, so they may keep no running statistics.
     """
-    net = model
+    net, blocks = model, list(blocks)
+    meter = FlopMeter(model, world) if world.peak_flops else None
+    if config.activation_checkpointing:
+        for block in blocks:
+            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
     if world.fused_adamw and world.size > 1 and config.sharding == "fsdp":
         raise UserError("--fused-adamw is not supported with FSDP. Drop it, or use --sharding ddp.")
     if world.size > 1 and config.sharding == "fsdp":
@@ -37,6 +45,8 @@ def distribute(
     if config.compile:
         backend = gaudi.compile_backend() if world.kind == "hpu" else "inductor"
         net = cast(nn.Module, torch.compile(net, backend=backend))
+    if meter:
+        net.register_forward_pre_hook(meter, with_kwargs=True)
     return net
 
 
