@@ -7,8 +7,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from gencore import UserError
-from mdt_latent import DiT, denoise, edm_loss, heun_sample
-from mdt_latent.muon import Muon
+from gencore.processes import World
+from mdt_latent import Config, DiT, denoise, edm_loss, heun_sample
+from mdt_latent.optimizers import make_optimizer
 from mdt_latent.shapes import Route, backbone_sizes, default_route
 from mdt_latent.tokens import TokenDropping, take, to_patches
 
@@ -130,7 +131,7 @@ def test_a_ratio_must_keep_some_tokens_and_drop_some():
 def test_muon_evens_out_a_matrixs_update_and_leaves_the_condition_to_adamw():
     model, twin = tiny(), tiny()
     optimizers = (
-        Muon(model, lr=0.01, weight_decay=0),
+        make_optimizer(model, Config(lr=0.01), World()),
         torch.optim.AdamW(twin.parameters(), 0.01, weight_decay=0),
     )
     before = model.blocks[0].attn.proj.weight.detach().clone()

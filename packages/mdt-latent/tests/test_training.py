@@ -17,7 +17,7 @@ from gencore.processes import World
 from mdt_latent import cli
 from mdt_latent.codecs import Codec
 from mdt_latent.commands import Evaluate
-from mdt_latent.config import EvalConfig
+from mdt_latent.eval_config import EvalConfig
 from mdt_latent.evaluate import evaluate
 from mdt_latent.generating import Generator
 from mdt_latent.probe import Probe

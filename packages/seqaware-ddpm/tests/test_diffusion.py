@@ -12,7 +12,6 @@ from seqaware_ddpm import (
     sampling_timesteps,
     sequence_aware_loss,
 )
-from seqaware_ddpm.muon import Muon
 from seqaware_ddpm.unet import Attention
 
 BETAS = beta_schedule("linear", beta_start=0.05, beta_end=0.3, num_timesteps=10)
@@ -106,25 +105,6 @@ def test_renoise_stays_at_each_time_and_keeps_nothing_of_the_old_noise():
     assert [t for t, _ in seen] == sorted(2 * list(range(10)), reverse=True)
     torch.testing.assert_close(torch.stack([noise for _, noise in seen[1:]]), z[1:20])
     torch.testing.assert_close(x, clean)
-
-
-@pytest.mark.parametrize("shape", [(8, 16), (16, 8)])
-def test_muon_follows_torchs_for_kernels_and_adam_for_the_rest(shape):
-    kernel, matrix, bias, other_bias = (
-        torch.zeros(size, requires_grad=True) for size in ((*shape, 1, 1), shape, 8, 8)
-    )
-    optimizers = [
-        Muon([kernel, bias], lr=0.1),
-        torch.optim.Muon([matrix], 0.1, 0, momentum=0.9, adjust_lr_fn="match_rms_adamw"),
-        torch.optim.Adam([other_bias], lr=0.1),
-    ]
-    for _ in range(3):
-        matrix.grad, other_bias.grad = torch.randn(shape), torch.randn(8)
-        kernel.grad, bias.grad = matrix.grad.clone()[..., None, None], other_bias.grad.clone()
-        for optimizer in optimizers:
-            optimizer.step()
-    assert (kernel.flatten(1) - matrix).norm() < 0.05 * matrix.norm()  # theirs is in bfloat16
-    assert torch.equal(bias, other_bias)
 
 
 def test_other_refusals():

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from gencore import UserError
 from gencore.hub import fetching, require
-from mdt_latent.config import PIXELS
 
+PIXELS = "pixels"
 _PIXELS_AT_ONCE = 16 * 256 * 256  # a VAE needs far more memory for an image than the transformer
 
 

@@ -1,20 +1,14 @@
-"""The settings of training, and the three presets."""
+"""The settings of training."""
 
-import itertools
-import math
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, Self
 
 from gencore import UserError
 from gencore.settings import Count, Fraction, NonNegative, Positive, PositiveCount, RunConfig
-from mdt_latent import original_keys
-from mdt_latent.shapes import Route, backbone_sizes, check_routes, check_width, default_route
-
-PIXELS = "pixels"
-SD_VAE = "stabilityai/sd-vae-ft-ema"
-_MAX_SAMPLES = 10_000_000
+from mdt_latent import original_keys, presets
+from mdt_latent.eval_config import EvalConfig
+from mdt_latent.shapes import Route, check_routes, check_width, default_route
 
 
 @dataclass(frozen=True)
@@ -39,67 +33,6 @@ class ModelConfig:
     """The decoder's attention heads."""
     zero_init: bool = False
     """adaLN-Zero: each block starts as the identity. TREAD's code starts without it."""
-
-
-@dataclass(frozen=True)
-class EvalConfig:
-    """Sampling, and the distance to real images."""
-
-    every: Count = 0
-    """Steps between distances, also measured at the last step; 0 for none."""
-    cfg_scales: tuple[float | None, ...] = (1.3,)
-    """Guidance scales, each with its own pictures and scores. None and 1 are unguided. The last
-    one is the model's default for sampling."""
-    num_samples: PositiveCount = 240
-    """Images to generate for each scale."""
-    seeds: str = "100000-149999"
-    """One for each image, such as 1,2,5-10. The first num_samples are used."""
-    class_idx: Count | None = None
-    """Generate this class only, not random ones."""
-    num_steps: PositiveCount = 128
-    """Steps of the Heun sampler; all but the last call the model twice."""
-    churn: NonNegative = 128.0
-    """EDM's S_churn: how much fresh noise the sampler adds."""
-    batch_size: PositiveCount = 100
-    """Images generated at once on each device."""
-    reference: str | None = None
-    """Real images, or an .npz file with their mu and sigma. Unset: the training images."""
-    reference_count: PositiveCount | None = 1000
-    """The most real images to use; None for all."""
-    features: str = "demo"
-    """inception, inception:PATH, dinov2, or another image encoder."""
-    feature_size: PositiveCount | None = None
-    """Side of that encoder's input, if not its own. Smaller is faster."""
-    feature_batch_size: PositiveCount = 64
-    """Images that it reads at once."""
-    save_images: bool = False
-    """Keep each evaluation's images, in a folder of their own under fid/."""
-    subdirs: bool = False
-    """Put those in a folder for each thousand seeds."""
-
-    def seed_list(self) -> list[int]:
-        ranges = []
-        for part in self.seeds.split(","):
-            found = re.fullmatch(r"\s*(\d{1,18})\s*(?:[-–]\s*(\d{1,18})\s*)?", part)
-            if found is None or int(found[2] or found[1]) < int(found[1]):
-                raise UserError(f"`seeds` must be like 1,2,5-10, but holds {part!r}.")
-            ranges.append(range(int(found[1]), int(found[2] or found[1]) + 1))
-        if self.num_samples > _MAX_SAMPLES:
-            raise UserError(f"`num_samples` may be at most {_MAX_SAMPLES:,}.")
-        seeds = list(dict.fromkeys(itertools.islice(itertools.chain(*ranges), self.num_samples)))
-        if len(seeds) < self.num_samples:
-            raise UserError(
-                f"`num_samples` is {self.num_samples}, but `seeds` ({self.seeds}) gives "
-                f"{len(seeds)} different ones. Widen the range, without repeats, or ask for fewer."
-            )
-        return seeds
-
-    def scales(self) -> list[float]:
-        """Each once, with 1 for unguided."""
-        scales = [1.0 if scale is None else scale for scale in self.cfg_scales]
-        if not scales or not all(map(math.isfinite, scales)):
-            raise UserError("`cfg_scales` needs one finite number or more; 1 is unguided.")
-        return list(dict.fromkeys(scales))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -181,90 +114,7 @@ class Config(RunConfig):
     """If the run's folder holds the original's latest.pt, go on from it, optimizer included."""
 
     PACKAGE: ClassVar[str] = "mdt-latent"
-    PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = {
-        "demo": {
-            "max_steps": 2700,
-            "global_batch_size": 96,
-            "routes": [[0.25, 1, 1]],
-            "log_every": 100,
-            "sample_every": 2700,
-        },
-        "small": {
-            "model": {
-                "depth": 6,
-                "hidden_size": 96,
-                "num_heads": 4,
-                "patch_size": 4,
-                "zero_init": True,
-            },
-            "eval": {
-                "cfg_scales": [None, 2],
-                "features": "dinov2",
-                "num_samples": 1000,
-                "num_steps": 18,
-                "churn": 0,
-            },
-            "image_size": 32,
-            "sigma_data": 0.5,
-            "p_mean": -0.2,
-            "p_std": 1.2,
-            "sigma_min": 0.0,
-            "sigma_max": None,
-            "lr": 5e-4,
-            "cooldown": [5000, 10_000],
-            "max_steps": 10_000,
-            "global_batch_size": 32,
-            "sample_every": 2000,
-            "precision": "auto",
-        },
-        "original": {
-            "model": {
-                **backbone_sizes("DiT-B/2"),
-                "mlp_ratio": 4.0,
-                "decoder_depth": 8,
-                "decoder_hidden_size": 512,
-                "decoder_num_heads": 16,
-                "zero_init": True,
-            },
-            "eval": {
-                "every": 50_000,
-                "cfg_scales": [None],
-                "num_samples": 5000,
-                "num_steps": 40,
-                "churn": 0,
-                "reference_count": None,
-                "features": "inception",
-                "save_images": True,
-            },
-            "mode": None,
-            "codec": SD_VAE,
-            "image_size": 256,
-            "num_classes": 1000,
-            "p_mean": -1.2,
-            "sigma_data": 0.5,
-            "p_std": 1.2,
-            "sigma_min": 0.0,
-            "sigma_max": None,
-            "bold_positions": False,
-            "optimizer": "adamw",
-            "lr": 1e-4,
-            "cooldown": None,
-            "warmup_steps": 0,
-            "betas": [0.9, 0.999],
-            "max_grad_norm": None,
-            "ema_decay": 0.9999,
-            "ema_warmup": False,
-            "max_epochs": 100_000,
-            "max_steps": 500_400_000,  # as many epochs of ImageNet
-            "global_batch_size": 256,
-            "seed": 42,
-            "workers": 4,
-            "log_every": 100,
-            "save_every": 50_000,
-            "sample_every": 50_000,
-            "keep_last": 0,
-        },
-    }
+    PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = presets.PRESETS
     FIXED: ClassVar[tuple[str, ...]] = (
         *RunConfig.FIXED,
         *("model", "mode", "mask_ratio", "routes", "codec", "latent_scale", "sigma_data"),
@@ -286,6 +136,8 @@ class Config(RunConfig):
             raise UserError("--mode plain drops no tokens. Leave out it or --mask-ratio.")
         if config.optimizer == "muon" and config.load_ckpt:
             raise UserError("--load-ckpt needs --optimizer adamw.")
+        if config.optimizer == "muon" and config.fused_adamw:
+            raise UserError("--fused-adamw needs --optimizer adamw.")
         if config.cooldown and config.cooldown[0] >= config.cooldown[1]:
             raise UserError("`cooldown` must be two steps, the earlier one first.")
         config.eval.seed_list()

@@ -9,10 +9,11 @@ from gencore import UserError
 from gencore.data import Source, open_source
 from gencore.demo import Scenes
 from gencore.processes import World
-from mdt_latent.codecs import Codec, codec_name, load_codec
-from mdt_latent.config import PIXELS, SD_VAE, Config
+from mdt_latent.codecs import PIXELS, Codec, codec_name, load_codec
+from mdt_latent.config import Config
 from mdt_latent.latent_files import PLAIN
 from mdt_latent.objective import SD_SCALE
+from mdt_latent.presets import SD_VAE
 from mdt_latent.rows import CentreCrop, DrawnRows, Form, Rows
 from mdt_latent.shards import find_manifest
 from mdt_latent.space import Space

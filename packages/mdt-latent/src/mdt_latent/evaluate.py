@@ -10,7 +10,7 @@ from gencore.pictures import save_picture
 from gencore.processes import on_every_rank, open_world
 from gencore.settings.schema import updated
 from mdt_latent.commands import Evaluate
-from mdt_latent.config import EvalConfig
+from mdt_latent.eval_config import EvalConfig
 from mdt_latent.generating import Generator
 from mdt_latent.scores import Evaluator, open_reference, scale_name
 from mdt_latent.trained import build, read

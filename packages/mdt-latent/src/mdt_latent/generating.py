@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gencore.processes import World
 from mdt_latent.codecs import Codec
-from mdt_latent.config import EvalConfig
+from mdt_latent.eval_config import EvalConfig
 from mdt_latent.model import DiT
 from mdt_latent.sampler import heun_sample
 from mdt_latent.space import Space

@@ -3,19 +3,17 @@
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any
 
-import torch
-
 from gencore import UserError
 from gencore.console import say, warn
 from gencore.data import IndexedSource
 from gencore.processes import World
 from gencore.runs import Run, load_weights, read_model
-from gencore.training import EMA, Updater, fast_optimizer
-from mdt_latent.config import SD_VAE, Config, ModelConfig
+from gencore.training import EMA, Updater
+from mdt_latent.config import Config, ModelConfig
 from mdt_latent.data import Data, open_data
 from mdt_latent.model import DiT
-from mdt_latent.muon import Muon
 from mdt_latent.original_files import Checkpoint, read_checkpoint
+from mdt_latent.presets import SD_VAE
 from mdt_latent.space import Space
 from mdt_latent.tokens import TokenDropping
 from mdt_latent.trained import describe, latest_in, usual_heads
@@ -87,13 +85,6 @@ def set_up(run: Run[Config], world: World) -> Setup:
     )
     description = describe(sizes, data.space, data.images)
     return Setup(config, data, model.to(world.device), dropping, description, start)
-
-
-def make_optimizer(model: DiT, config: Config, world: World) -> torch.optim.Optimizer:
-    settings = {"betas": config.betas, "eps": config.eps, "weight_decay": config.weight_decay}
-    if config.optimizer == "muon":
-        return Muon(model, **settings)
-    return fast_optimizer(torch.optim.AdamW, model.parameters(), world, **settings)
 
 
 def _find_start(run: Run[Config]) -> tuple[Checkpoint | None, str]:

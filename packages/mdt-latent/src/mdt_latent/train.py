@@ -10,7 +10,8 @@ from gencore.training import EMA, Updater, distribute
 from mdt_latent.config import Config
 from mdt_latent.monitor import Monitor
 from mdt_latent.objective import edm_loss, training_sigmas
-from mdt_latent.setup import make_optimizer, set_up
+from mdt_latent.optimizers import make_optimizer
+from mdt_latent.setup import set_up
 
 
 @on_every_rank

@@ -13,10 +13,12 @@ from gencore.processes import World
 from gencore.runs import SavedModel, load_weights, read_model
 from gencore.settings.schema import updated
 from mdt_latent.codecs import Codec, codec_name, load_codec
-from mdt_latent.config import SD_VAE, Config, EvalConfig
+from mdt_latent.config import Config
+from mdt_latent.eval_config import EvalConfig
 from mdt_latent.generating import Generator
 from mdt_latent.model import DiT
 from mdt_latent.original_files import Checkpoint, read_checkpoint
+from mdt_latent.presets import SD_VAE
 from mdt_latent.shapes import SIZES
 from mdt_latent.space import Space
 

@@ -134,6 +134,8 @@ class Config(RunConfig):
         check_objective(config.num_consecutive_steps, config.lamda, timesteps)
         if 1 in (config.optim.beta1, config.optim.beta2):
             raise UserError("`optim.beta1` and `optim.beta2` must each be below 1.")
+        if config.optim.optimizer == "Muon" and config.fused_adamw:
+            raise UserError("--fused-adamw cannot stand for Muon. Use --optim.optimizer AdamW.")
         if config.evaluation.num < 2:
             raise UserError("`evaluation.num` must be 2 or more.")
         if config.data is None and config.dataset:

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from gencore.processes import World
 from seqaware_ddpm.design import Design, Diffusion, Sampling
@@ -65,6 +64,8 @@ class DDPM(UNet):
         self, seeds: Sequence[int], sampling: Sampling, world: World
     ) -> Iterator[tuple[Sequence[int], Tensor]]:
         """This rank's stretch of the seeds and their images, batch by batch."""
+        from tqdm import tqdm
+
         start, stop = (len(seeds) * rank // world.size for rank in (world.rank, world.rank + 1))
         batches = _in_batches(seeds[start:stop], sampling.batch_size)
         hidden = None if world.is_main else True

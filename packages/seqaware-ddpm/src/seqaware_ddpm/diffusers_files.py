@@ -18,7 +18,7 @@ from gencore.runs import SavedModel, read_torch_file
 from gencore.settings.schema import to_plain, updated
 from seqaware_ddpm.config import Config
 from seqaware_ddpm.ddpm import DDPM
-from seqaware_ddpm.design import Design, Sampling
+from seqaware_ddpm.design import Architecture, Design, Sampling
 
 _INDEX, _WEIGHTS = "model_index.json", "diffusion_pytorch_model"
 _CONFIGS = ["config.json", "unet/config.json", "scheduler_config.json", "scheduler/*.json"]
@@ -187,7 +187,7 @@ def _diffusion(scheduler: Mapping[str, Any]) -> dict[str, Any]:
     return {"beta_schedule": _SCHEDULES[kind], "num_diffusion_timesteps": steps, **ends}
 
 
-def _their_name(name: str, levels: int) -> str:
+def their_name(name: str, levels: int) -> str:
     name = re.sub(r"^up\.(\d+)", lambda match: f"up.{levels - 1 - int(match[1])}", name)
     for pattern, replacement in _RENAMES:
         name = re.sub(pattern, replacement, name)
@@ -198,7 +198,7 @@ def _from_diffusers(stored: Mapping[str, Any], design: Design) -> dict[str, torc
     """Names without a counterpart are left as they are, for loading to report."""
     with torch.device("meta"):
         names = DDPM(design).state_dict()
-    ours = {_their_name(name, len(design.model.ch_mult)): name for name in names}
+    ours = {their_name(name, len(design.model.ch_mult)): name for name in names}
     tensors = {}
     for name, tensor in stored.items():
         for old, new in _OLD_NAMES.items():
@@ -226,11 +226,11 @@ def write_pipeline(model: DDPM, folder: Path) -> None:
     tensors = {}
     for name, tensor in model.state_dict().items():
         is_matrix = ".attn" in name and tensor.ndim == 4
-        tensors[_their_name(name, len(sizes.ch_mult))] = tensor.flatten(1) if is_matrix else tensor
+        tensors[their_name(name, len(sizes.ch_mult))] = tensor.flatten(1) if is_matrix else tensor
     parts = {"unet": ["diffusers", "UNet2DModel"], "scheduler": ["diffusers", "DDPMScheduler"]}
     for file, settings in {
         _INDEX: {"_class_name": "DDPMPipeline", **parts},
-        "unet/config.json": _network_settings(model),
+        "unet/config.json": network_settings(sizes),
         "scheduler/scheduler_config.json": _scheduler_settings(model),
     }.items():
         text = json.dumps({"_diffusers_version": "0.30.0", **settings}, indent=2)
@@ -239,8 +239,7 @@ def write_pipeline(model: DDPM, folder: Path) -> None:
         aside.write_bytes(save(tensors, {"format": "pt"}))
 
 
-def _network_settings(model: DDPM) -> dict[str, Any]:
-    sizes = model.design.model
+def network_settings(sizes: Architecture) -> dict[str, Any]:
     sides = [sizes.image_size >> level for level in range(len(sizes.ch_mult))]
     return {
         "_class_name": "UNet2DModel",

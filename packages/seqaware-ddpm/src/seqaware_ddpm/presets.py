@@ -23,6 +23,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "max_steps": 10_000,
         "global_batch_size": 16,
         "precision": "auto",
+        "tf32": True,
     },
     # cifar10.yml on 4 GPUs
     "original": {

@@ -1,23 +1,15 @@
 """What a run starts from: a model, its data, an optimizer and a length."""
 
-import sys
-from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
-
-import torch
-from torch import Tensor
 
 from gencore import UserError
 from gencore.console import say, warn
 from gencore.data import Source
 from gencore.processes import World
 from gencore.runs import Run, load_weights
-from gencore.training import EMA, fast_optimizer
-from seqaware_ddpm.config import Config, Optim
+from seqaware_ddpm.config import Config
 from seqaware_ddpm.ddpm import DDPM
 from seqaware_ddpm.images import open_images
-from seqaware_ddpm.muon import Muon
 from seqaware_ddpm.original_settings import data_folder
 from seqaware_ddpm.trained import design_of, read_ddpm
 
@@ -75,26 +67,3 @@ def with_length(config: Config, samples: int | None) -> tuple[Config, int]:
         config = replace(config, max_steps=config.epochs * epoch_steps)
         say(f"{config.epochs} epochs of {samples:,} images are {config.max_steps:,} steps.")
     return config, epoch_steps
-
-
-def make_average(model: DDPM, config: Config) -> EMA[DDPM]:
-    """It equals the weights after the first update, and for ever if `ema` is off."""
-    start = 2 if config.ema else sys.maxsize
-    return EMA(model, config.ema_rate, start=start, warmup=config.ema_warmup)
-
-
-def make_optimizer(
-    parameters: Iterable[Tensor], optim: Optim, world: World
-) -> torch.optim.Optimizer:
-    """Each kind takes only the settings that the original hands it."""
-    decay = {"weight_decay": optim.weight_decay}
-    adam = {**decay, "betas": (optim.beta1, optim.beta2)}
-    kinds: dict[str, tuple[type[torch.optim.Optimizer], dict[str, Any]]] = {
-        "Adam": (torch.optim.Adam, {**adam, "eps": optim.eps, "amsgrad": optim.amsgrad}),
-        "AdamW": (torch.optim.AdamW, adam),
-        "RMSProp": (torch.optim.RMSprop, decay),
-        "SGD": (torch.optim.SGD, {"momentum": 0.9}),
-        "Muon": (Muon, {**adam, "eps": optim.eps, "fused": world.kind == "cpu" or None}),
-    }
-    kind, settings = kinds[optim.optimizer]
-    return fast_optimizer(kind, parameters, world, lr=optim.lr, **settings)

@@ -12,6 +12,7 @@ from seqaware_ddpm import log_folder, setup
 from seqaware_ddpm.config import Config
 from seqaware_ddpm.images import Squares
 from seqaware_ddpm.objective import passes, sequence_losses
+from seqaware_ddpm.optimizers import make_average, make_optimizer
 from seqaware_ddpm.preview import Preview
 from seqaware_ddpm.schedule import alpha_bars, antithetic_timesteps
 
@@ -28,11 +29,11 @@ def train(config: Config) -> Path:
         config, epoch_steps = setup.with_length(config, batches.samples_per_epoch)
         preview = Preview(model, source, config, world)
 
-        ema = setup.make_average(model, config)
+        ema = make_average(model, config)
         net = distribute(model, world, config, blocks=model.blocks())
         updater = Updater(
             net,
-            setup.make_optimizer(model.parameters(), config.optim, world),
+            make_optimizer(model.parameters(), config.optim, world),
             world,
             max_grad_norm=config.optim.grad_clip,
             skip_nonfinite=config.skip_nonfinite,

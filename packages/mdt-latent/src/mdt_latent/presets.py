@@ -1,0 +1,93 @@
+"""What each preset changes. The defaults of the settings themselves are the demo."""
+
+from typing import Any
+
+from mdt_latent.shapes import backbone_sizes
+
+SD_VAE = "stabilityai/sd-vae-ft-ema"
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "demo": {
+        "max_steps": 2700,
+        "global_batch_size": 96,
+        "routes": [[0.25, 1, 1]],
+        "log_every": 100,
+        "sample_every": 2700,
+    },
+    "small": {
+        "model": {
+            "depth": 6,
+            "hidden_size": 96,
+            "num_heads": 4,
+            "patch_size": 4,
+            "zero_init": True,
+        },
+        "eval": {
+            "cfg_scales": [None, 2],
+            "features": "dinov2",
+            "num_samples": 1000,
+            "num_steps": 18,
+            "churn": 0,
+        },
+        "image_size": 32,
+        "sigma_data": 0.5,
+        "p_mean": -0.2,
+        "p_std": 1.2,
+        "sigma_min": 0.0,
+        "sigma_max": None,
+        "lr": 5e-4,
+        "cooldown": [5000, 10_000],
+        "max_steps": 10_000,
+        "global_batch_size": 32,
+        "sample_every": 2000,
+        "precision": "auto",
+        "tf32": True,
+    },
+    "original": {
+        "model": {
+            **backbone_sizes("DiT-B/2"),
+            "mlp_ratio": 4.0,
+            "decoder_depth": 8,
+            "decoder_hidden_size": 512,
+            "decoder_num_heads": 16,
+            "zero_init": True,
+        },
+        "eval": {
+            "every": 50_000,
+            "cfg_scales": [None],
+            "num_samples": 5000,
+            "num_steps": 40,
+            "churn": 0,
+            "reference_count": None,
+            "features": "inception",
+            "save_images": True,
+        },
+        "mode": None,
+        "codec": SD_VAE,
+        "image_size": 256,
+        "num_classes": 1000,
+        "p_mean": -1.2,
+        "sigma_data": 0.5,
+        "p_std": 1.2,
+        "sigma_min": 0.0,
+        "sigma_max": None,
+        "bold_positions": False,
+        "optimizer": "adamw",
+        "lr": 1e-4,
+        "cooldown": None,
+        "warmup_steps": 0,
+        "betas": [0.9, 0.999],
+        "max_grad_norm": None,
+        "ema_decay": 0.9999,
+        "ema_warmup": False,
+        "max_epochs": 100_000,
+        "max_steps": 500_400_000,  # as many epochs of ImageNet
+        "global_batch_size": 256,
+        "seed": 42,
+        "workers": 4,
+        "log_every": 100,
+        "save_every": 50_000,
+        "sample_every": 50_000,
+        "keep_last": 0,
+    },
+}
