@@ -1,10 +1,9 @@
-"""What a run tells: a line per log step in metrics.jsonl, on the terminal and in wandb."""
+"""What a run tells: a line per log step in metrics.jsonl, on the terminal and in dashboards."""
 
-import json
 import os
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,24 +16,10 @@ from gencore.command import to_json
 from gencore.console import say
 from gencore.pictures import grid, save_picture, to_picture
 from gencore.processes import World
+from gencore.runs.history import METRICS_NAME, read_metrics
+from gencore.runs.tensorboard_log import TensorBoardLog
 from gencore.runs.wandb_log import WandbLog
 from gencore.settings import RunConfig
-
-METRICS_NAME = "metrics.jsonl"
-
-
-def read_metrics(folder: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each whole line of a run's metrics, after the offset at which it ends."""
-    with (folder / METRICS_NAME).open("rb") as file:
-        offset = 0
-        for line in file:
-            offset += len(line)
-            try:
-                row = json.loads(line)
-            except ValueError:
-                continue
-            if line.endswith(b"\n") and isinstance(row, dict) and isinstance(row.get("step"), int):
-                yield offset, row
 
 
 class Log:
@@ -43,12 +28,15 @@ class Log:
     def __init__(self, folder: Path, config: RunConfig, world: World, done: int) -> None:
         self._folder, self._config, self._world = folder, config, world
         self._sums: dict[str, tuple[Tensor, int]] = {}
+        self._exponents: set[str] = set()
         self._latest: dict[str, float] = {}
         self._scores: dict[str, Any] = {}
         self._last_line = done
         self._window_start = self._last_record = time.perf_counter()
-        self._wandb = WandbLog(folder, config, enabled=world.is_main)
-        on_terminal = world.is_main and sys.stderr.isatty() and done < config.max_steps
+        tells = world.is_main and not config.dry_run
+        self._wandb = WandbLog(folder, config, enabled=tells)
+        self._board = TensorBoardLog(folder, done, enabled=tells and config.tensorboard)
+        on_terminal = tells and sys.stderr.isatty() and done < config.max_steps
         self._bar = tqdm(
             total=config.max_steps,
             initial=done,
@@ -69,6 +57,11 @@ class Log:
                 self._latest[name] = value
         self._last_record = time.perf_counter()
 
+    def record_exp(self, **values: Tensor) -> None:
+        """Logged as e to the power of their mean, as a perplexity is."""
+        self._exponents.update(values)
+        self.record(**values)
+
     def scores(self, scores: Mapping[str, Any]) -> None:
         """Add an evaluation's results to this step's line, which is then written in any case."""
         self._scores |= scores
@@ -78,6 +71,7 @@ class Log:
             path = self._folder / "samples" / f"step-{step:08d}-{name}.png"
             save_picture(picture, path)
             self._wandb.picture(step, name, path)
+            self._board.picture(step, name, picture)
 
     def table(
         self, step: int, name: str, captions: Sequence[str], columns: Mapping[str, Tensor]
@@ -114,11 +108,13 @@ class Log:
                 file.write(to_json(row) + "\n")
             self._show(row, (self._config.max_steps - step) / steps_per_s)
             self._wandb.row(row)
+            self._board.row(row)
         self._sums, self._latest, self._scores = {}, {}, {}
         self._last_line, self._window_start, self._last_record = step, now, now
 
     def close(self, *, failed: bool) -> None:
         self._bar.close()
+        self._board.close()
         self._wandb.finish(failed=failed)
 
     def _means(self) -> dict[str, float]:
@@ -126,7 +122,10 @@ class Log:
             return {}
         local = torch.stack([total / count for total, count in self._sums.values()])
         means = self._world.sum(local) / self._world.size
-        return dict(zip(self._sums, means.tolist(), strict=True))
+        return {
+            name: float(mean.double().exp() if name in self._exponents else mean)
+            for name, mean in zip(self._sums, means, strict=True)
+        }
 
     def _show(self, row: Mapping[str, Any], seconds_left: float) -> None:
         step, speed = row["step"], f"{row['samples_per_s']:,.1f} samples/s"
