@@ -36,6 +36,12 @@ def losses(run_dir):
     return [json.loads(line)["loss"] for line in lines]
 
 
+def test_the_logged_perplexity_is_that_of_the_mean_loss(train):
+    run_dir = train(max_steps=4, log_every=4, accumulation=2, lr=0.05)
+    line = json.loads((run_dir / "metrics.jsonl").read_text())
+    assert line["perplexity"] == pytest.approx(np.exp(line["loss"]), rel=1e-6)
+
+
 def test_the_loop_equals_a_plain_one_with_accumulation(train):
     settings = {"lr": 0.01, "beta2": 0.999, "max_grad_norm": 0.2, "text_dropout": 0.5}
     trained = paella.load(

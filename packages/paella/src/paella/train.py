@@ -76,7 +76,8 @@ def train_rank(config: Config) -> Path:
                         net, tokens, *text, r, uniform, noise, drop, config.label_smoothing
                     )
                 updater.backward(loss)
-                run.log.record(loss=loss, accuracy=accuracy, perplexity=loss.detach().exp())
+                run.log.record(loss=loss, accuracy=accuracy)
+                run.log.record_exp(perplexity=loss)
 
             lr, beta1 = one_cycle(updater.applied, config.max_steps, config.lr, config.finetune)
             if updater.step(lr=lr, betas=(beta1, config.beta2)) and config.ema_decay:
