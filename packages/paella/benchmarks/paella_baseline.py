@@ -121,16 +121,17 @@ class UNet(nn.Module):
         self.num_labels, self.c_r = num_labels, c_r
         widths = [c_hidden // 2**i for i in reversed(range(len(down_levels)))]
         self.embedding = nn.Embedding(num_labels, widths[0])
-        self.down_blocks: Any = nn.ModuleList(nn.ModuleList() for _ in widths)
-        self.up_blocks: Any = nn.ModuleList(nn.ModuleList() for _ in widths[1:])
-        for level, layers in enumerate(self.down_blocks):
+        down, up = [nn.ModuleList() for _ in widths], [nn.ModuleList() for _ in widths[1:]]
+        self.down_blocks: Any = nn.ModuleList(down)
+        self.up_blocks: Any = nn.ModuleList(up)
+        for level, layers in enumerate(down):
             if level:
                 layers.append(nn.Conv2d(widths[level - 1], widths[level], 4, 2, 1))
             for _ in range(down_levels[level]):
                 layers.append(Block(widths[level], c_clip + c_r, 0, sum(down_levels) ** -0.5))
                 if level == 1:
                     layers.append(Transformer(widths[level], context_dim, num_heads))
-        for stage, layers in enumerate(self.up_blocks):
+        for stage, layers in enumerate(up):
             width = widths[-1 - stage]
             for index in range(up_levels[stage]):
                 skip_width = width if stage > 0 and index == 0 else 0

@@ -1,7 +1,12 @@
+import sys
+from pathlib import Path
+
 import pytest
 
 import paella
 from gencore.demo import Scenes
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "benchmarks"))
 
 TINY = {
     "preset": "demo",

@@ -1,4 +1,4 @@
-"""The U-Net's layers. Activations are (B, H, W, C), the layout that its linear layers read."""
+"""The U-Net's convolutional block. Activations are (B, H, W, C), which linear layers read."""
 
 from collections.abc import Callable
 from typing import cast
@@ -7,10 +7,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from paella.mish import Mish
+
 
 def on_planes(layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """Apply a layer that wants (B, C, H, W). It gets a channels-last view, not a copy."""
     return layer(x.permute(0, 3, 1, 2)).permute(0, 2, 3, 1)
+
+
+def pointwise(convolution: nn.Conv2d, x: Tensor) -> Tensor:
+    """A 1×1 convolution over the last axis."""
+    return functional.linear(x, convolution.weight.flatten(1), convolution.bias)
 
 
 class Block(nn.Module):
@@ -24,9 +31,7 @@ class Block(nn.Module):
         )
         self.ln = _ModulatedNorm(width)
         contract = nn.Linear(4 * width, width)
-        self.channelwise = nn.Sequential(
-            nn.Linear(width + skip_width, 4 * width), nn.Mish(), contract
-        )
+        self.channelwise = nn.Sequential(nn.Linear(width + skip_width, 4 * width), Mish(), contract)
         self.cond_mapper = nn.Linear(condition_width, width)
         with torch.no_grad():
             contract.weight.mul_(init_scale)
@@ -43,7 +48,7 @@ class Block(nn.Module):
         h = self.ln(on_planes(self.depthwise, x), modulation)
         if skip is not None:
             h = torch.cat([h, skip], dim=-1)
-        return x + self.gamma * self.channelwise(h)
+        return torch.addcmul(x, self.gamma, self.channelwise(h))
 
     @torch.no_grad()
     def start_open(self) -> None:
@@ -64,83 +69,4 @@ class _ModulatedNorm(nn.Module):
         self.ln = nn.LayerNorm(width, eps=1e-6)
 
     def forward(self, x: Tensor, modulation: Tensor) -> Tensor:
-        return (self.gamma * modulation) * self.ln(x) + self.beta * modulation
-
-
-class Transformer(nn.Module):
-    """Attention over the grid and to the caption's tokens, as in Stable Diffusion 1."""
-
-    def __init__(self, width: int, context_width: int, heads: int, depth: int) -> None:
-        super().__init__()
-        self.norm = nn.GroupNorm(32, width, eps=1e-6)
-        self.proj_in = nn.Conv2d(width, width, 1)
-        self.transformer_blocks = nn.ModuleList(
-            _TransformerLayer(width, context_width, heads) for _ in range(depth)
-        )
-        self.proj_out = nn.Conv2d(width, width, 1)
-        for parameter in self.proj_out.parameters():
-            nn.init.zeros_(parameter)
-
-    def forward(self, x: Tensor, sequence: Tensor) -> Tensor:
-        h = pointwise(self.proj_in, on_planes(self.norm, x)).flatten(1, 2)
-        for layer in self.transformer_blocks:
-            h = layer(h, sequence)
-        return x + pointwise(self.proj_out, h).view(x.shape)
-
-
-def pointwise(convolution: nn.Conv2d, x: Tensor) -> Tensor:
-    """A 1×1 convolution over the last axis."""
-    return functional.linear(x, convolution.weight.flatten(1), convolution.bias)
-
-
-class _TransformerLayer(nn.Module):
-    def __init__(self, width: int, context_width: int, heads: int) -> None:
-        super().__init__()
-        self.attn1 = _Attention(width, width, heads)
-        self.ff = _FeedForward(width)
-        self.attn2 = _Attention(width, context_width, heads)
-        self.norm1, self.norm2, self.norm3 = (nn.LayerNorm(width) for _ in range(3))
-
-    def forward(self, x: Tensor, sequence: Tensor) -> Tensor:
-        normed = self.norm1(x)
-        x = x + self.attn1(normed, normed)
-        x = x + self.attn2(self.norm2(x), sequence)
-        return x + self.ff(self.norm3(x))
-
-
-class _Attention(nn.Module):
-    def __init__(self, width: int, context_width: int, heads: int) -> None:
-        super().__init__()
-        self.heads = heads
-        self.to_q = nn.Linear(width, width, bias=False)
-        self.to_k = nn.Linear(context_width, width, bias=False)
-        self.to_v = nn.Linear(context_width, width, bias=False)
-        self.to_out = nn.Sequential(nn.Linear(width, width))
-
-    def forward(self, x: Tensor, context: Tensor) -> Tensor:
-        q, k, v = (
-            rows.unflatten(-1, (self.heads, -1)).transpose(1, 2)  # (B, heads, L, C / heads)
-            for rows in (self.to_q(x), self.to_k(context), self.to_v(context))
-        )
-        mixed = functional.scaled_dot_product_attention(q, k, v)
-        return self.to_out(mixed.transpose(1, 2).flatten(2))
-
-
-class _FeedForward(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        # The empty slot, once a dropout of 0, keeps the last layer's key.
-        self.net = nn.Sequential(_GatedGELU(width), nn.Identity(), nn.Linear(4 * width, width))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.net(x)
-
-
-class _GatedGELU(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.proj = nn.Linear(width, 8 * width)
-
-    def forward(self, x: Tensor) -> Tensor:
-        values, gates = self.proj(x).chunk(2, dim=-1)
-        return values * functional.gelu(gates)
+        return torch.addcmul(self.beta * modulation, self.gamma * modulation, self.ln(x))

@@ -149,6 +149,7 @@ class Config(RunConfig):
             "global_batch_size": 16,
             "lr": 3e-3,
             "precision": "auto",
+            "tf32": True,
             "sampling": _CAUTIOUS,
         },
         "original": {

@@ -1,11 +1,12 @@
 """From random tokens to an image's: predict all, choose, and noise again a little less."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from paella.objective import add_noise
+from paella.transformer import KeyCache
 from paella.unet import DenoiseUNet
 
 
@@ -14,11 +15,12 @@ def typical_filter(logits: Tensor, mass: float = 0.2, min_tokens: int = 1) -> Te
     log_p = logits.log_softmax(-1)
     p = log_p.exp()
     entropy = -(p * log_p).nansum(-1, keepdim=True)
-    distance = (-log_p - entropy).abs()
-    ranked, order = distance.sort(-1)
+    distance = (log_p + entropy).abs()
+    order = _argsort(distance)
     last = (p.gather(-1, order).cumsum(-1) < mass).sum(-1, keepdim=True)
-    kept = distance <= ranked.gather(-1, last.clamp(max=logits.shape[-1] - 1))
-    return kept.scatter(-1, order[..., :min_tokens], True)
+    farthest = order.gather(-1, last.clamp(max=logits.shape[-1] - 1))
+    kept = distance <= distance.gather(-1, farthest)
+    return kept.scatter_(-1, order[..., :min_tokens], True)
 
 
 @torch.no_grad()
@@ -75,12 +77,13 @@ def sample_tokens(
     times = torch.linspace(0, 1, steps + 1).to(device)[:, None].expand(-1, len(pooled))
     temperatures = torch.linspace(temperature[0], temperature[1], steps).tolist()
     renoise_until = steps - 1 if renoise_steps is None else min(renoise_steps, steps - 1)
+    predict = _guided(model, pooled, sequence, guidance, guidance_mode)
     x = start
     for i in range(start_step, steps):
-        logits = _guided_logits(model, x, pooled, times[i], sequence, guidance, guidance_mode)
+        logits = predict(x, times[i])
         if typical_mass is not None:
             kept = typical_filter(logits, typical_mass, typical_min_tokens)
-            logits = logits.masked_fill(~kept, -torch.inf)
+            logits = logits.where(kept, -torch.inf)
         draws = uniform(labels) if choice_uniform is None else choice_uniform[i]
         chosen = (logits / max(temperatures[i], 1e-10) + gumbel_noise(draws)).argmax(-1)
         if mask is not None:
@@ -100,16 +103,10 @@ def gumbel_noise(uniform: Tensor) -> Tensor:
     return -(-(uniform + 1e-20).log() + 1e-20).log()
 
 
-def _guided_logits(
-    model: DenoiseUNet,
-    x: Tensor,
-    pooled: Tensor,
-    r: Tensor,
-    sequence: Tensor,
-    guidance: float | None,
-    mode: str,
-) -> Tensor:
-    """(B, H, W, K). The passes that guidance needs go through the model as one batch."""
+def _guided(
+    model: DenoiseUNet, pooled: Tensor, sequence: Tensor, guidance: float | None, mode: str
+) -> Callable[[Tensor, Tensor], Tensor]:
+    """From tokens and r to logits (B, H, W, K). The passes that guidance needs are one batch."""
     conditions = [(pooled, sequence)]
     if guidance is not None and (guidance, mode) != (1, "standard"):
         no_pooled, no_sequence = torch.zeros_like(pooled), torch.zeros_like(sequence)
@@ -118,8 +115,20 @@ def _guided_logits(
             conditions += [(pooled, no_sequence), (no_pooled, sequence)]
     count = len(conditions)
     all_pooled, all_sequences = map(torch.cat, zip(*conditions, strict=True))
-    logits = model(x.repeat(count, 1, 1), all_pooled, r.repeat(count), all_sequences)
-    full, *weaker = logits.float().permute(0, 2, 3, 1).chunk(count)
-    if guidance is None or not weaker:
-        return full
-    return weaker[0] + guidance * sum(full - other for other in weaker)
+    cache: KeyCache = {}
+
+    def logits(x: Tensor, r: Tensor) -> Tensor:
+        inputs = x.repeat(count, 1, 1), all_pooled, r.repeat(count), all_sequences
+        full, *weaker = model.features(*inputs, cache).float().chunk(count)
+        if guidance is not None and weaker:
+            # The weights of this mix sum to 1, so it may come before the linear last layer.
+            full = weaker[0] + guidance * sum(full - other for other in weaker)
+        return model.classify(full).float()
+
+    return logits
+
+
+def _argsort(rows: Tensor) -> Tensor:
+    if rows.device.type != "cpu":
+        return rows.argsort(-1)
+    return torch.from_numpy(rows.float().numpy(force=True).argsort(-1))  # faster than torch's

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from gencore import UserError
-from paella.blocks import Block, Transformer, on_planes, pointwise
+from paella.blocks import Block, on_planes, pointwise
 from paella.objective import gamma
+from paella.transformer import KeyCache, Transformer
 
 _ATTENTION_LEVEL = 1
 
@@ -75,6 +76,21 @@ class DenoiseUNet(nn.Module):
 
         `pooled` is (B, c_clip) or a map (B, c_clip, h, w); `sequence` is (B, L, context_dim).
         """
+        return self.classify(self.features(tokens, pooled, r, sequence)).permute(0, 3, 1, 2)
+
+    def classify(self, features: Tensor) -> Tensor:
+        """The last layer, which is linear: logits (B, H, W, K)."""
+        return pointwise(self.clf, features)
+
+    def features(
+        self,
+        tokens: Tensor,
+        pooled: Tensor,
+        r: Tensor,
+        sequence: Tensor,
+        cache: KeyCache | None = None,
+    ) -> Tensor:
+        """All but the last layer: (B, H, W, C). Passes that share `cache` must share `sequence`."""
         self.require_grid(*tokens.shape[1:])
         text = pooled[:, None, None] if pooled.ndim == 2 else pooled.permute(0, 2, 3, 1)
         time = self.embed_time(r)[:, None, None].expand(*text.shape[:3], -1)
@@ -84,12 +100,10 @@ class DenoiseUNet(nn.Module):
             for layer in cast(nn.ModuleList, layers):
                 if isinstance(layer, Block):
                     x, skip = layer(x, condition, skip), None
+                elif isinstance(layer, Transformer):
+                    x = layer(x, sequence, cache)
                 else:
-                    x = (
-                        layer(x, sequence)
-                        if isinstance(layer, Transformer)
-                        else on_planes(layer, x)
-                    )
+                    x = on_planes(layer, x)
             return x
 
         x, skips = self.embedding(tokens), []
@@ -98,7 +112,7 @@ class DenoiseUNet(nn.Module):
             skips.append(x)
         for stage, layers in enumerate(self.up_blocks):
             x = through(layers, x, skips[-1 - stage] if stage else None)
-        return pointwise(self.clf, x).permute(0, 3, 1, 2)
+        return x
 
     def embed_time(self, r: Tensor) -> Tensor:
         """Sines, then cosines. Angles reach 10,000, so they stay float32 under autocast."""
@@ -134,5 +148,5 @@ class DenoiseUNet(nn.Module):
                 layer.start_open()
 
     def layers(self) -> Iterator[nn.Module]:
-        """The units that FSDP gathers one at a time."""
+        """The units that FSDP gathers, and activation checkpointing repeats, one at a time."""
         return (layer for layer in self.modules() if isinstance(layer, Block | Transformer))
