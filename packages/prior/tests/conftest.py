@@ -1,11 +1,15 @@
 import io
 import json
+import sys
 import tarfile
+from pathlib import Path
 
 import pytest
 
 import prior
 from gencore.demo import Scenes
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "benchmarks"))
 
 
 @pytest.fixture

@@ -81,6 +81,7 @@ class Config(RunConfig):
             "ema_decay": 0.997,
             "ema_start": 500,
             "precision": "auto",
+            "tf32": True,
         },
         "original": {
             "model": {"hidden_dim": 1280, "time_dim": 64, "num_blocks": 48},
