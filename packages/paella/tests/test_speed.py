@@ -9,6 +9,7 @@ from gencore.processes import World
 from gencore.settings import RunConfig
 from gencore.testing import relative_error
 from gencore.training import distribute
+from gencore.training.flops import counting_flops
 from paella.mish import Mish
 
 SIZES = {"num_labels": 24, "c_hidden": 128, "c_clip": 12, "c_r": 8, "context_dim": 10}
@@ -118,8 +119,8 @@ def test_the_original_model_takes_a_step_at_full_size():
 def test_a_pass_is_counted_for_utilisation(capsys):
     model, world = new_model(), World(peak_flops=1e12)
     net = distribute(model, world, RunConfig(), blocks=model.layers())
-    with torch.utils.flop_counter.FlopCounterMode(display=False) as forward:
+    with counting_flops() as forward:
         loss_of(new_model(), *inputs())
     loss_of(net, *inputs())
-    assert world.flops >= 2.5 * forward.get_total_flops() > 0
+    assert world.flops == pytest.approx(3 * forward.get_total_flops(), rel=0.02)
     assert not capsys.readouterr().err

@@ -7,7 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only
-from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count, sdpa_flop_count
+from torch.utils.flop_counter import (
+    FlopCounterMode,
+    conv_flop_count,
+    sdpa_backward_flop_count,
+    sdpa_flop_count,
+)
 
 from gencore.console import warn
 from gencore.processes import World
@@ -24,12 +29,18 @@ def counting_flops() -> FlopCounterMode:
     def backward(grad: Shape, query: Shape, key: Shape, value: Shape, *_: Any, **__: Any) -> int:
         return sdpa_backward_flop_count(grad, query, key, value)
 
+    def convolution_backward(grad: Any, x: Any, weight: Any, *settings: Any, **_: Any) -> int:
+        # torch counts a grouped convolution's weight gradient as if it had one group.
+        transposed, wanted = settings[4], settings[7]
+        return sum(wanted[:2]) * conv_flop_count(x, weight, grad, transposed)
+
     aten = torch.ops.aten
-    attention = {
+    formulas = {
+        aten.convolution_backward: convolution_backward,
         aten._scaled_dot_product_flash_attention_for_cpu: forward,
         aten._scaled_dot_product_flash_attention_for_cpu_backward: backward,
     }
-    return FlopCounterMode(display=False, custom_mapping=attention)
+    return FlopCounterMode(display=False, custom_mapping=formulas)
 
 
 class FlopMeter:
