@@ -24,6 +24,7 @@ sys.path[1:1] = [str(project / part) for project in PROJECTS for part in ("src",
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # asking for a GPU must not spoil forking
 
 import torch  # noqa: E402
+from overhead import overhead  # noqa: E402
 from sides import LeftOut, Runner  # noqa: E402
 
 from gencore.benchmarking import Case  # noqa: E402
@@ -54,15 +55,21 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
-def find_cases(names: Sequence[str], scale: str) -> Iterator[tuple[str, Case]]:
+def find_cases(names: Sequence[str], scale: str) -> Iterator[tuple[str, Case | None]]:
+    """None stands for a package's overhead, which is a share of its step and not a ratio."""
     for project in PROJECTS:
         if names and not any(name.partition("/")[0] == project.name for name in names):
             continue
-        for file in sorted(project.glob("benchmarks/*_cases.py")):
-            for case in importlib.import_module(file.stem).cases(scale):
-                name = f"{project.name}/{case.name}"
-                if not names or name in names or project.name in names:
-                    yield name, case
+        cases: dict[str, Case | None] = {
+            case.name: case
+            for file in sorted(project.glob("benchmarks/*_cases.py"))
+            for case in importlib.import_module(file.stem).cases(scale)
+        }
+        if scale == "cpu" and project.name != "gencore":
+            cases["overhead"] = None
+        for short, case in cases.items():
+            if not names or {project.name, f"{project.name}/{short}"} & set(names):
+                yield f"{project.name}/{short}", case
 
 
 def measure(case: Case, args: argparse.Namespace, patience: float | None) -> dict[str, Any]:
@@ -145,13 +152,14 @@ def main() -> None:
     for number, (name, case) in enumerate(cases):
         patience = end and max(1, (end - time.monotonic()) / (len(cases) - number))
         try:
-            result = measure(case, args, patience)
-        except (RuntimeError, EOFError) as error:  # the other cases are still worth having
-            print(f"{name} failed: {error or 'a side was killed'}", file=sys.stderr)
+            project = name.partition("/")[0]
+            result = measure(case, args, patience) if case else overhead(project, args.device)
+        except Exception as error:  # the other cases are still worth having
+            print(f"{name} failed: {str(error) or 'a side was killed'}", file=sys.stderr)
             failed.append(name)
             continue
         print(json.dumps({"case": name, **setting, **result}), flush=True)
-        for ratio in result["ratios"]:
+        for ratio in result.get("ratios", ()):
             line = "{of} ÷ {to}: {speed}× {spread}, target {target}, memory {memory}×"
             print(name, line.format(**ratio), file=sys.stderr)
     if failed:

@@ -10,7 +10,15 @@ import pytest
 from PIL import Image
 from source_files import picture
 
-from gencore.data import BadSample, ImageTransform, Sample, decode_image, open_source, square_image
+from gencore.data import (
+    BadSample,
+    DataOptions,
+    ImageTransform,
+    Sample,
+    decode_image,
+    open_source,
+    square_image,
+)
 
 UNTIDY = Path(__file__).parent / "fixtures" / "untidy"
 
@@ -73,3 +81,16 @@ def test_the_options_import_nothing_heavy():
     code = "import sys; from gencore.data import DataOptions; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"torch", "numpy", "PIL"} & set(modules)
+
+
+@pytest.mark.parametrize(("shape", "most"), [((61, 90), 2), ((400, 600), 12)])
+def test_only_fast_images_differ_from_pillows_and_only_slightly(tmp_path, shape, most):
+    coarse = Image.fromarray(np.random.default_rng(0).integers(0, 256, (9, 9, 3), np.uint8))
+    coarse.resize(shape[::-1]).save(tmp_path / "a.jpg", quality=95)
+    exact, fast = (
+        ImageTransform(32)(open_source(str(tmp_path), options)[0], None)["image"].astype(int)
+        for options in (DataOptions(), DataOptions(fast_images=True))
+    )
+    np.testing.assert_array_equal(exact, square_image(Image.open(tmp_path / "a.jpg"), 32))
+    assert np.abs(fast - exact).max() <= most
+    assert open_source(str(tmp_path), DataOptions(fast_images=True))[0].image(8).height < shape[0]

@@ -78,7 +78,7 @@ def to_rgb(image: Image.Image) -> Image.Image:
         image = Image.fromarray((levels * (255 / white)).round().clip(0, 255).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 def _resampling(name: str) -> Image.Resampling:
@@ -96,11 +96,12 @@ def square_image(
     flip: bool = False,
     resample: str = "bicubic",
     crop_step: int = 1,
+    fast: bool = False,
 ) -> np.ndarray:
     """Scale the short side to `size` and crop, to uint8 (3, size, size).
 
     The crop is central without `rng`, and with it at a random multiple of `crop_step`. `flip`
-    mirrors half of the images.
+    mirrors half of the images. `fast` allows torch's resize, which rounds a little differently.
     """
     if flip and rng is None:
         raise ValueError("a random flip needs rng")
@@ -112,18 +113,31 @@ def square_image(
         for spare in (width - size, height - size)
     )
     if max(width, height) <= 8 * size:
-        image = image.resize((width, height), _resampling(resample))
-        image = image.crop((left, top, left + size, top + size))
+        scaled = _resized(image, width, height, resample, fast)
+        pixels = scaled[top : top + size, left : left + size]
     else:  # A thin strip could grow to gigabytes if it were scaled whole.
         x, y = image.width / width, image.height / height
         right, bottom = min((left + size) * x, image.width), min((top + size) * y, image.height)
-        image = image.resize(
-            (size, size), _resampling(resample), (left * x, top * y, right, bottom)
-        )
-    pixels = np.asarray(image if image.mode == "RGB" else to_rgb(image)).transpose(2, 0, 1)
+        box = (left * x, top * y, right, bottom)
+        pixels = np.asarray(to_rgb(image.resize((size, size), _resampling(resample), box)))
+    pixels = pixels.transpose(2, 0, 1)
     if flip and rng is not None and rng.random() < 0.5:
         pixels = pixels[:, :, ::-1]
     return pixels.copy()
+
+
+def _resized(image: Image.Image, width: int, height: int, resample: str, fast: bool) -> np.ndarray:
+    """uint8 (height, width, 3)."""
+    if fast and resample in ("bilinear", "bicubic") and image.mode == "RGB":
+        import torch
+
+        # Only there does torch have its vectorised port of Pillow's filters.
+        if torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512"):
+            pixels = torch.from_numpy(np.array(image))[None].permute(0, 3, 1, 2)
+            scale = torch.nn.functional.interpolate
+            scaled = scale(pixels, (height, width), mode=resample, antialias=True)
+            return scaled[0].permute(1, 2, 0).numpy()
+    return np.asarray(to_rgb(image.resize((width, height), _resampling(resample))))
 
 
 @dataclass(frozen=True)
@@ -148,7 +162,12 @@ class ImageTransform:
         image = sample.image(2 * self.size)
         crop_rng = rng if self.random_crop else None
         pixels = square_image(
-            image, self.size, rng=crop_rng, resample=self.resample, crop_step=self.crop_step
+            image,
+            self.size,
+            rng=crop_rng,
+            resample=self.resample,
+            crop_step=self.crop_step,
+            fast=sample.fast,
         )
         if self.flip and rng.random() < 0.5:
             pixels = pixels[:, :, ::-1].copy()

@@ -22,6 +22,8 @@ class DataOptions:
     """The caption for data with classes but no captions; {} stands for the class name."""
     max_samples: int | None = None
     """Use only this many samples, always the same ones, spread over the whole data set."""
+    fast_images: bool = False
+    """Decode large JPEGs at a reduced size, and resize with torch. Pixels differ slightly."""
     max_bad_share: float = 0.5
     """Stop when more than this share of the samples cannot be used."""
     stream_timeout: float = 60.0

@@ -29,7 +29,7 @@ class _Selection(Source):
     def __init__(self, source: Source, name: str, options: DataOptions, need: Sequence[str]):
         self.name, self.kind, self.split = name, source.kind, source.split
         self.classes, self.fields = source.classes, source.fields
-        self._need = tuple(need)
+        self._need, self._fast = tuple(need), options.fast_images
         self._class_caption = None
         if source.classes and "caption" not in source.fields and not options.caption_column:
             self._class_caption = options.class_caption
@@ -54,7 +54,7 @@ class _Selection(Source):
         return message
 
     def _complete(self, sample: Sample) -> Sample:
-        label = sample.label
+        label, sample.fast = sample.label, self._fast
         if self._class_caption and label is not None and label < len(self.classes):
             name = self.classes[label].replace("_", " ")
             sample.captions = (self._class_caption.replace("{}", name),)

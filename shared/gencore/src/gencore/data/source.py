@@ -28,12 +28,14 @@ class Sample:
     """Everything else, by field: a shard's members as bytes, a cache's rows as arrays."""
     path: Path | None = None
     """The image's own file, where it has one."""
+    fast: bool = False
+    """Whether its pixels may differ slightly from a full decoding and Pillow's resize."""
 
     def image(self, min_side: int | None = None) -> Image.Image:
-        """The picture, upright and in RGB. A JPEG may shrink while decoding, down to `min_side`."""
+        """The picture, upright and in RGB. If `fast`, a JPEG may shrink down to `min_side`."""
         if self.load_image is None:
             raise BadSample("it has no image")
-        return self.load_image(min_side)
+        return self.load_image(min_side if self.fast else None)
 
 
 class Source:
