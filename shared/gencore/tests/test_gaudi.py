@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from toy_trainer import assert_same, toy_config, train
 
 from gencore import UserError
-from gencore.runs.log import read_metrics
+from gencore.runs.history import read_metrics
 
 HERE = Path(__file__).parent
 QUIET = {"log_every": 100, "save_every": 100}

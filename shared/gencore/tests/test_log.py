@@ -3,17 +3,18 @@ import json
 import math
 import shlex
 import sys
+import time
 from html.parser import HTMLParser
 
 import pytest
 import torch
-from toy_trainer import toy_config, train
+from toy_trainer import Crash, assert_same, crash_at, toy_config, train
 
 from gencore.errors import UserError
 from gencore.pictures import grid, save_picture
 from gencore.processes import World
 from gencore.runs import Log
-from gencore.runs.log import read_metrics
+from gencore.runs.history import read_metrics
 
 
 def rows(folder):
@@ -155,3 +156,37 @@ def test_a_missing_wandb_is_named(tmp_path, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "wandb", None)
     train(tmp_path, wandb_project="toys")
     assert "pip install wandb" in capsys.readouterr().err
+
+
+def test_tensorboard_gets_each_step_once_and_the_pictures(tmp_path):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+
+    def during(run, step):
+        run.log.picture(step, grid(torch.zeros(1, 3, 4, 4)))
+
+    with pytest.raises(Crash):
+        train(tmp_path, crash_at(4), tensorboard=True, lr=0.5)  # step 3 is past the checkpoint
+    time.sleep(1)  # its files are read in the order of their names, which count seconds
+    train(tmp_path, during, tensorboard=True)
+    board = events.EventAccumulator(str(tmp_path / "tensorboard"), {"images": 0}).Reload()
+    sent = {event.step: event.value for event in board.Scalars("loss")}
+    assert len(board.Scalars("loss")) == 6
+    assert sent == pytest.approx({row["step"]: row["loss"] for row in rows(tmp_path)})
+    assert [event.step for event in board.Images("samples")] == [3, 4, 5, 6]
+
+
+def test_tensorboard_failing_does_not_end_training(tmp_path, capsys):
+    (tmp_path / "tensorboard").touch()
+    train(tmp_path, tensorboard=True)
+    assert capsys.readouterr().err.count("TensorBoard is off") == 1
+    assert len(rows(tmp_path)) == 6
+
+
+def test_utilisation_is_the_models_arithmetic_over_the_peak(tmp_path):
+    plain = train(tmp_path / "plain")
+    assert_same(train(tmp_path / "run", peak_tflops=1e-9), plain)
+    assert "mfu" not in rows(tmp_path / "plain")[0]
+    # Per sample: two products forward, and three backward, as the input needs no gradient.
+    flops = 2 * (2 * 3 * 5 + 3 * 5 * 1)
+    for row in rows(tmp_path / "run"):
+        assert row["mfu"] == pytest.approx(flops * row["samples_per_s"] / 1e3, rel=0.01)

@@ -12,7 +12,7 @@ from toy_trainer import assert_same, toy_batch, toy_config, toy_loss, toy_model,
 
 from gencore.errors import RunError
 from gencore.processes import on_every_rank, open_world
-from gencore.runs.log import read_metrics
+from gencore.runs.history import read_metrics
 from gencore.training import Updater, distribute, fast_optimizer
 
 SHARDINGS = ["ddp", "fsdp"]

@@ -5,6 +5,7 @@ import signal
 from functools import partialmethod
 
 import pytest
+import torch
 from toy_trainer import Crash, assert_same, crash_at, train
 
 from gencore.errors import RunError, Stopped, UserError
@@ -141,3 +142,11 @@ def test_a_full_disk_under_the_log_ends_a_run_that_can_go_on(tmp_path, monkeypat
         train(tmp_path, lambda _, step: step == 3 and disk.setattr(Log, "write", full))
     assert saved_steps(tmp_path) == [2]
     assert_same(train(tmp_path), unbroken)
+
+
+def test_activation_checkpointing_changes_nothing_but_the_passes(tmp_path, monkeypatch):
+    calls, linear = [], torch.nn.functional.linear
+    monkeypatch.setattr(torch.nn.functional, "linear", lambda *a: calls.append(1) or linear(*a))
+    plain, plain_calls = train(tmp_path / "a"), len(calls)
+    assert_same(train(tmp_path / "b", activation_checkpointing=True), plain)
+    assert len(calls) - plain_calls == 1.5 * plain_calls  # one of the two layers is a block

@@ -65,12 +65,13 @@ def train_in(world, config, during=None):
     with Run(config, world) as run:
         model = toy_model(config.model.width).to(world.device)
         ema = EMA(model, 0.5, start=2)
+        post_hoc = run.post_hoc_ema(model)
         net = distribute(model, world, config, blocks=[model[0]])
         optimizer = fast_optimizer(torch.optim.AdamW, model.parameters(), world, lr=config.lr)
         updater = Updater(net, optimizer, world, max_grad_norm=0.5)
         parts = {"model": model, "updater": updater, "ema": ema}
-        done = run.resume(parts, description={"width": config.model.width}, export={"ema": ""})
-        for step in range(done + 1, config.max_steps + 1):
+        run.resume(parts, description={"width": config.model.width}, export={"ema": ""})
+        for step in run.steps():
             share = toy_batch(step).chunk(world.size)[world.rank].to(world.device)
             for x in updater.accumulate(share.chunk(2)):
                 with world.autocast():
@@ -79,10 +80,12 @@ def train_in(world, config, during=None):
                 run.log.record(loss=loss)
             if updater.step():
                 ema.update()
+                post_hoc.update()
             if during:
                 during(run, step)
             run.end_step(step)
-        return load_file(run.finish() / "model.safetensors")
+        folder = run.finish()
+        return None if config.dry_run else load_file(folder / "model.safetensors")
 
 
 class Crash(Exception):

@@ -30,3 +30,12 @@ def say(message: str, *, every_rank: bool = False) -> None:
 
 def warn(message: str, *, every_rank: bool = False) -> None:
     say(f"warning: {message}", every_rank=every_rank)
+
+
+def size_text(size: float) -> str:
+    """A number of bytes, such as 1.25 GB."""
+    for unit in ("B", "kB", "MB", "GB"):
+        if size < 999.5:
+            return f"{size:.3g} {unit}"
+        size /= 1000
+    return f"{size:,.2f} TB"

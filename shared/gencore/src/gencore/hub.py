@@ -3,11 +3,13 @@
 import importlib
 import logging
 import os
+import re
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
 from functools import cache
+from pathlib import Path
 from textwrap import shorten
 from types import ModuleType
 
@@ -15,9 +17,11 @@ import torch
 
 from gencore.errors import RunError, UserError
 
-__all__ = ["fetching", "require"]
+__all__ = ["fetching", "is_repository", "require"]
 
 _TALKATIVE_LIBRARIES = ("transformers", "diffusers", "huggingface_hub", "open_clip", "timm")
+_FILE_SUFFIXES = {".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".parquet", ".tar", ".tgz"}
+_FILE_SUFFIXES |= {".gz", ".bz2", ".xz"}
 
 
 def require(module: str, pip_name: str) -> ModuleType:
@@ -50,6 +54,24 @@ def fetching(name: str, what: str, *, way_out: str | None = None) -> Iterator[No
         raise UserError(
             f"Cannot load the {what} {name!r}: {_reason(error)}. {way_out or _way_out(name)}"
         ) from error
+
+
+def is_repository(name: str) -> bool:
+    """Whether `name` has the Hub's form, owner/name, and is unlikely to be a mistyped path."""
+    owner = name.partition("/")[0]
+    has_form = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) is not None
+    is_local = owner == "runs" or os.path.lexists(owner)
+    return has_form and not is_local and os.path.splitext(name)[1].lower() not in _FILE_SUFFIXES
+
+
+def fetch_file(repository: str, file: str) -> Path:
+    """One file of a model's repository on the Hub, through the Hub's cache."""
+    download = require("huggingface_hub", "huggingface_hub").hf_hub_download
+    try:
+        with fetching(repository, "model"):
+            return Path(download(repository, file))
+    except UserError as error:
+        raise UserError(f"{repository} is no path here, so the Hub was asked. {error}") from error
 
 
 def _reason(error: Exception) -> str:

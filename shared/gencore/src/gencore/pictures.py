@@ -1,15 +1,14 @@
 """Image tensors as pictures for people: grids, with text beside the rows."""
 
+import json
 import math
 import textwrap
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 from PIL import Image, ImageDraw, ImageFont
 
-from gencore.errors import UserError
-from gencore.files import replacing
+from gencore.picture_files import CAPTIONS, save_picture
 
 __all__ = ["grid", "save_picture", "to_picture", "to_uint8"]
 
@@ -53,12 +52,6 @@ def grid(
         lines = textwrap.wrap(label[:1000], _LINE_LETTERS, max_lines=tile[1] // _LINE_HEIGHT or 1)
         for number, line in enumerate(lines):
             draw.text((6, 4 + row * step_y + number * _LINE_HEIGHT), line, "black", font)
+    if row_labels:  # the drawn ones are cut short, and their font has few alphabets
+        canvas.info[CAPTIONS] = json.dumps([label[:1000] for label in row_labels])
     return canvas
-
-
-def save_picture(picture: Image.Image, path: Path) -> None:
-    file_format = Image.registered_extensions().get(path.suffix.lower())
-    if file_format not in ("PNG", "JPEG", "WEBP", "BMP", "TIFF"):
-        raise UserError(f"Cannot write a picture to {path}. End its name in .png, .jpg or .webp.")
-    with replacing(path) as aside:
-        picture.save(aside, file_format)

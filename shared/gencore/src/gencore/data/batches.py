@@ -89,6 +89,10 @@ class Batches:
         """What was skipped or filtered, in total over ranks and resumes."""
         return {BAD: 0, **(self._up_front.counts + self._counts_while_training())}
 
+    def named_problems(self) -> dict[str, str]:
+        """The bad samples and broken shards that this job has warned of, with their reasons."""
+        return self._warnings.named
+
     def _counts_while_training(self) -> Counter[str]:
         total = Tally.total(self._world.gather(vars(self._tally)))
         # The main rank names what the others met, so that each sample is named only once.

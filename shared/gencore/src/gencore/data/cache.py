@@ -33,6 +33,10 @@ def is_cache(path: str | Path) -> bool:
     return os.path.isfile(os.path.join(path, _MANIFEST))
 
 
+def is_finished_cache(path: Path) -> bool:
+    return is_cache(path) and load_manifest(path / _MANIFEST)["finished"]
+
+
 def write_cache(
     out: Path,
     source: Source,

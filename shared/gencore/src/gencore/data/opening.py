@@ -19,8 +19,9 @@ from gencore.data.selection import IndexedSelection, StreamSelection
 from gencore.data.source import IndexedSource, StreamSource
 from gencore.data.splits import Request, split_folders
 from gencore.data.tables import Tables
-from gencore.data.transports import REMOTE
+from gencore.data.transports import REMOTE, WITHHELD
 from gencore.errors import UserError
+from gencore.hub import is_repository
 
 # Past these, indexing would hold up the start by minutes, so local shards are streamed.
 MAX_INDEXED_SHARDS = 4096
@@ -46,6 +47,11 @@ def open_source(
     data = os.fspath(data)
     if not data.strip():
         raise UserError(f"The data path is empty. Give {_KINDS}.")
+    if data == WITHHELD:
+        raise UserError(
+            "This model's data came from a command (pipe:), and a command is never run from a "
+            "model's files. Name the data with --data."
+        )
     local = os.path.expanduser(data.removeprefix("file://"))
     try:
         if os.path.exists(local) and is_cache(Path(local)):
@@ -96,17 +102,9 @@ def _open(data: str, request: Request) -> AnySource:
             raise UserError(f"No file matches {data}. Check the folder and the pattern's digits.")
         return _open_files(files, request)
     absent = f"{data} does not exist (looked for {os.path.abspath(data)})."
-    if _may_be_on_hub(data):
+    if is_repository(data):
         return open_hub(data, request, absent=absent)
     raise UserError(f"{absent} Give {_KINDS}, a URL, hf:NAME or torchvision:NAME.")
-
-
-def _may_be_on_hub(data: str) -> bool:
-    return (
-        re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", data) is not None
-        and not os.path.isdir(data.partition("/")[0])
-        and not data.lower().endswith((*_TARS, ".parquet"))
-    )
 
 
 def _open_file(path: Path, request: Request) -> AnySource:

@@ -155,14 +155,14 @@ class Warnings:
     """Names each bad sample or broken shard once, up to a number of lines."""
 
     def __init__(self) -> None:
-        self._named: set[str] = set()
+        self.named: dict[str, str] = {}
 
     def name(self, examples: Mapping[str, str], *, every_rank: bool = True) -> None:
         for key, reason in examples.items():
-            if key in self._named or len(self._named) > MAX_NAMED:
+            if key in self.named or len(self.named) > MAX_NAMED:
                 continue
-            self._named.add(key)
-            if len(self._named) > MAX_NAMED:
+            self.named[key] = reason
+            if len(self.named) > MAX_NAMED:
                 warn("more is skipped; from here on it is only counted.", every_rank=every_rank)
             else:
                 warn(f"skipped {key}: {reason}", every_rank=every_rank)

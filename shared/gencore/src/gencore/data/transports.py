@@ -13,6 +13,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import IO, Any
 
 REMOTE = ("http://", "https://", "pipe:")
+WITHHELD = "(a command, withheld)"
+"""Stands in a model's settings for data that a command gave."""
 
 
 @contextmanager
@@ -86,3 +88,8 @@ def _command_output(command: str, timeout: float) -> Iterator[io.BufferedReader]
             if os.getpid() == owner:  # A forked copy must leave the command running.
                 with suppress(ProcessLookupError, PermissionError):
                     os.killpg(process.pid, signal.SIGKILL)
+
+
+def may_run_command(data: str) -> bool:
+    """After `::`, braces can spell `pipe:` too."""
+    return "pipe:" in data or ("://" in data and "::" in data)

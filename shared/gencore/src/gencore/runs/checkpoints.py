@@ -4,7 +4,7 @@ import copy
 import itertools
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Protocol
@@ -62,8 +62,10 @@ class Checkpoints:
         self._writer = ThreadPoolExecutor(1, "checkpoint")
         self._writing: Future[None] | None = None
 
-    def restore(self, checkpoint: Path) -> None:
+    def restore(self, checkpoint: Path, leave: Collection[str] = ()) -> None:
         for name, part in self._parts.items():
+            if name in leave:
+                continue
             state = disk.read_part(checkpoint, name)
             if isinstance(part, nn.Module):
                 current = part.state_dict()

@@ -31,18 +31,29 @@ def evaluation_data(
     return data, options
 
 
-def check_held_out(saved: SavedModel, data: str | None, source: Source) -> bool:
-    """False, with a warning, if `source` is the very data and split that trained the model."""
+def check_held_out(
+    saved: SavedModel, data: str | None, source: Source, *, every_split: bool = False
+) -> bool:
+    """False, with a warning, if `source` is the data and split that trained the model, or inside.
+
+    With `every_split`, training reads all splits of this data unless it is told one.
+    """
     trained_on = saved.config.get("data")
     if data is None or trained_on is None:
         return True
-    places, split = [trained_on], saved.config["source"]["split"] or "train"
+    places, split = [trained_on], saved.config["source"]["split"] or ("" if every_split else "train")
     if is_cache(trained_on):
         cache = Cache(trained_on)
         places, split = [trained_on, cache.origin], cache.split or split
-    if os.path.realpath(data) not in map(os.path.realpath, places):
+    if not any(_lies_in(data, place) for place in places):
         return True
-    if source.split is not None and not source.split.startswith(split):
+    is_trained_folder = source.split == os.path.basename(trained_on)
+    if source.split is not None and not (is_trained_folder or source.split.startswith(split)):
         return True
     warn("this is the data that the model was trained on. Give other data with --data.")
     return False
+
+
+def _lies_in(data: str, place: str) -> bool:
+    inner, outer = (os.path.realpath(os.path.expanduser(path)) for path in (data, place))
+    return inner == outer or (os.path.exists(inner) and inner.startswith(outer + os.sep))

@@ -2,18 +2,21 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from gencore.errors import RunError, UserError
-from gencore.files import replacing
+from gencore.data.transports import WITHHELD, may_run_command
+from gencore.errors import UserError
+from gencore.hub import fetch_file, is_repository
 from gencore.runs import checkpoint_format as disk
 from gencore.runs.checkpoints import list_checkpoints, newest_whole
+from gencore.runs.history import METRICS_NAME, is_run
+from gencore.runs.snapshots import mix
+from gencore.runs.tensor_files import is_safetensors, write_tensors
 
 FORMAT = 1
 MODEL_NAME = "model.safetensors"
@@ -28,57 +31,70 @@ class SavedModel:
     config: dict[str, Any] = field(default_factory=dict)
     """The settings of the run that trained it; empty for converted weights."""
     step: int = 0
+    ema_width: float | None = None
+    """The width of an average that was mixed after training."""
+    card: str = ""
+    """An export's model card, in Markdown."""
 
 
 def write_model(model: SavedModel, path: Path) -> None:
     metadata = {
-        "format": "pt",  # what other readers of safetensors expect under this name
         "gencore_format": str(FORMAT),
         "package": model.package,
         "step": str(model.step),
         "description": json.dumps(model.description),
         "config": json.dumps(model.config),
     }
-    tensors, storages = {}, set()
-    for name, tensor in model.tensors.items():
-        tensor = tensor.detach().cpu().contiguous()
-        storage = tensor.untyped_storage().data_ptr()
-        tensors[name] = tensor.clone() if storage in storages else tensor  # tied weights
-        storages.add(storage)
-    with replacing(path) as aside:
-        aside.touch()  # reports a bad path as such, and shows the mode that the umask gives
-        mode = aside.stat().st_mode
-        try:
-            save_file(tensors, aside, metadata)
-        except SafetensorError as error:
-            raise RunError(f"Could not write {path}: {error}") from None
-        aside.chmod(mode)
+    metadata |= {"ema_width": str(model.ema_width)} if model.ema_width else {}
+    metadata |= {"model_card": model.card} if model.card else {}
+    write_tensors(model.tensors, metadata, path)
 
 
-def export_path(out: str | Path, model: str | Path) -> Path:
-    """`out` as a path, unless writing a file there would destroy the model that is being read."""
-    path, origin = Path(out).expanduser(), Path(model).expanduser().resolve()
-    if path.is_dir():
-        raise UserError(f"--out {out} is a folder. Give the name of the file to write.")
-    if path.resolve() in (origin, origin / MODEL_NAME):
-        raise UserError(f"--out {out} is the model that is being exported. Choose another name.")
-    return path
-
-
-def read_model(path: str | Path, package: str) -> SavedModel | None:
-    """The newest averaged weights of a run folder, a checkpoint folder or an export.
+def read_model(
+    path: str | Path, package: str | None, ema_width: float | None = None
+) -> SavedModel | None:
+    """The newest averaged weights of a run, a checkpoint, an export or a repository on the Hub.
 
     None if `path` exists but is none of these: it may be a checkpoint of the original code.
     """
+    if isinstance(path, str) and is_repository(path):
+        path = fetch_file(path, MODEL_NAME)
     path = Path(path).expanduser()
     if not path.exists():
         raise UserError(
             f"{path} does not exist. Give a run folder, an exported file or a checkpoint."
         )
     model = _from_folder(path) if path.is_dir() else _from_export(path)
-    if model is not None and model.package != package:
+    if model is not None and package not in (None, model.package):
         raise UserError(f"{path} holds a {model.package} model. Use that package's commands.")
-    return model
+    if ema_width is not None:
+        if model is None or not is_run(run_of(path)):
+            raise not_a_run(path)
+        step, mixed = mix(run_of(path), ema_width, until=model.step)
+        model = replace(model, tensors=model.tensors | mixed, step=step, ema_width=ema_width)
+    return model and replace(model, config=without_commands(model.config))
+
+
+def not_a_run(path: str | Path) -> UserError:
+    return UserError(
+        f"--ema-width needs the folder of a run with --post-hoc-ema, and {path} is none. "
+        "Give that folder, or leave out --ema-width."
+    )
+
+
+def run_of(path: Path) -> Path:
+    """The run that a checkpoint lies in; any other path as it is."""
+    place = path.resolve()
+    return place.parent.parent if place.parent.name == "checkpoints" and place.is_dir() else path
+
+
+def without_commands(settings: Any) -> Any:
+    """Commands evaluate on the data that a model names, and a model may come from anyone."""
+    if isinstance(settings, dict):
+        return {key: without_commands(value) for key, value in settings.items()}
+    if isinstance(settings, list):
+        return list(map(without_commands, settings))
+    return WITHHELD if isinstance(settings, str) and may_run_command(settings) else settings
 
 
 def from_checkpoint(folder: Path) -> SavedModel:
@@ -124,14 +140,9 @@ def _from_folder(folder: Path) -> SavedModel | None:
         return export
     if checkpoint := newest_whole(folder / "checkpoints"):
         return from_checkpoint(checkpoint)
-    if (folder / "metrics.jsonl").exists():
+    if (folder / METRICS_NAME).exists():
         raise UserError(f"The run in {folder} has not saved a checkpoint yet. Let it train longer.")
     return None
-
-
-def is_safetensors(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(9)[8:] == b"{"  # a length, then the JSON header
 
 
 def _from_export(path: Path) -> SavedModel | None:
@@ -148,6 +159,8 @@ def _from_export(path: Path) -> SavedModel | None:
                 )
             tensors = {name: stored.get_tensor(name) for name in stored.keys()}  # noqa: SIM118
         description, config = json.loads(metadata["description"]), json.loads(metadata["config"])
-        return SavedModel(metadata["package"], tensors, description, config, int(metadata["step"]))
+        width = float(metadata["ema_width"]) if "ema_width" in metadata else None
+        step, card = int(metadata["step"]), metadata.get("model_card", "")
+        return SavedModel(metadata["package"], tensors, description, config, step, width, card)
     except (SafetensorError, ValueError, KeyError) as error:
         raise UserError(f"{path} is damaged ({error}). Copy or export it again.") from None

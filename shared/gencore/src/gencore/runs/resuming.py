@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from gencore.console import say
 from gencore.errors import UserError
-from gencore.runs.log import METRICS_NAME
+from gencore.runs.history import CONFIG_NAME, METRICS_NAME
 from gencore.runs.model_files import MODEL_NAME
 from gencore.runs.report import REPORT_NAME
 from gencore.settings import RunConfig
@@ -15,8 +15,6 @@ from gencore.settings.schema import flatten, to_plain, updated
 from gencore.settings.yaml_file import read_yaml
 
 C = TypeVar("C", bound=RunConfig)
-
-CONFIG_NAME = "config.yaml"
 
 
 def with_absolute_paths(config: C) -> C:
@@ -52,6 +50,7 @@ def continued(config: C, state: Mapping[str, Any], folder: Path) -> C:
         raise UserError(f"{folder} holds a {state['package']} run. Choose another --run-dir.")
     # A run may have replaced what was asked for, say by the shape of its --init-from model.
     asked, used = flatten(state["requested"]), flatten(state["config"])
+    used.setdefault("post_hoc_ema", False)  # the first checkpoints of format 1 lack it
     now = flatten(to_plain(config))
     changed = [key for key in used if key in now and now[key] not in (asked.get(key), used[key])]
     fixed = [key for key in used if _is_fixed(key, config) and key in now]
@@ -69,8 +68,8 @@ def continued(config: C, state: Mapping[str, Any], folder: Path) -> C:
 
 
 def _is_fixed(key: str, config: RunConfig) -> bool:
-    # These say when to give up on data, not what the data is.
-    if key in ("source.max_bad_share", "source.stream_timeout"):
+    # These say how patiently or how fast to read the data, not what the data is.
+    if key in ("source.max_bad_share", "source.stream_timeout", "source.fast_images"):
         return False
     return any(key == name or key.startswith(f"{name}.") for name in config.FIXED)
 

@@ -1,14 +1,18 @@
 """One job's hold on a run folder. The training loop calls it; it never calls the loop."""
 
-import time
-from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
-from gencore.console import say, warn
+from torch import nn
+
+from gencore.console import say
 from gencore.data.batches import Batches
-from gencore.data.source import Filter, Source, Transform
+from gencore.data.cache import is_finished_cache
+from gencore.data.source import Filter, IndexedSource, Source, Transform
 from gencore.errors import RunError, Stopped
 from gencore.files import write_text
 from gencore.locks import LOCK_NAME, folder_lock
@@ -16,21 +20,24 @@ from gencore.processes import StopSignal, World
 from gencore.runs import resuming
 from gencore.runs.checkpoint_format import read_part, read_state
 from gencore.runs.checkpoints import Checkpoints, Stateful, list_checkpoints, newest_whole
+from gencore.runs.dry_run import DryRun
+from gencore.runs.history import CONFIG_NAME
+from gencore.runs.live_report import LiveReport
 from gencore.runs.log import Log
 from gencore.runs.model_files import MODEL_NAME, from_checkpoint, write_model
-from gencore.runs.report import REPORT_NAME, write_report
+from gencore.runs.report import REPORT_NAME
+from gencore.runs.snapshots import drop_snapshots_after, write_snapshot
 from gencore.settings import RunConfig
 from gencore.settings.schema import to_plain
+from gencore.training.power_ema import WIDTHS, PostHocEMA
 
 C = TypeVar("C", bound=RunConfig)
-
-_REPORT_SECONDS = 30
 
 
 class Run(Generic[C]):
     """Entering locks the folder and checks the settings against its newest whole checkpoint.
 
-    Then, on every rank: `resume` once, `end_step` after each step, and `finish`.
+    Then, on every rank: `resume` once, `end_step` after each of `steps`, and `finish`.
     """
 
     log: Log
@@ -39,14 +46,20 @@ class Run(Generic[C]):
     def __init__(self, config: C, world: World) -> None:
         self.config = resuming.with_absolute_paths(config.resolved())
         """The settings to train with: on a resume, the fixed ones are as the run used them."""
-        self.folder = Path(self.config.run_dir).expanduser()
+        self.home = Path(self.config.run_dir).expanduser()
+        """The run's folder, to read from."""
+        self.folder = self.home
+        """Where to write: `home`, or in a dry run a temporary folder."""
         self.saved_description: dict[str, Any] | None = None
         """The `description` in the checkpoint that will be resumed; None in a new run."""
         self._world = world
         self._requested = to_plain(self.config)
         self._exits = ExitStack()
         self._checkpoint: Path | None = None
-        self._reported_at = time.monotonic()
+        self._dry = DryRun(self.home, world) if config.dry_run else None
+        self._post_hoc: PostHocEMA | None = None
+        self._batches: Batches | None = None
+        self._has_all_data = True
 
     @property
     def is_new(self) -> bool:
@@ -55,10 +68,12 @@ class Run(Generic[C]):
     def __enter__(self) -> Self:
         with ExitStack() as exits:
             name = self._world.on_main(lambda: self._claim(exits))
+            if self._dry:
+                self.folder = Path(exits.enter_context(tempfile.TemporaryDirectory(prefix="dry-")))
             if name is not None:
-                self._checkpoint = self.folder / "checkpoints" / name
+                self._checkpoint = self.home / "checkpoints" / name
                 state = read_state(self._checkpoint)
-                self.config = resuming.continued(self.config, state, self.folder)
+                self.config = resuming.continued(self.config, state, self.home)
                 self._requested, self.saved_description = state["requested"], state["description"]
             self._exits = exits.pop_all()
         return self
@@ -85,7 +100,25 @@ class Run(Generic[C]):
             keep=keep,
             max_bad_share=config.source.max_bad_share,
         )
-        return self._exits.enter_context(batches)
+        self._batches = self._exits.enter_context(batches)
+        return batches
+
+    @contextmanager
+    def caching(self, source: IndexedSource) -> Iterator[tuple[Path, IndexedSource, World]]:
+        """Where the run's own cache goes, what to encode into it, and which ranks share that."""
+        if self._dry is None or is_finished_cache(self.home / "cache"):
+            yield self.home / "cache", source, self._world
+            return
+        self._has_all_data = False
+        alone = replace(self._world, rank=0, size=1, control=None)  # each has its own folder
+        with self._dry.caching(source, self.folder / "cache") as few:
+            yield self.folder / "cache", few, alone
+
+    def post_hoc_ema(self, model: nn.Module) -> PostHocEMA:
+        """The averages for `--post-hoc-ema`, which the run saves. Call it before `distribute`."""
+        averages = PostHocEMA(model, WIDTHS if self.config.post_hoc_ema else ())
+        self._post_hoc = averages if self.config.post_hoc_ema else None
+        return averages
 
     def resume(
         self,
@@ -104,7 +137,8 @@ class Run(Generic[C]):
         takes over from a checkpoint of the original code, at a step below `max_steps`.
         """
         self.config = config or self.config
-        self._parts = parts
+        self._parts = parts = {**parts, "post_hoc": self._post_hoc} if self._post_hoc else parts
+        self._export = export
         self._notes = {
             "package": self.config.PACKAGE,
             "requested": self._requested,
@@ -117,32 +151,56 @@ class Run(Generic[C]):
         )
         self._exits.callback(self._checkpoints.close)
         if self._checkpoint is not None:
-            self._checkpoints.restore(self._checkpoint)
+            unfit = [n for n in parts if parts[n] is self._batches and not self._has_all_data]
+            self._checkpoints.restore(self._checkpoint, leave=unfit)
             done = read_state(self._checkpoint)["step"]
         self._stop = self._exits.enter_context(StopSignal())
         self._world.barrier()  # all ranks have read before anything is changed
         if self._world.is_main:
             self._checkpoints.clear_after(done)
-            write_text(self.folder / resuming.CONFIG_NAME, self.config.to_yaml())
+            drop_snapshots_after(self.folder, done)
+            write_text(self.folder / CONFIG_NAME, self.config.to_yaml())
+        self._done = done
         self._announce(done)
         self.log = Log(self.folder, self.config, self._world, done)
+        self._report = LiveReport(self.folder, enabled=self._world.is_main and not self._dry)
         self._exits.push(self._close_log)
+        self._report.refresh()
         self._world.barrier()  # wandb may take long to start
         return done
 
+    def steps(self) -> Iterator[int]:
+        """The numbers of the steps that are left, counted from 1. A dry run ends after a few."""
+        left = range(self._done + 1, self.config.max_steps + 1)
+        return self._dry.timing(left) if self._dry else iter(left)
+
     def is_due(self, step: int, every: int) -> bool:
-        """Every so many steps and at the last; never if `every` is 0."""
-        return every > 0 and (step % every == 0 or step == self.config.max_steps)
+        """Every so many steps and at the last; never if `every` is 0, or in a dry run."""
+        is_due = every > 0 and (step % every == 0 or step == self.config.max_steps)
+        return is_due and not self._dry
 
     def end_step(self, step: int) -> None:
         """Log and save when due. After a signal to any rank, all save and raise `Stopped`."""
         config = self.config
         stopping = self._world.any(self._stop.received()) and step < config.max_steps
+        if self._dry:
+            self._counts()  # raises if the update was not finite
+            if stopping:
+                raise Stopped
+            return
         is_kept = config.keep_every > 0 and step % config.keep_every == 0
         saving = stopping or is_kept or self.is_due(step, config.save_every)
         if self.log.end_step(step, write=stopping or step == config.max_steps):
             self._write_line(step)
         self._checkpoints.wait(block=False)
+        # Before the checkpoint, since a resumed run never comes back to this step.
+        if (
+            self._post_hoc
+            and self._post_hoc.updates
+            and self.is_due(step, config.snapshot_interval())
+        ):
+            updates, tensors = self._post_hoc.updates, self._post_hoc.snapshot()
+            self._world.on_main(lambda: write_snapshot(self.folder, step, updates, tensors))
         if saving:
             self._checkpoints.save(step, self._notes, keep=is_kept)
             self._world.barrier()  # a slow disk must not run down the next collective's timeout
@@ -152,6 +210,9 @@ class Run(Generic[C]):
 
     def finish(self) -> Path:
         """Write model.safetensors from the last checkpoint, and return the run's folder."""
+        if self._dry:
+            self._dry.summarise(self.config, self._parts, self._export, self._done)
+            return self.home
 
         def export() -> None:
             self._checkpoints.wait()
@@ -164,12 +225,13 @@ class Run(Generic[C]):
         return self.folder
 
     def _claim(self, exits: ExitStack) -> str | None:
-        if not self.folder.exists():
-            exits.callback(self._remove_if_unused)
-        exits.enter_context(folder_lock(self.folder))
-        checkpoint = newest_whole(self.folder / "checkpoints")
+        if not self._dry:
+            if not self.home.exists():
+                exits.callback(self._remove_if_unused)
+            exits.enter_context(folder_lock(self.home))
+        checkpoint = newest_whole(self.home / "checkpoints")
         if checkpoint is None:
-            resuming.require_unused(self.folder, self.config.PACKAGE)
+            resuming.require_unused(self.home, self.config.PACKAGE)
         return None if checkpoint is None else checkpoint.name
 
     def _remove_if_unused(self) -> None:
@@ -182,37 +244,35 @@ class Run(Generic[C]):
     def _announce(self, done: int) -> None:
         world, config = self._world, self.config
         if done >= config.max_steps:
-            say(f"{self.folder} has done {done} steps already. Raise --max-steps to extend it.")
+            say(f"{self.home} has done {done} steps already. Raise --max-steps to extend it.")
             return
-        start = f"Resuming {self.folder} after step {done}" if done else f"Starting {self.folder}"
+        start = f"Resuming {self.home} after step {done}" if done else f"Starting {self.home}"
+        start += ", as a dry run" * config.dry_run
         say(
             f"{start}: {config.max_steps} steps of {config.global_batch_size} samples "
             f"on {world.size} × {world.kind}, {world.precision}."
         )
 
-    def _write_line(self, step: int) -> None:
+    def _counts(self) -> dict[str, int]:
         counts: dict[str, int] = {}
         for part in self._parts.values():
             for name, count in getattr(part, "counts", dict)().items():
                 counts[name] = counts.get(name, 0) + count
+        return counts
+
+    def _write_line(self, step: int) -> None:
         try:
-            self.log.write(step, counts)
+            self.log.write(step, self._counts())
         except OSError as error:
             raise RunError(
                 f"Could not write the log in {self.folder}: {error.strerror}. Checkpoints are "
                 "intact. Mend that, then run the same command to go on."
             ) from None
-        if time.monotonic() - self._reported_at > _REPORT_SECONDS:
-            self._report()
+        self._report.refresh(self._problems())
 
-    def _report(self) -> None:
-        if self._world.is_main:
-            try:
-                write_report(self.folder, self.config.PACKAGE, self.config.max_steps)
-            except OSError as error:
-                warn(f"could not write {REPORT_NAME}: {error.strerror}.")
-        self._reported_at = time.monotonic()
+    def _problems(self) -> Mapping[str, str]:
+        return self._batches.named_problems() if self._batches else {}
 
     def _close_log(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._report()
+        self._report.refresh(self._problems(), last=True)
         self.log.close(failed=kind not in (None, Stopped))

@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 from gencore.errors import RunError, UserError
 from gencore.files import replacing
-from gencore.runs.model_files import is_safetensors
+from gencore.runs.tensor_files import is_safetensors
 
 
 def read_torch_file(path: str | Path) -> dict[str, Any]:

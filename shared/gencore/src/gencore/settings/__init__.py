@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from gencore.lazy import export_lazily
-from gencore.settings.common import MachineConfig, RunConfig
+from gencore.settings.common import MachineConfig, ModelChoice, RunConfig
 from gencore.settings.schema import Count, Fraction, NonNegative, Positive, PositiveCount
 
 if TYPE_CHECKING:
@@ -13,6 +13,7 @@ __all__ = [
     "Count",
     "Fraction",
     "MachineConfig",
+    "ModelChoice",
     "NonNegative",
     "Positive",
     "PositiveCount",

@@ -11,6 +11,7 @@ from gencore.errors import UserError
 from gencore.processes.ranks import process_count
 from gencore.settings.schema import (
     Count,
+    EmaWidth,
     Positive,
     PositiveCount,
     checked,
@@ -51,13 +52,28 @@ class MachineConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ModelChoice:
+    """For the commands that read a trained model."""
+
+    ema_width: EmaWidth | None = None
+    """Mix an average of this width, a share of the run such as 0.1, from the snapshots of a run
+    with --post-hoc-ema. Unset: the weights that the run itself gives."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class RunConfig(MachineConfig):
     """A package subclasses this, adds its own settings, and fills in the tables below."""
 
     PACKAGE: ClassVar[str]
     PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]]
     """What each preset changes. The fields' own defaults are the demo."""
-    FIXED: ClassVar[tuple[str, ...]] = ("data", "source", "seed", "global_batch_size")
+    FIXED: ClassVar[tuple[str, ...]] = (
+        "data",
+        "source",
+        "seed",
+        "global_batch_size",
+        "post_hoc_ema",
+    )
     """Settings, and groups of them, that a resumed run may not change."""
     ALIASES: ClassVar[Mapping[str, str]] = {}
     """The original script's name for a setting, and ours. Both work as flags and in files."""
@@ -104,6 +120,10 @@ class RunConfig(MachineConfig):
     """Checkpoints to keep; 0 keeps all."""
     keep_every: Count = 0
     """Also save, and never remove, a checkpoint at each multiple of this step; 0 for none."""
+    post_hoc_ema: bool = False
+    """Also keep two power-function averages, and snapshots of them, for a later --ema-width."""
+    post_hoc_every: PositiveCount | None = None
+    """Steps between those snapshots, each of the model's size. Unset: 32 in the whole run."""
     log_every: PositiveCount = 50
     """Steps between lines of metrics.jsonl."""
     sample_every: Count = 500
@@ -114,6 +134,10 @@ class RunConfig(MachineConfig):
     """The wandb user or team; your default if unset."""
     wandb_name: str | None = None
     """The wandb run's name; the run folder's if unset."""
+    tensorboard: bool = False
+    """Also log to TensorBoard, in the run's folder."""
+    dry_run: bool = False
+    """Check the data and take a few steps; print the size, time and disk use, and write no run."""
 
     @classmethod
     def create(cls, **settings: Any) -> Self:
@@ -168,6 +192,9 @@ class RunConfig(MachineConfig):
                 )
             return replace(config, device_batch_size=config.global_batch_size // shares)
         return config
+
+    def snapshot_interval(self) -> int:
+        return self.post_hoc_every or -(-self.max_steps // 32)
 
     def to_yaml(self) -> str:
         """Every setting and the versions in use, as a file that `--config` reads."""

@@ -25,6 +25,7 @@ PositiveCount = Annotated[int, Range("1 or more", lambda value: value >= 1)]
 NonNegative = Annotated[float, Range("0 or more", lambda value: value >= 0)]
 Positive = Annotated[float, Range("above 0", lambda value: value > 0)]
 Fraction = Annotated[float, Range("between 0 and 1", lambda value: 0 <= value <= 1)]
+EmaWidth = Annotated[float, Range("above 0 and below 0.2886", lambda value: 0 < value < 12**-0.5)]
 
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _TRUTH |= {"1": True, "0": False}
@@ -72,7 +73,7 @@ def updated(settings: T, values: Mapping[str, Any], prefix: str = "") -> T:
         elif is_group and (value is None or type(value) is type(getattr(settings, name))):
             groups.setdefault(name, {}).update(to_plain(value) or {})
         elif name in hints and not is_group and not rest:
-            changes[name] = _convert(value, hints[name], prefix + key)
+            changes[name] = check_value(value, hints[name], prefix + key)
         else:
             known = [prefix + known for known in flatten(to_plain(settings))]
             raise UserError(f"Unknown setting `{prefix}{key}`. {suggest(prefix + key, known)}")
@@ -104,7 +105,8 @@ def _field_types(cls: Any) -> dict[str, Any]:
     return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
 
 
-def _convert(value: Any, hint: Any, key: str) -> Any:
+def check_value(value: Any, hint: Any, key: str) -> Any:
+    """`value` as the type `hint`, or an error that names the setting `key`."""
     try:
         return _as_type(value, hint, key)
     except (TypeError, ValueError, KeyError, OverflowError):

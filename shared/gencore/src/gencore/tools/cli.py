@@ -1,33 +1,15 @@
 """`gencore SUBCOMMAND`. Arguments are parsed before anything heavy is imported."""
 
 import sys
-from dataclasses import dataclass, field
-
-import tyro
+from pathlib import Path
 
 from gencore import UserError
 from gencore.command import command
-from gencore.data import DataOptions
-from gencore.settings import PositiveCount, parse_flags
+from gencore.console import say
+from gencore.settings import parse_flags
+from gencore.tools.commands import Doctor, Inspect, Report
 
-
-@dataclass(frozen=True)
-class Inspect:
-    """Read data as a trainer would, and say what is usable and what is skipped."""
-
-    data: tyro.conf.Positional[str]
-    """Whatever a trainer's --data takes."""
-    json: bool = False
-    """Print one JSON object in place of the summary."""
-    dump: str | None = None
-    """A new folder for each decoded image as STEM.png, with its captions in STEM.txt."""
-    limit: PositiveCount | None = None
-    """The most samples to read. Unset: all, but 10,000 of a stream, which may have no end."""
-    source: DataOptions = field(default_factory=DataOptions)
-    """How the data is read."""
-
-
-SUBCOMMANDS = {"inspect": Inspect}
+SUBCOMMANDS = {"inspect": Inspect, "report": Report, "doctor": Doctor}
 
 
 @command
@@ -39,7 +21,33 @@ def main() -> None:
         return
     if name not in SUBCOMMANDS:
         raise UserError(f"gencore has no subcommand {name}. Choose from {', '.join(SUBCOMMANDS)}.")
-    settings = parse_flags(Inspect, "gencore inspect", arguments)
-    from gencore.tools.inspect_data import inspect_data
+    match parse_flags(SUBCOMMANDS[name], f"gencore {name}", arguments):
+        case Inspect() as args:
+            inspect(args)
+        case Report() as args:
+            report(args)
+        case Doctor() as args:
+            from gencore.tools.doctor import doctor
 
-    inspect_data(settings)
+            doctor(args)
+
+
+def inspect(args: Inspect) -> None:
+    from gencore.tools.inspect_data import inspect_data
+    from gencore.tools.inspect_model import inspect_model, is_model
+
+    (inspect_model if is_model(args.data) else inspect_data)(args)
+
+
+def report(args: Report) -> None:
+    from gencore.runs.history import History
+    from gencore.runs.report import is_report, write_report
+
+    if not args.runs:
+        raise UserError("Name one or more run folders, as in: gencore report runs/a runs/b")
+    runs = {run.folder: run for run in (History.read(Path(name)) for name in args.runs)}
+    out = Path(args.out).expanduser()
+    if out.exists() and not is_report(out):
+        raise UserError(f"{out} exists and is not a report. Choose another --out.")
+    write_report(list(runs.values()), out)
+    say(f"Wrote {out}.")

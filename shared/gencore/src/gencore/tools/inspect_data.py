@@ -20,7 +20,7 @@ from gencore.data.reading import fetch, read_shard
 from gencore.data.skips import AT_START, BAD, BROKEN, Drought, Skip
 from gencore.files import write_text
 from gencore.pictures import save_picture
-from gencore.tools.cli import Inspect
+from gencore.tools.commands import Inspect
 
 _STREAM_LIMIT = 10_000
 _EXAMPLES = 5

@@ -35,8 +35,7 @@ class EMA(Generic[M]):
         self.updates += 1
         averages, weights = list(self._averages.values()), list(self._weights.values())
         if self.updates >= self._start:
-            n = self.updates - self._start + 1
-            decay = min(self._decay, (1 + n) / (10 + n)) if self._warmup else self._decay
+            decay = self._decay_at(self.updates - self._start + 1)
             torch._foreach_lerp_(averages, weights, 1 - decay)
         elif self.updates == self._start - 1:  # until now, readers were given the weights
             for average, weight in zip(averages, weights, strict=True):
@@ -58,6 +57,9 @@ class EMA(Generic[M]):
         self.updates = saved["updates"]
         for name, average in self._averages.items():
             average.copy_(shard_like(saved[name], average))
+
+    def _decay_at(self, update: int) -> float:
+        return min(self._decay, (1 + update) / (10 + update)) if self._warmup else self._decay
 
     def _tensors(self) -> dict[str, Tensor]:
         self._pair()

@@ -1,0 +1,44 @@
+"""The arguments of each subcommand."""
+
+from dataclasses import dataclass, field
+
+import tyro
+
+from gencore.data import DataOptions
+from gencore.settings import Count, MachineConfig, PositiveCount
+
+
+@dataclass(frozen=True)
+class Inspect:
+    """Describe a run, a checkpoint or an export; or say what of some data is usable."""
+
+    data: tyro.conf.Positional[str]
+    """A run folder, a checkpoint, an exported file, or whatever a trainer's --data takes."""
+    json: bool = False
+    """Print one JSON object in place of the summary."""
+    dump: str | None = None
+    """A new folder for each decoded image as STEM.png, with its captions in STEM.txt."""
+    limit: PositiveCount | None = None
+    """The most samples to read. Unset: all, but 10,000 of a stream, which may have no end."""
+    source: DataOptions = field(default_factory=DataOptions)
+    """How the data is read."""
+
+
+@dataclass(frozen=True)
+class Report:
+    """Write one page that compares runs: curves, last values, samples and differing settings."""
+
+    runs: tyro.conf.Positional[tuple[str, ...]]
+    """Run folders, of any packages, finished or not."""
+    out: str = "comparison.html"
+    """The page to write."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Doctor(MachineConfig):
+    """Show the versions, devices and launcher, and try an all-reduce between ranks."""
+
+    nproc: Count = 0
+    """Processes to start on this machine. 0: a launcher's, else one per GPU, or two on a CPU."""
+    collective_timeout: PositiveCount = 60
+    """Seconds that a rank waits for the others."""

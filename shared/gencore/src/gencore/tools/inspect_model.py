@@ -1,0 +1,112 @@
+"""`gencore inspect` for what training writes: a run, a checkpoint, or a file of weights."""
+
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from gencore import UserError
+from gencore.command import to_json
+from gencore.console import printable, size_text
+from gencore.runs import checkpoint_format as disk
+from gencore.runs import model_files, read_model, read_torch_file
+from gencore.runs.checkpoints import list_checkpoints
+from gencore.runs.history import History, is_run
+from gencore.runs.snapshots import list_snapshots
+from gencore.tools.commands import Inspect
+
+_WEIGHTS = (".safetensors", ".pt", ".pth", ".ckpt")
+
+
+def is_model(name: str) -> bool:
+    path = Path(name).expanduser()
+    if not os.path.isdir(path):
+        return path.suffix.lower() in _WEIGHTS and os.path.isfile(path)
+    return is_run(path) or _is_checkpoint(path) or (path / model_files.MODEL_NAME).is_file()
+
+
+def inspect_model(args: Inspect) -> None:
+    path = Path(args.data).expanduser()
+    if args.dump or args.limit:
+        raise UserError(f"--dump and --limit are for data, and {path} holds a model.")
+    describe = _run if is_run(path) else _checkpoint if _is_checkpoint(path) else _weights
+    summary = describe(path)
+    print(to_json(summary) if args.json else printable("\n".join(_lines(summary))))
+
+
+def _is_checkpoint(path: Path) -> bool:
+    # A saved Hugging Face data set has a state.json too.
+    return (path / disk.HASHES).is_file() or any(path.glob("model-*-of-*.safetensors"))
+
+
+def _run(folder: Path) -> dict[str, Any]:
+    run, checkpoints = History.read(folder), list_checkpoints(folder / "checkpoints")
+    summary = {"kind": "run", "package": run.package, "step": run.step}
+    summary |= {key: run.settings.get(key) for key in ("max_steps", "preset", "data")}
+    summary["finished"] = max(checkpoints, default=0) >= run.settings["max_steps"]
+    summary["latest"] = {name: value for name, (_, value) in run.latest().items()}
+    summary["skipped"] = {name: count for name, count in run.counts.items() if count}
+    summary |= {"checkpoints": list(checkpoints), "snapshots": list(list_snapshots(folder))}
+    summary |= {"bytes": _size(folder), "versions": run.versions, "resume": run.resume_command()}
+    return summary | {"settings": run.settings}
+
+
+def _checkpoint(folder: Path) -> dict[str, Any]:
+    if damage := disk.find_damage(folder):
+        raise UserError(f"The checkpoint {folder} is damaged: {damage}. Use an earlier one.")
+    state = disk.read_state(folder)
+    summary = {"kind": "checkpoint", **{key: state[key] for key in ("format", "package", "step")}}
+    summary |= {"hashes": "match", "kept": (folder / disk.KEEP_MARK).exists()}
+    summary |= {"bytes": _size(folder), "parts": list(state["parts"])}
+    summary |= _tensors(model_files.from_checkpoint(folder).tensors)
+    return summary | {"model": state["description"], "settings": state["config"]}
+
+
+def _weights(path: Path) -> dict[str, Any]:
+    saved = read_model(path, None)
+    if saved is None:
+        file = path / model_files.MODEL_NAME if path.is_dir() else path
+        content = read_torch_file(file)
+        groups = [key for key, value in content.items() if not isinstance(value, Tensor)]
+        summary = {"kind": "weights from other code", "bytes": _size(file), "entries": groups}
+        return summary | _tensors(content)
+    summary = {"kind": "export", "package": saved.package, "step": saved.step}
+    summary |= {"ema_width": saved.ema_width, "bytes": _size(path), **_tensors(saved.tensors)}
+    summary |= {key: saved.config.get(key) for key in ("preset", "data")}
+    return summary | {"model": saved.description, "settings": saved.config, "card": saved.card}
+
+
+def _tensors(tree: Mapping[str, Any]) -> dict[str, int]:
+    sizes: list[int] = []
+    disk.split_tensors(tree, "", lambda _, tensor: sizes.append(tensor.numel()))
+    return {"tensors": len(sizes), "values": sum(sizes)}
+
+
+def _size(path: Path) -> int:
+    files = [path] if path.is_file() else (file for file in path.rglob("*") if file.is_file())
+    return sum(file.stat().st_size for file in files)
+
+
+def _lines(summary: Mapping[str, Any]) -> Iterator[str]:
+    """All but the long entries, which --json has."""
+    for name, value in summary.items():
+        if name == "bytes":
+            yield f"size: {size_text(value)}"
+        elif name not in ("settings", "card") and value not in (None, [], {}):
+            yield f"{name.replace('_', ' ')}: {_text(value)}"
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, dict):
+        nested = {
+            k: f"({_text(v)})" if isinstance(v, dict | list) else _text(v) for k, v in value.items()
+        }
+        return ", ".join(f"{key} {text}" for key, text in nested.items())
+    if isinstance(value, list):
+        shown = value if len(value) <= 12 else [*value[:6], "...", *value[-3:]]
+        return ", ".join(map(_text, shown))
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return f"{value:.5g}" if isinstance(value, float) else str(value)
