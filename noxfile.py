@@ -1,7 +1,9 @@
 """`nox` runs every check. One package alone: `nox -s "tests(prior)"`."""
 
+import os
 import shutil
 import sys
+import tempfile
 import tomllib
 from pathlib import Path
 
@@ -17,7 +19,7 @@ TORCH_ENVIRONMENT = ROOT / ".nox" / "torch"
 PYTEST = ["python", "-m", "pytest", "-n", "2", "--dist", "loadgroup", "--durations", "5"]
 ONE_THREAD = {"OMP_NUM_THREADS": "1"}
 
-nox.options.sessions = ["ruff", "mypy", "tests", "contract"]
+nox.options.sessions = ["ruff", "mypy", "actionlint", "tests", "bare", "contract"]
 nox.options.default_venv_backend = "venv"
 
 
@@ -34,6 +36,17 @@ def mypy(session: nox.Session) -> None:
     """Check the types of all source."""
     install_beside_torch(session, "mypy", "types-PyYAML", "types-tqdm", str(PROJECTS["gencore"]))
     session.run("mypy", *(str(folder / "src") for folder in PROJECTS.values()))
+    sources = os.pathsep.join(str(folder / "src") for folder in PROJECTS.values())
+    benchmarks = [str(folder / "benchmarks") for folder in (ROOT, *PROJECTS.values())]
+    session.run("mypy", *filter(os.path.isdir, benchmarks), ".ci", env={"MYPYPATH": sources})
+
+
+@nox.session(venv_backend="none")
+def actionlint(session: nox.Session) -> None:
+    """Check the GitHub workflows."""
+    if not shutil.which("actionlint"):
+        session.skip("actionlint is not on the PATH; conda-forge and Homebrew have it")
+    session.run("actionlint", *ROOT.glob(".github/workflows/*.yml"))
 
 
 @nox.session
@@ -51,7 +64,7 @@ def tests(session: nox.Session, name: str) -> None:
 
 @nox.session
 def contract(session: nox.Session) -> None:
-    """What every package must do, through its real commands. One package: `-- -k prior`."""
+    """What every package must do, through its real commands. One: `-- --project prior`."""
     share_torch(session)
     tools = ["pytest", "pytest-xdist", "accelerate"]
     session.install("--no-compile", *tools, *map(str, PACKAGES.values()))
@@ -69,13 +82,49 @@ def soak(session: nox.Session) -> None:
 
 
 @nox.session(reuse_venv=True)
+def bench(session: nox.Session) -> None:
+    """Time us against the baselines, as in docs/performance.md. Some cases: `-- prior/step`."""
+    install_beside_torch(session, "diffusers", *map(str, PACKAGES.values()))
+    session.run("python", "benchmarks/run.py", *session.posargs)
+
+
+@nox.session(venv_backend="none")
+def bare(session: nox.Session) -> None:
+    """Every benchmark at a tiny size, with nothing installed but torch and torchvision."""
+    flags = ["--scale", "tiny", "--rounds", "1", "--no-compile", *session.posargs]
+    session.run(install_torch(session), "benchmarks/run.py", *flags, env=ONE_THREAD, silent=True)
+
+
+@nox.session(reuse_venv=True)
 def build(session: nox.Session) -> None:
     """Wheels and source archives of every project, in dist/."""
-    session.install("build")
-    shutil.rmtree(ROOT / "dist", ignore_errors=True)
     for folder in PROJECTS.values():
-        command = ["python", "-m", "build", "--outdir", str(ROOT / "dist"), str(folder)]
-        session.run(*command, env={"GENCORE_RELEASE": "1"}, silent=True)
+        build_project(session, folder, ROOT / "dist")
+
+
+@nox.session
+@nox.parametrize("name", list(PACKAGES), ids=list(PACKAGES))
+def install(session: nox.Session, name: str) -> None:
+    """Install a package from wheels, then from a git URL of HEAD, and train outside the tree."""
+    share_torch(session)
+    contract = tomllib.loads((PACKAGES[name] / "tests" / "contract.toml").read_text())
+    with tempfile.TemporaryDirectory() as outside, session.chdir(outside):
+        for folder in (PROJECTS["gencore"], PACKAGES[name]):
+            build_project(session, folder, Path(outside))
+        from_git = [f"git+{ROOT.resolve().as_uri()}#subdirectory=packages/{name}"]
+        for origin, wanted in (("wheels", list(Path().glob("*.whl"))), ("git", from_git)):
+            session.install("--no-compile", *map(str, wanted))
+            flags = [*contract["train"].split(), "--max-steps", "3", "--run-dir", origin]
+            session.run(f"{name}-train", *flags)
+            session.run("gencore", "inspect", f"{origin}/model.safetensors")
+            session.run("python", "-m", "pip", "uninstall", "-y", name, "gencore", silent=True)
+
+
+def build_project(session: nox.Session, folder: Path, out: Path) -> None:
+    """A source archive, and a wheel that is built from it."""
+    session.install("build")
+    command = ["python", "-m", "build", "--outdir", str(out), str(folder)]
+    session.run(*command, env={"GENCORE_RELEASE": "1"}, silent=True)
 
 
 def install_beside_torch(session: nox.Session, *requirements: str) -> None:
@@ -89,14 +138,21 @@ def install_beside_torch(session: nox.Session, *requirements: str) -> None:
     session.run(*command, *rebuild, *requirements, external=True, silent=True)
 
 
-def share_torch(session: nox.Session) -> None:
-    """torch takes gigabytes, so it is installed once and each environment gets a path to it."""
+def install_torch(session: nox.Session) -> Path:
+    """The Python of an environment with torch alone, from PyPI or from $TORCH_INDEX."""
     python, done = TORCH_ENVIRONMENT / "bin" / "python", TORCH_ENVIRONMENT / "installed"
     if not done.exists():
         session.run(sys.executable, "-m", "venv", "--clear", TORCH_ENVIRONMENT, external=True)
-        install = ["-m", "pip", "install", "torch", "torchvision", "uv"]
-        session.run(python, *install, external=True, silent=True)
+        index = ["--index-url", os.environ["TORCH_INDEX"]] if os.getenv("TORCH_INDEX") else []
+        for wanted in (["torch", "torchvision", *index], ["uv"]):
+            session.run(python, "-m", "pip", "install", *wanted, external=True, silent=True)
         done.touch()
+    return python
+
+
+def share_torch(session: nox.Session) -> None:
+    """torch takes gigabytes, so it is installed once and each environment gets a path to it."""
+    install_torch(session)
     (shared,) = TORCH_ENVIRONMENT.glob("lib/python*/site-packages")
     own = Path(session.virtualenv.location) / shared.relative_to(TORCH_ENVIRONMENT)
     (own / "shared-torch.pth").write_text(f"{shared}\n")

@@ -32,26 +32,32 @@ def to_picture(image: torch.Tensor) -> Image.Image:
 
 
 def grid(
-    images: torch.Tensor, *, columns: int | None = None, row_labels: Sequence[str] = ()
+    images: torch.Tensor,
+    *,
+    columns: int | None = None,
+    row_labels: Sequence[str] = (),
+    column_labels: Sequence[str] = (),
 ) -> Image.Image:
     """[N, C, H, W] images in rows. Small ones are enlarged by a whole factor, without smoothing."""
     count, _, height, width = images.shape
     columns = columns or math.ceil(math.sqrt(count))
     zoom = max(1, _MIN_TILE // max(height, width))
     tile = (width * zoom, height * zoom)
-    left = _TEXT_WIDTH if row_labels else 0
+    left, top = _TEXT_WIDTH * bool(row_labels), _LINE_HEIGHT * bool(column_labels)
     step_x, step_y = tile[0] + _GAP, tile[1] + _GAP
-    size = (left + columns * step_x + _GAP, math.ceil(count / columns) * step_y + _GAP)
+    size = (left + columns * step_x + _GAP, top + math.ceil(count / columns) * step_y + _GAP)
     canvas = Image.new("RGB", size, "white")
     for index, image in enumerate(images):
         row, column = divmod(index, columns)
         picture = to_picture(image).resize(tile, Image.Resampling.NEAREST)
-        canvas.paste(picture, (left + _GAP + column * step_x, _GAP + row * step_y))
+        canvas.paste(picture, (left + _GAP + column * step_x, top + _GAP + row * step_y))
     draw, font = ImageDraw.Draw(canvas), ImageFont.load_default(12)
     for row, label in enumerate(row_labels):
         lines = textwrap.wrap(label[:1000], _LINE_LETTERS, max_lines=tile[1] // _LINE_HEIGHT or 1)
         for number, line in enumerate(lines):
-            draw.text((6, 4 + row * step_y + number * _LINE_HEIGHT), line, "black", font)
+            draw.text((6, top + 4 + row * step_y + number * _LINE_HEIGHT), line, "black", font)
+    for column, label in enumerate(column_labels):
+        draw.text((left + _GAP + column * step_x, 2), label, "black", ImageFont.load_default(9))
     if row_labels:  # the drawn ones are cut short, and their font has few alphabets
         canvas.info[CAPTIONS] = json.dumps([label[:1000] for label in row_labels])
     return canvas

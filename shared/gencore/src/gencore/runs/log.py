@@ -79,7 +79,12 @@ class Log:
         """A row for each caption, with an image from each (B, C, H, W) column beside it."""
         if self._world.is_main:
             rows = torch.stack([images.cpu() for images in columns.values()], dim=1)
-            picture = grid(rows.flatten(0, 1), columns=len(columns), row_labels=captions)
+            picture = grid(
+                rows.flatten(0, 1),
+                columns=len(columns),
+                row_labels=captions,
+                column_labels=list(columns),
+            )
             self.picture(step, picture, name)
             cells = [list(map(to_picture, row)) for row in rows]
             self._wandb.table(step, f"{name}_table", captions, list(columns), cells)
