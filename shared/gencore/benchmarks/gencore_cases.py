@@ -18,9 +18,9 @@ SHARDS, PHOTO, SIZE = 4, (640, 480), 256
 
 
 def cases(scale: Scale) -> Iterator[Case]:
-    batch, workers = {"tiny": (2, 1), "cpu": (32, 2), "gpu": (64, 4)}[scale]
+    batch, workers = (2, 1) if scale == "tiny" else (32, 2)
     # Workers read two batches ahead while the other side is timed: a step must dwarf that.
-    batches = 2 if scale == "tiny" else 24 * workers
+    batches = 2 if scale == "tiny" else 12 * workers
     for name, fast in (("loading", True), ("loading-exact", False)):
         yield Case(
             name=name,

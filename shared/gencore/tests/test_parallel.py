@@ -12,6 +12,7 @@ from toy_trainer import assert_same, toy_batch, toy_config, toy_loss, toy_model,
 
 from gencore.errors import RunError
 from gencore.processes import on_every_rank, open_world
+from gencore.runs import read_model
 from gencore.runs.history import read_metrics
 from gencore.training import Updater, distribute, fast_optimizer
 
@@ -73,6 +74,12 @@ def explore(config):
             found[kind, "skipped"] = spoil_one_rank(world, sharded, skip_nonfinite=1)
             found[kind] = run(kind, sharding=kind)
             run(f"half-{kind}", sharding=kind, max_steps=3)
+            options = {"post_hoc_ema": True, "activation_checkpointing": True, "sharding": kind}
+            world.peak_flops = 1e3
+            run(f"options-{kind}", max_steps=3, **options)
+            found[kind, "options"] = run(f"options-{kind}", **options)
+            world.peak_flops = None
+            run(f"dry-{kind}", dry_run=True, **options)
             for then in SHARDINGS:
                 if world.is_main:
                     shutil.copytree(root / f"half-{kind}", root / f"{kind}-{then}")
@@ -126,3 +133,13 @@ def test_a_checkpoint_resumes_under_any_sharding_and_on_one_process(found, alone
     for then in SHARDINGS:
         torch.testing.assert_close(found[kind, then], alone)
     torch.testing.assert_close(train(root / f"half-{kind}"), alone)
+
+
+@pytest.mark.parametrize("kind", SHARDINGS)
+def test_later_averages_recomputing_and_dry_runs_work_over_ranks(found, root, kind):
+    assert_same(found[kind, "options"], found[kind])
+    train(root / "averaged", post_hoc_ema=True)
+    ours, theirs = (read_model(root / n, "toy", 0.2) for n in (f"options-{kind}", "averaged"))
+    torch.testing.assert_close(ours.tensors, theirs.tensors, rtol=0, atol=2e-3)
+    assert all(row["mfu"] > 0 for _, row in read_metrics(root / f"options-{kind}"))
+    assert not (root / f"dry-{kind}").exists()

@@ -1,6 +1,7 @@
 """The arguments of each subcommand."""
 
 from dataclasses import dataclass, field
+from typing import Annotated
 
 import tyro
 
@@ -12,7 +13,7 @@ from gencore.settings import Count, MachineConfig, PositiveCount
 class Inspect:
     """Describe a run, a checkpoint or an export; or say what of some data is usable."""
 
-    data: tyro.conf.Positional[str]
+    data: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="PATH")]
     """A run folder, a checkpoint, an exported file, or whatever a trainer's --data takes."""
     json: bool = False
     """Print one JSON object in place of the summary."""
@@ -28,7 +29,7 @@ class Inspect:
 class Report:
     """Write one page that compares runs: curves, last values, samples and differing settings."""
 
-    runs: tyro.conf.Positional[tuple[str, ...]]
+    runs: Annotated[tyro.conf.Positional[tuple[str, ...]], tyro.conf.arg(metavar="RUN...")]
     """Run folders, of any packages, finished or not."""
     out: str = "comparison.html"
     """The page to write."""
