@@ -80,3 +80,23 @@ def test_a_model_with_masks_finds_its_data_again(train, imagenet_s, photos, tmp_
     assert cache.rows("label", range(4)).tolist() == [0, 0, 1, 1]
     with pytest.raises(UserError, match="has no masks"):
         evaluate(Evaluate(model=model, data=str(photos)))
+
+
+def test_scores_say_whether_the_images_were_trained_on(train, tmp_path):
+    for index, folder in enumerate(["all/train/a", "all/train/b", "all/val/a", "else"] * 2):
+        save_image(tmp_path / folder / f"{index}.png", np.full((16, 16, 3), index))
+
+    def is_held_out(model, folder):
+        options = {"data": str(tmp_path / folder), "features": "none", "perceptual_net": "none"}
+        return evaluate(Evaluate(model=str(model), **options))["held_out"]
+
+    model = train(data=tmp_path / "all", max_steps=1)
+    expected = {
+        "all": True,
+        "all/val": True,
+        "else": True,
+        "all/train": False,
+        "all/train/a": False,
+    }
+    assert {folder: is_held_out(model, folder) for folder in expected} == expected
+    assert not is_held_out(train("on val", data=tmp_path / "all/val", max_steps=1), "all/val")

@@ -1,16 +1,15 @@
 """`vqvae-hpu-eval`: scores of reconstructions."""
 
-import os
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar, cast
 
 from gencore import UserError
 from gencore.console import warn
-from gencore.data import ImageTransform, Source, scan
+from gencore.data import ImageTransform, scan
 from gencore.evaluation import ImageScorer
 from gencore.processes import World, on_every_rank, open_world
-from gencore.runs import SavedModel
+from gencore.runs.held_out import check_held_out
 from vqvae_hpu.commands import Evaluate
 from vqvae_hpu.perceptual import Perceptual
 from vqvae_hpu.scores import Scores
@@ -60,9 +59,8 @@ def evaluate(args: Evaluate) -> dict[str, Any]:
             pass
         results = {**scores.total(), **distances}
 
-    held_out = _is_held_out(saved, source)
-    if not held_out:
-        warn("the model was trained on these images. Give others with --data.")
+    is_trained_whole = dataset.transform.layout == "imagenetS"
+    held_out = check_held_out(saved, source.name, source, every_split=is_trained_whole)
     about = {"data": source.name, "held_out": held_out, "image_size": vqvae.image_size}
     return {**results, **about, "step": saved.step}
 
@@ -79,19 +77,3 @@ def _optional(make: Callable[[str], T], asked: str | None, usual: str, world: Wo
             raise
         warn(f"the scores from {usual} are left out. {error}")
     return None if world.any(made is None) else made
-
-
-def _is_held_out(saved: SavedModel, source: Source) -> bool:
-    trained_on = saved.config.get("data")
-    if trained_on is None:
-        return True
-    place = os.path.realpath(os.path.expanduser(source.name))
-    if os.path.commonpath([place, os.path.realpath(trained_on)]) != os.path.realpath(trained_on):
-        return True
-    if source.split is None:
-        return False
-    asked = saved.config["source"]["split"]
-    if asked is None and os.path.isdir(os.path.join(place, "validation-segmentation")):
-        return False  # ImageNet-S is trained on whole
-    is_trained_folder = os.path.basename(trained_on) == source.split
-    return not (is_trained_folder or source.split.startswith(asked or "train"))

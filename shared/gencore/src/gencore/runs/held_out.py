@@ -34,14 +34,17 @@ def evaluation_data(
 def check_held_out(
     saved: SavedModel, data: str | None, source: Source, *, every_split: bool = False
 ) -> bool:
-    """False, with a warning, if `source` is the data and split that trained the model, or inside.
+    """False, with a warning, if `source` lies in the data and split that trained the model.
 
     With `every_split`, training reads all splits of this data unless it is told one.
     """
     trained_on = saved.config.get("data")
     if data is None or trained_on is None:
         return True
-    places, split = [trained_on], saved.config["source"]["split"] or ("" if every_split else "train")
+    places, split = (
+        [trained_on],
+        saved.config["source"]["split"] or ("" if every_split else "train"),
+    )
     if is_cache(trained_on):
         cache = Cache(trained_on)
         places, split = [trained_on, cache.origin], cache.split or split
