@@ -8,7 +8,7 @@ import torch
 from gencore.console import say
 from gencore.data import write_cache
 from gencore.data.listing import digest
-from gencore.processes import StopSignal, on_every_rank, open_world
+from gencore.processes import on_every_rank, open_world
 from vqvae_hpu.commands import Prepare
 from vqvae_hpu.trained import PACKAGE
 from vqvae_hpu.transforms import images_and_masks
@@ -21,7 +21,7 @@ def prepare(args: Prepare) -> None:
     weights = digest(tensor.numpy().tobytes() for tensor in vqvae.state_dict().values())
     dtype = torch.int16 if vqvae.quantize.vocab_size <= 2**15 else torch.int32
 
-    with open_world(args) as world, StopSignal() as stop:
+    with open_world(args) as world:
         dataset = dataset_for(vqvae, saved, args, held_out=False)
         vqvae.to(world.device)
 
@@ -44,6 +44,5 @@ def prepare(args: Prepare) -> None:
             recipe={**recipe, **saved.description},
             batch_size=args.batch_size,
             workers=args.workers,
-            should_stop=stop.received,
         )
     say(f"{args.out} holds the tokens of {len(cache):,} images. Read them with gencore.data.Cache.")
