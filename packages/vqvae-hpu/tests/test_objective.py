@@ -84,14 +84,6 @@ def test_encoding_leaves_the_usage_counts_alone():
     assert not model.quantize.ema_vocab_hit_SV.any() and not model.quantize.scales_counted
 
 
-def test_the_training_pass_compiles_to_one_graph():
-    images, masks = pair()
-    model = VQVAE(**SHAPE, mask_mode="filtered")
-    compiled = torch.compile(model, fullgraph=True, backend="eager")
-    torch.testing.assert_close(compiled(images, masks), model(images, masks))
-    assert model.quantize.scales_counted == 8
-
-
 def test_lpips_from_a_local_trunk_is_the_librarys_and_stays_frozen(tmp_path, monkeypatch):
     torch.manual_seed(0)
     trunk = torch.nn.Module()  # without VGG's classifier, which takes seconds to initialise

@@ -69,13 +69,14 @@ class Evaluate(MachineConfig, UsingData):
 
 @dataclass(frozen=True, kw_only=True)
 class Export(_UsingModel):
-    """Write a tokenizer's weights to one file."""
+    """Write a tokenizer's weights to one file, or to a folder for diffusers."""
 
     out: str
-    """The file to write."""
-    format: Literal["safetensors", "original", "var"] = "safetensors"
+    """The file to write; for diffusers, the folder."""
+    format: Literal["safetensors", "original", "var", "diffusers"] = "safetensors"
     """safetensors carries the settings and the discriminator. original is the bare state dict of
-    the published file. var is the same, but refuses a model that VAR's class cannot hold."""
+    the published file. var is the same, but refuses a model that VAR's class cannot hold.
+    diffusers is a VQModel, which paella takes; the model must be trained with --single-scale."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -17,6 +17,8 @@ from vqvae_hpu.schedule import Schedule
 DatasetName = Literal[
     "auto", "imagenet", "imagenetS", "imagenetM", "imagenetC", "coco", "SA1B", "entityS"
 ]
+# The values that leave out whatever diffusers' VQModel has no counterpart for.
+AS_IN_DIFFUSERS = {"quant_resi": 0, "quant_conv_ks": 1, "using_znorm": False}
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class ModelConfig:
     """Share of a scale's codes that goes through its convolution."""
     share_quant_resi: Count = 4
     """Number of those convolutions; 0 gives each scale its own."""
+    quant_conv_ks: Literal[1, 3] = 3
+    """Side of the convolutions before and after the quantizer."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +63,9 @@ class Config(RunConfig):
     """Image side. Unset: as the scales or --init-from need; else 16 in demo, 32 in small."""
     v_patch_nums: tuple[PositiveCount, ...] | None = None
     """Sides of the token maps, coarse to fine. Unset: chosen for the image size."""
+    single_scale: bool = False
+    """Train a plain VQGAN with one token map, for paella and `export --format diffusers`. In the
+    demo it has the 32 px and 8 × 8 tokens of paella's demo."""
     mask_mode: Literal["auto", "none", "residual", "filtered"] = "auto"
     """none is VAR's model; the other two learn from masks. auto: as --init-from, else none."""
     model: ModelConfig = field(default_factory=ModelConfig)
@@ -135,6 +142,7 @@ class Config(RunConfig):
             "max_steps": 1200,
             "global_batch_size": 4,
             "precision": "auto",
+            "tf32": True,
         },
         "original": {
             "model": {"ch": 160, "ch_mult": (1, 1, 2, 2, 4), "num_res_blocks": 2}
@@ -166,14 +174,14 @@ class Config(RunConfig):
     }
     FIXED: ClassVar[tuple[str, ...]] = (
         *RunConfig.FIXED,
-        *("dataset_name", "image_size", "v_patch_nums", "mask_mode", "model"),
+        *("dataset_name", "image_size", "v_patch_nums", "single_scale", "mask_mode", "model"),
         *("disc_ndf", "disc_num_layers", "optimizer"),
     )
     ALIASES: ClassVar[Mapping[str, str]] = script_names.ALIASES
     IGNORED: ClassVar[tuple[str, ...]] = script_names.IGNORED
     LAYERED: ClassVar[tuple[str, ...]] = (
         *("v_patch_nums", "dataset_name", "mask_mode", "precision", "init_from"),
-        *("max_steps", "num_epochs", "save_every", "run_dir"),
+        *("max_steps", "num_epochs", "save_every", "run_dir", "single_scale"),
     )
 
     @classmethod
@@ -183,10 +191,17 @@ class Config(RunConfig):
     @classmethod
     def from_layers(cls, *layers: Mapping[str, Any]) -> Self:
         config = super().from_layers(*layers)
+        implied: list[Mapping[str, Any]] = []
         if config.init_from and config.preset == "small":
             # Its rate and its revival suit random weights, and would wreck trained ones.
-            config = super().from_layers({"lr": 5e-5, "revive_every": 0}, *layers)
-        return config
+            implied.append({"lr": 5e-5, "revive_every": 0})
+        if config.single_scale:
+            implied.append(
+                {"model": AS_IN_DIFFUSERS | {"share_quant_resi": 1}, "mask_mode": "none"}
+            )
+        if config.single_scale and config.preset == "demo":
+            implied.append({"model": {"ch_mult": (1, 1, 1)}, "global_batch_size": 4})
+        return super().from_layers(*implied, *layers)
 
     def resolved(self) -> Self:
         if self.global_batch_size == 0 and self.device_batch_size is None:
@@ -210,10 +225,9 @@ class Config(RunConfig):
 
     def fitted(self, usual_scales: tuple[int, ...] | None = None, mask_mode: str = "none") -> Self:
         """With the scales, image size and mask mode settled; the arguments fill what is unset."""
-        levels, size = len(self.model.ch_mult), self.image_size
-        if size is None and self.v_patch_nums is None and usual_scales is None:
-            size = 8 * 2 ** (levels - 1)
-        scales = fit_scales(self.v_patch_nums, size, levels, usual_scales or (1,))
+        levels, usual = len(self.model.ch_mult), usual_scales or (1, 2, 4, 8)
+        usual = usual[-1:] if self.single_scale else usual
+        scales = fit_scales(self.v_patch_nums, self.image_size, levels, usual)
         size = scales[-1] * 2 ** (levels - 1)
         if self.disc_factor and size >> self.disc_num_layers < 3:
             raise UserError(
@@ -221,4 +235,21 @@ class Config(RunConfig):
                 "layers. Lower --disc-num-layers, or go without one: --disc-factor 0."
             )
         mode: Any = mask_mode if self.mask_mode == "auto" else self.mask_mode
+        shape = {**asdict(self.model), "mask_mode": mode, "v_patch_nums": scales}
+        if self.single_scale and (misfits := beyond_single_scale(shape)):
+            raise UserError(
+                f"--single-scale does not go with {misfits}. Leave out the one, or the "
+                "flags or --init-from model that bring the other."
+            )
         return replace(self, v_patch_nums=scales, image_size=size, mask_mode=mode)
+
+
+def beyond_single_scale(shape: Mapping[str, Any]) -> str:
+    """Those of `VQVAE`'s arguments that diffusers' VQModel cannot follow, in words."""
+    wanted = {**AS_IN_DIFFUSERS, "mask_mode": "none"}
+    misfits = [f"{key} {shape[key]}" for key in wanted if shape[key] != wanted[key]]
+    if len(shape["v_patch_nums"]) > 1:
+        misfits.append(f"{len(shape['v_patch_nums'])} scales")
+    if shape["ch_mult"][0] != 1:
+        misfits.append("a ch_mult that does not start with 1")
+    return ", ".join(misfits)

@@ -5,27 +5,30 @@ from collections.abc import Sequence
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from vqvae_hpu.kernels import Conv3x3, GroupNorm, in_fast_layout
+
 GROUPS = 32
 
 
-def conv3x3(inputs: int, outputs: int) -> nn.Conv2d:
-    return nn.Conv2d(inputs, outputs, 3, padding=1)
+def _norm(width: int) -> GroupNorm:
+    return GroupNorm(GROUPS, width, eps=1e-6)
 
 
-def _norm(width: int) -> nn.GroupNorm:
-    return nn.GroupNorm(GROUPS, width, eps=1e-6)
+def _silu(x: Tensor) -> Tensor:
+    return F.silu(x, inplace=not x.requires_grad)
 
 
 class Block(nn.Module):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.norm1, self.conv1 = _norm(inputs), conv3x3(inputs, outputs)
-        self.norm2, self.conv2 = _norm(outputs), conv3x3(outputs, outputs)
+        self.norm1, self.conv1 = _norm(inputs), Conv3x3(inputs, outputs)
+        self.norm2, self.conv2 = _norm(outputs), Conv3x3(outputs, outputs)
         self.nin_shortcut = nn.Identity() if inputs == outputs else nn.Conv2d(inputs, outputs, 1)
 
     def forward(self, x: Tensor) -> Tensor:
-        h = self.conv1(F.silu(self.norm1(x)))
-        return self.nin_shortcut(x) + self.conv2(F.silu(self.norm2(h)))
+        h = self.conv1(_silu(self.norm1(x)))
+        h = _silu(self.norm2(h))
+        return self.nin_shortcut(x) + self.conv2(h)
 
 
 class Attention(nn.Module):
@@ -40,7 +43,7 @@ class Attention(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         rows = self.qkv(self.norm(x)).flatten(2).mT.contiguous()[:, None]  # (B, 1, HW, 3C)
         mixed = F.scaled_dot_product_attention(*rows.chunk(3, dim=-1))
-        return x + self.proj_out(mixed[:, 0].mT.contiguous().view_as(x))
+        return x + self.proj_out(mixed[:, 0].mT.reshape(x.shape))
 
 
 class Downsample(nn.Module):
@@ -53,12 +56,20 @@ class Downsample(nn.Module):
 
 
 class Upsample(nn.Module):
+    """Nearest-neighbour doubling and then `conv`, in 4/9 of the arithmetic.
+
+    Taps that read copies of one pixel are added up, which makes a transposed 4 × 4 convolution.
+    """
+
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.conv = conv3x3(width, width)
+        self.conv = Conv3x3(width, width)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.conv(F.interpolate(x, scale_factor=2, mode="nearest"))
+        taps = F.pad(self.conv.weight.flip(2, 3), (1, 1, 1, 1))
+        taps = taps[:, :, 1:] + taps[:, :, :-1]
+        taps = taps[..., 1:] + taps[..., :-1]
+        return F.conv_transpose2d(x, taps.transpose(0, 1), self.conv.bias, stride=2, padding=1)
 
 
 class Middle(nn.Module):
@@ -92,7 +103,7 @@ class Encoder(nn.Module):
     def __init__(self, ch: int, ch_mult: Sequence[int], blocks: int, z_channels: int) -> None:
         super().__init__()
         widths = [ch * factor for factor in ch_mult]
-        self.conv_in = conv3x3(3, ch)
+        self.conv_in = Conv3x3(3, ch)
         self.down = nn.ModuleList()
         for index, (inputs, width) in enumerate(zip([ch, *widths[:-1]], widths, strict=True)):
             is_coarsest = index == len(widths) - 1
@@ -101,20 +112,20 @@ class Encoder(nn.Module):
                 level.downsample = Downsample(width)
             self.down.append(level)
         self.mid = Middle(widths[-1])
-        self.norm_out, self.conv_out = _norm(widths[-1]), conv3x3(widths[-1], z_channels)
+        self.norm_out, self.conv_out = _norm(widths[-1]), Conv3x3(widths[-1], z_channels)
 
     def forward(self, images: Tensor) -> Tensor:
-        x = self.conv_in(images)
+        x = self.conv_in(in_fast_layout(images))
         for level in self.down:
             x = level(x)
-        return self.conv_out(F.silu(self.norm_out(self.mid(x))))
+        return self.conv_out(_silu(self.norm_out(self.mid(x))))
 
 
 class Decoder(nn.Module):
     def __init__(self, ch: int, ch_mult: Sequence[int], blocks: int, z_channels: int) -> None:
         super().__init__()
         widths = [ch * factor for factor in ch_mult]
-        self.conv_in = conv3x3(z_channels, widths[-1])
+        self.conv_in = Conv3x3(z_channels, widths[-1])
         self.mid = Middle(widths[-1])
         self.up = nn.ModuleList()
         for index, (inputs, width) in enumerate(
@@ -124,14 +135,22 @@ class Decoder(nn.Module):
             if index > 0:
                 level.upsample = Upsample(width)
             self.up.append(level)
-        self.norm_out, self.conv_out = _norm(widths[0]), conv3x3(widths[0], 3)
+        self.norm_out, self.conv_out = _norm(widths[0]), Conv3x3(widths[0], 3)
 
     def forward(self, latent: Tensor) -> Tensor:
-        return self.conv_out(self.features(latent))
+        return self.pixels(self.features(latent))
+
+    def pixels(self, features: Tensor) -> Tensor:
+        return self.conv_out(features).contiguous()
 
     def features(self, latent: Tensor) -> Tensor:
         """The input of the last convolution."""
-        x = self.mid(self.conv_in(latent))
+        x = self.mid(self.conv_in(in_fast_layout(latent)))
         for level in reversed(self.up):
             x = level(x)
-        return F.silu(self.norm_out(x))
+        return _silu(self.norm_out(x))
+
+
+def blocks_of(model: nn.Module) -> list[nn.Module]:
+    """What FSDP gathers, and activation checkpointing repeats, one at a time."""
+    return [module for module in model.modules() if isinstance(module, Block | Attention)]

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from gencore import UserError
-from vqvae_hpu.layers import GROUPS, Decoder, Encoder, conv3x3
+from vqvae_hpu.kernels import Conv3x3
+from vqvae_hpu.layers import GROUPS, Decoder, Encoder
 from vqvae_hpu.quantizer import MultiScaleQuantizer, Quantized
 from vqvae_hpu.scales import PUBLISHED
 
@@ -46,6 +47,7 @@ class VQVAE(nn.Module):
         quant_resi: float = 0.5,
         share_quant_resi: int = 4,
         entropy_weight: float = 0.0,
+        quant_conv_ks: int = 3,
     ) -> None:
         super().__init__()
         if mask_mode not in ("none", "residual", "filtered"):
@@ -54,15 +56,17 @@ class VQVAE(nn.Module):
             raise UserError(f"`ch` must be a multiple of {GROUPS}, not {ch}.")
         self.encoder = Encoder(ch, ch_mult, num_res_blocks, z_channels)
         self.decoder = Decoder(ch, ch_mult, num_res_blocks, z_channels)
-        self.quant_conv = conv3x3(z_channels, z_channels)
-        self.post_quant_conv = conv3x3(z_channels, z_channels)
+        self.quant_conv, self.post_quant_conv = (
+            nn.Conv2d(z_channels, z_channels, quant_conv_ks, padding=quant_conv_ks // 2)
+            for _ in range(2)
+        )
         sizes = (vocab_size, z_channels, v_patch_nums)
         arguments = (*sizes, beta, using_znorm, quant_resi, share_quant_resi, entropy_weight)
         self.quantize = MultiScaleQuantizer(*arguments)
         if mask_mode != "none":
             self.mask_quantize = MultiScaleQuantizer(*arguments)
         if mask_mode == "filtered":
-            self.filter = conv3x3(z_channels, z_channels)
+            self.filter = Conv3x3(z_channels, z_channels)
         self.mask_mode, self.v_patch_nums = mask_mode, tuple(v_patch_nums)
         self.image_size = v_patch_nums[-1] * 2 ** (len(ch_mult) - 1)
 
@@ -76,13 +80,13 @@ class VQVAE(nn.Module):
             lesson = self.mask_quantize(mask_latent)
         coded, base = self._quantized(images, masks)
         features = self._features(coded.quantized, base.quantized if base else None)
-        reconstruction, loss = self.decoder.conv_out(features), coded.loss
+        reconstruction, loss = self.decoder.pixels(features), coded.loss
         if self.mask_mode == "residual" and base:
             loss = loss + base.loss
         if lesson:
             loss = (loss + lesson.loss) / 2
             with torch.no_grad():
-                mask_reconstruction = self.decoder.conv_out(self._features(0, lesson.quantized))
+                mask_reconstruction = self.decoder.pixels(self._features(0, lesson.quantized))
         return Output(reconstruction, loss, mask_reconstruction, features.detach())
 
     @torch.no_grad()
@@ -130,7 +134,7 @@ class VQVAE(nn.Module):
     def _picture(self, latent: Tensor, base: Tensor | None) -> Tensor:
         dtype = self.post_quant_conv.weight.dtype
         features = self._features(latent.to(dtype), None if base is None else base.to(dtype))
-        return self.decoder.conv_out(features).clamp(-1, 1)
+        return self.decoder.pixels(features).clamp(-1, 1)
 
     def _base(self, mask_tokens: Sequence[Tensor] | None) -> Tensor | None:
         if (mask_tokens is None) != (self.mask_mode == "none"):

@@ -12,6 +12,7 @@ from gencore import UserError
 from vqvae_hpu.discriminator import Judge, PatchDiscriminator
 from vqvae_hpu.model import VQVAE, Output
 from vqvae_hpu.perceptual import Perceptual
+from vqvae_hpu.precision import no_autocast
 
 _PENALTIES = {"hinge": lambda logits: F.relu(1 + logits), "vanilla": F.softplus}
 _PIXEL_LOSSES = {"l1": F.l1_loss, "l2": F.mse_loss}
@@ -53,7 +54,7 @@ class VQGAN(nn.Module):
         disc_num_layers: int = 3,
         disc_loss: str = "hinge",
         *,
-        perceptual_net: str = "vgg",
+        perceptual_net: str | nn.Module = "vgg",
         pixel_loss: str = "l1",
         pixel_weight: float = 1.0,
     ) -> None:
@@ -89,10 +90,10 @@ class VQGAN(nn.Module):
         # two gradients then serve both the adaptive weight and the update.
         y = fakes[0]
         with torch.enable_grad():
-            fakes = [y.detach().requires_grad_(), *fakes[1:]]
+            fakes = [y.detach().requires_grad_().clone(), *fakes[1:]]  # FLOP counters refuse leaves
             nll, *terms = self._nll(reals, fakes)
             (logits,) = Judge(self.discriminator)(fakes)
-        with torch.autocast(y.device.type, enabled=False):
+        with no_autocast(y):
             with torch.enable_grad():
                 g_loss = -logits.mean()
                 nll_slope, g_slope = _gradient(nll, fakes[0]), _gradient(g_loss, fakes[0])
@@ -116,7 +117,7 @@ class VQGAN(nn.Module):
         net = Judge(self.discriminator) if net is None else net
         real, fake = net(reals, [batch.detach() for batch in fakes])
         penalty = _PENALTIES[self.disc_loss]
-        with torch.autocast(real.device.type, enabled=False):
+        with no_autocast(real):
             total = self.disc_factor * (penalty(-real).mean() + penalty(fake).mean()) / 2
             return DiscriminatorLoss(total, real.detach().mean(), fake.detach().mean())
 
@@ -124,7 +125,7 @@ class VQGAN(nn.Module):
         """The weighted sum, then its pixel and perceptual terms for the log."""
         pairs = list(zip(reals, fakes, strict=True))
         distances = [self.perceptual(x, y) for x, y in pairs] if self.perceptual else []
-        with torch.autocast(reals[0].device.type, enabled=False):  # Gaudi's would lower `mean`
+        with no_autocast(reals[0]):  # Gaudi's would lower `mean`
             pixel = torch.stack([_PIXEL_LOSSES[self.pixel_loss](y, x) for x, y in pairs]).mean()
             perceptual = torch.cat(distances).mean() if distances else torch.zeros_like(pixel)
             nll = self.pixel_weight * pixel + self.perceptual_weight * perceptual

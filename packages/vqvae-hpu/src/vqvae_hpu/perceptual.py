@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from gencore import UserError
 from gencore.hub import fetching, require
-from gencore.runs import read_torch_file
+from vqvae_hpu.precision import no_autocast
 
 _VGG_WAY_OUT = "Download torchvision's vgg16-397923af.pth elsewhere and name it as vgg:PATH."
 _TRAINING_WAYS_OUT = (
@@ -22,14 +22,14 @@ class Perceptual:
     """A frozen distance for each pair of images in [-1, 1], (B,).
 
     It is no module, so that its owner's `train()`, optimizer and state dict never reach it.
-    `name` is vgg, vgg:PATH, or a timm model's name or folder.
+    `name` is vgg, vgg:PATH, a timm model's name or folder, or a network of two images.
     """
 
-    def __init__(self, name: str, ways_out: str = _TRAINING_WAYS_OUT) -> None:
-        is_lpips = name.partition(":")[0] == "vgg"
+    def __init__(self, name: str | nn.Module, ways_out: str = _TRAINING_WAYS_OUT) -> None:
+        is_lpips = isinstance(name, str) and name.partition(":")[0] == "vgg"
         self.label = "lpips" if is_lpips else "perceptual_distance"
         try:
-            net = _lpips(name) if is_lpips else _TimmDistance(name)
+            net = (_lpips if is_lpips else _TimmDistance)(name) if isinstance(name, str) else name
         except UserError as error:
             raise UserError(f"{error} {ways_out}") from None
         self._net = net.eval().requires_grad_(False)
@@ -43,6 +43,8 @@ class Perceptual:
 
 
 def _lpips(name: str) -> nn.Module:
+    from gencore.runs import read_torch_file  # the benchmarks run without its libraries
+
     lpips = require("lpips", "lpips")
     path = name.partition(":")[2]
     # lpips calls torchvision in a way that it warns about.
@@ -76,7 +78,7 @@ class _TimmDistance(nn.Module):
     def forward(self, images: Tensor, others: Tensor) -> Tensor:
         # Two calls, so that no gradient is computed for the originals.
         stages = [self.stages(((x + 1) / 2 - self.mean) / self.std) for x in (images, others)]
-        with torch.autocast(images.device.type, enabled=False):
+        with no_autocast(images):
             gaps = [
                 (F.normalize(a.float(), dim=1) - F.normalize(b.float(), dim=1)).square().sum(1)
                 for a, b in zip(*stages, strict=True)

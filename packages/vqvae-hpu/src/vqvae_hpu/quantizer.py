@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gencore import UserError
+from vqvae_hpu.precision import no_autocast
 from vqvae_hpu.scales import PUBLISHED, require_rising
 
 _ENTROPY_TEMPERATURE = 0.01
@@ -103,7 +104,7 @@ class MultiScaleQuantizer(nn.Module):
                 f"{side}), not {tuple(f.shape)}. The last of `v_patch_nums` must be their side."
             )
         dtype, f = f.dtype, f.float().contiguous()
-        with torch.autocast(f.device.type, enabled=False):
+        with no_autocast(f):
             rest, total = f.detach(), torch.zeros_like(f)
             tokens, queries, losses = [], [], []
             for scale, shrink in enumerate(self.shrink):
@@ -116,7 +117,7 @@ class MultiScaleQuantizer(nn.Module):
                 total, rest = total + h, rest - h.detach()
                 commitment = self.beta * F.mse_loss(total.detach(), f)
                 losses.append(commitment + F.mse_loss(total, f.detach()) + entropy)
-            if self.training and count:
+            if self.training and count and not f.is_meta:
                 self._count(tokens)
                 self.recent_queries = torch.cat(queries)
             straight_through = (total - f).detach() + f
@@ -134,13 +135,13 @@ class MultiScaleQuantizer(nn.Module):
                 f"Tokens must be a list of (B, n) tensors with n = {lengths}, not of shapes "
                 f"{[tuple(maps.shape) for maps in tokens]}. Split joined ones with `split(n, 1)`."
             )
-        with torch.autocast(tokens[0].device.type, enabled=False):
+        with no_autocast(tokens[0]):
             return list(accumulate(self._contribution(*pair) for pair in enumerate(tokens)))
 
     def teacher_inputs(self, tokens: Sequence[Tensor]) -> Tensor:
         """What VAR reads to predict each scale but the first, (B, Σ p², C)."""
         latents = self.embed_scales(tokens)
-        with torch.autocast(latents[0].device.type, enabled=False):
+        with no_autocast(latents[0]):
             maps = [shrink(f) for shrink, f in zip(self.shrink[1:], latents[:-1], strict=True)]
         return torch.cat([f.flatten(2) for f in maps or [latents[0][..., :0]]], dim=2).mT
 

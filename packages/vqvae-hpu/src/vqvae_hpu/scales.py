@@ -23,7 +23,10 @@ def require_rising(scales: Sequence[int]) -> None:
 def fit_scales(
     scales: Sequence[int] | None, image_size: int | None, levels: int, usual: Sequence[int]
 ) -> tuple[int, ...]:
-    """The scales as given, or those for the image size; `usual` if they fit or nothing is given."""
+    """The scales as given, or those for the image size; `usual` if they fit or nothing is given.
+
+    A single scale stays single.
+    """
     stride = 2 ** (levels - 1)
     if scales is not None:
         require_rising(scales)
@@ -42,7 +45,8 @@ def fit_scales(
             f"No scales fit images of {image_size} px: with {levels} levels, --image-size must be "
             f"a multiple of {stride}, such as {(image_size // stride + 1) * stride}."
         )
-    return _scales_for(image_size // stride)
+    side = image_size // stride
+    return (side,) if len(usual) == 1 else _scales_for(side)
 
 
 def _scales_for(side: int) -> tuple[int, ...]:

@@ -9,7 +9,7 @@ from gencore.training import distribute
 from vqvae_hpu.codebooks import Codebooks
 from vqvae_hpu.config import Config
 from vqvae_hpu.discriminator import Judge
-from vqvae_hpu.layers import Level, Middle
+from vqvae_hpu.layers import blocks_of
 from vqvae_hpu.objective import reals_and_fakes
 from vqvae_hpu.schedule import in_steps, lr_factor
 from vqvae_hpu.setup import describe, make_updater, model_and_data
@@ -27,8 +27,7 @@ def train(config: Config) -> Path:
         validation = Validation(gan, dataset, config, world)
         vqvae, judge = gan.vqvae, Judge(gan.discriminator)
         codebooks = Codebooks(vqvae, world)
-        blocks = [module for module in vqvae.modules() if isinstance(module, Level | Middle)]
-        unused = vqvae.quantize.has_unused_phi
+        blocks, unused = blocks_of(vqvae), vqvae.quantize.has_unused_phi
         g_net = distribute(vqvae, world, config, blocks=blocks, unused_parameters=unused)
         d_net = distribute(judge, world, replace(config, sharding="ddp"))  # too small to split
         g_updater = make_updater(g_net, config, world)

@@ -35,7 +35,9 @@ def load(
 
 def read_tokenizer(model: str | Path) -> SavedModel:
     """Its `description` holds the arguments of `VQVAE`, where `v_patch_nums` may be None."""
-    return read_model(model, PACKAGE) or _from_original(read_torch_file(model), model)
+    saved = read_model(model, PACKAGE) or _from_original(read_torch_file(model), model)
+    saved.description.setdefault("quant_conv_ks", 3)  # the first files of format 1 lack it
+    return saved
 
 
 def with_scales(
@@ -116,6 +118,7 @@ def _shape_of(weights: Mapping[str, Tensor]) -> dict[str, Any]:
         "using_znorm": False,
         "quant_resi": 0.5,
         "share_quant_resi": shared,
+        "quant_conv_ks": weights["quant_conv.weight"].shape[-1],
         "mask_mode": mask_mode if count("mask_quantize.") else "none",
         "v_patch_nums": list(PUBLISHED) if has_ten_scales else None,
     }
