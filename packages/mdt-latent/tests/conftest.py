@@ -1,5 +1,7 @@
 import io
+import sys
 import tarfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,6 +9,8 @@ import torch
 from PIL import Image
 
 import mdt_latent
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "benchmarks"))
 
 TINY = {"model.hidden_size": 16, "model.depth": 3, "model.num_heads": 2, "model.patch_size": 4}
 TINY |= {"model.decoder_hidden_size": 8, "model.decoder_num_heads": 2, "eval.num_steps": 2}

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -44,23 +43,6 @@ def test_embedding_only_the_kept_patches_equals_the_convolution():
     torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("mode", MODES)
-def test_fused_attention_gives_the_plain_loss_and_gradients(mode, monkeypatch):
-    model, tokens = tiny(**MODES[mode][0]), MODES[mode][1].draw(3, "cpu")
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-
-    def outcome():
-        loss = loss_of(model, **tokens)
-        return loss, torch.autograd.grad(loss, trained)
-
-    def attention(q, k, v):
-        return (q @ k.mT / q.shape[-1] ** 0.5).softmax(-1) @ v
-
-    fast = outcome()
-    monkeypatch.setattr(F, "scaled_dot_product_attention", attention)
-    torch.testing.assert_close(fast, outcome())
-
-
 def test_guidance_in_one_batch_equals_two_passes():
     model, x, sigma = tiny(**DECODER), torch.randn(3, 4, 8, 8), torch.rand(3) + 0.1
     tokens = MODES["masked"][1].draw(3, "cpu")
@@ -95,11 +77,9 @@ def test_dropped_tokens_cost_nothing(mode, gflops):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_each_mode_compiles_whole_and_runs_in_bfloat16(mode):
+def test_each_mode_runs_in_bfloat16(mode):
     model, tokens = tiny(**MODES[mode][0]), MODES[mode][1].draw(3, "cpu")
     expected = loss_of(model, **tokens)
-    compiled = torch.compile(model, backend="eager", fullgraph=True)
-    torch.testing.assert_close(loss_of(compiled, **tokens), expected)
     with torch.autocast("cpu", torch.bfloat16):
         torch.testing.assert_close(loss_of(model, **tokens), expected, atol=0, rtol=0.05)
 

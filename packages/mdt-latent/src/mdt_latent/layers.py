@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mdt_latent.gelu import gelu
+
 _TIME_FEATURES = 256
 
 
@@ -76,7 +78,7 @@ class Mlp(nn.Module):
         self.fc2 = nn.Linear(inner, width)
 
     def forward(self, h: Tensor) -> Tensor:
-        return self.fc2(F.gelu(self.fc1(h), approximate="tanh"))
+        return self.fc2(gelu(self.fc1(h)))
 
 
 class Block(nn.Module):

@@ -97,7 +97,7 @@ class DiT(nn.Module):
             out = self.final_layer(h, c)
         else:
             out = put_back(torch.zeros_like(patches), keep, self.final_layer(h, c))
-        return from_patches(out, self.patch_size, self.input_size)
+        return from_patches(out, self.patch_size, self.input_size).clone()  # FSDP warns of views
 
     @torch.no_grad()
     def spread_positions(self) -> None:
@@ -127,7 +127,8 @@ class DiT(nn.Module):
             if index in starts:
                 everything, keep = h, starts[index]
                 h = take(h, keep)
-            if index - 1 in ends:  # as in TREAD, where the two kinds of token meet again
+            # As in TREAD, where the two kinds of token meet again. Meta tensors have no autocast.
+            if index - 1 in ends and not h.is_meta:
                 with torch.autocast(h.device.type, enabled=False):
                     h = block(h, c.to(h.dtype))
             else:
