@@ -1,3 +1,4 @@
+import sys
 import tarfile
 from pathlib import Path
 
@@ -6,6 +7,8 @@ import torch
 
 import seqaware_ddpm
 from gencore.settings import parse_training
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "benchmarks"))
 
 TINY = """--model.ch 8 --model.ch-mult 1 2 --model.num-groups 2 --global-batch-size 4 --device cpu
 --sample-every 0 --log-every 1 --sampling.timesteps 3 --evaluation.num 8"""

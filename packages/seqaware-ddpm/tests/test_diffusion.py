@@ -12,7 +12,6 @@ from seqaware_ddpm import (
     sampling_timesteps,
     sequence_aware_loss,
 )
-from seqaware_ddpm.unet import Attention
 
 BETAS = beta_schedule("linear", beta_start=0.05, beta_end=0.3, num_timesteps=10)
 
@@ -21,34 +20,6 @@ def tiny():
     return UNet(
         8, ch=8, ch_mult=[1, 2], num_res_blocks=1, attn_resolutions=[4], num_groups=2
     ).eval()
-
-
-def plain_attention(self, x):
-    q, k, v = (conv(self.norm(x)).flatten(2) for conv in (self.q, self.k, self.v))
-    weights = (q.mT @ k / q.shape[1] ** 0.5).softmax(2)
-    return x + self.proj_out((v @ weights.mT).reshape(x.shape))
-
-
-def plain_loss(model, x0, t, noise, lamda):
-    errors = []
-    for k, eps in enumerate(noise):
-        time = (t - k).clamp(min=0)
-        signal = (1 - BETAS).cumprod(0)[time].view(-1, 1, 1, 1)
-        error = eps - model(signal.sqrt() * x0 + (1 - signal).sqrt() * eps, time)
-        errors.append(torch.where((t >= k).view(-1, 1, 1, 1), error, 0))
-    summed = sum(errors).square().sum() / len(noise) ** 2
-    return (errors[0].square().sum() + lamda * summed) / len(x0)
-
-
-def test_one_batch_and_fused_attention_give_the_plain_loss_and_gradients(monkeypatch):
-    model, t = tiny().double(), torch.tensor([0, 1, 5, 9])
-    x0, noise = torch.randn(4, 3, 8, 8).double(), torch.randn(3, 4, 3, 8, 8).double()
-    fast = sequence_aware_loss(model, x0, t, noise, BETAS, num_consecutive_steps=3, lamda=0.7).loss
-    gradients = torch.autograd.grad(fast, list(model.parameters()))
-    monkeypatch.setattr(Attention, "forward", plain_attention)
-    plain = plain_loss(model, x0, t, noise, 0.7)
-    torch.testing.assert_close(fast, plain)
-    torch.testing.assert_close(gradients, torch.autograd.grad(plain, list(model.parameters())))
 
 
 @pytest.mark.parametrize(("lamda", "rows"), [(0, 2), (1, 6)])

@@ -1,6 +1,5 @@
 """The UNet of DDPM (Ho et al., 2020), under the names that its checkpoints use."""
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import cast
 
@@ -10,89 +9,15 @@ from torch.nn import functional as F
 
 from gencore import UserError
 from seqaware_ddpm.checks import check_architecture
-
-
-def time_features(t: Tensor, width: int) -> Tensor:
-    """(B,) times as (B, width): all sines, then all cosines, then a zero if the width is odd."""
-    half = width // 2
-    rates = torch.exp(torch.arange(half, device=t.device) * (-math.log(10_000) / (half - 1)))
-    angles = t.float()[:, None] * rates
-    return F.pad(torch.cat([angles.sin(), angles.cos()], dim=1), (0, width % 2))
-
-
-def _norm(groups: int, width: int) -> nn.GroupNorm:
-    return nn.GroupNorm(groups, width, eps=1e-6)
-
-
-def _conv(before: int, after: int) -> nn.Conv2d:
-    return nn.Conv2d(before, after, 3, padding=1)
-
-
-class TimeEmbedding(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.width = width
-        self.dense = nn.ModuleList([nn.Linear(width, 4 * width), nn.Linear(4 * width, 4 * width)])
-
-    def forward(self, t: Tensor) -> Tensor:
-        first, second = self.dense
-        features = time_features(t, self.width).to(next(first.parameters()).dtype)
-        # Every block begins with this last SiLU, so it is taken once.
-        return F.silu(second(F.silu(first(features))))
-
-
-class Residual(nn.Module):
-    def __init__(self, before: int, after: int, time: int, groups: int, dropout: float) -> None:
-        super().__init__()
-        self.norm1 = _norm(groups, before)
-        self.conv1 = _conv(before, after)
-        self.temb_proj = nn.Linear(time, after)
-        self.norm2 = _norm(groups, after)
-        self.dropout = nn.Dropout(dropout)
-        self.conv2 = _conv(after, after)
-        self.nin_shortcut = nn.Conv2d(before, after, 1) if before != after else nn.Identity()
-
-    def forward(self, x: Tensor, time: Tensor) -> Tensor:
-        h = self.conv1(F.silu(self.norm1(x))) + self.temb_proj(time)[:, :, None, None]
-        return self.nin_shortcut(x) + self.conv2(self.dropout(F.silu(self.norm2(h))))
-
-
-class Attention(nn.Module):
-    """One head over all pixels."""
-
-    def __init__(self, width: int, groups: int) -> None:
-        super().__init__()
-        self.norm = _norm(groups, width)
-        self.q, self.k, self.v, self.proj_out = (nn.Conv2d(width, width, 1) for _ in range(4))
-
-    def forward(self, x: Tensor) -> Tensor:
-        # As matrix products, the 1×1 convolutions give the layout that fused attention reads.
-        pixels = self.norm(x).flatten(2).mT.contiguous()[:, None]  # (B, 1, HW, C)
-        q, k, v = (_per_pixel(conv, pixels) for conv in (self.q, self.k, self.v))
-        mixed = _per_pixel(self.proj_out, F.scaled_dot_product_attention(q, k, v))
-        return x + mixed[:, 0].mT.unflatten(2, x.shape[2:])
-
-
-def _per_pixel(conv: nn.Conv2d, pixels: Tensor) -> Tensor:
-    return F.linear(pixels, conv.weight.flatten(1), conv.bias)
-
-
-class Downsample(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.conv = nn.Conv2d(width, width, 3, stride=2)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.conv(F.pad(x, (0, 1, 0, 1)))  # TensorFlow's "same" pads one side only
-
-
-class Upsample(nn.Module):
-    def __init__(self, width: int, with_conv: bool) -> None:
-        super().__init__()
-        self.conv = _conv(width, width) if with_conv else nn.Identity()
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.conv(F.interpolate(x, scale_factor=2.0, mode="nearest"))
+from seqaware_ddpm.layers import (
+    Attention,
+    Downsample,
+    Residual,
+    TimeEmbedding,
+    Upsample,
+    conv3x3,
+    group_norm,
+)
 
 
 class Level(nn.Module):
@@ -149,7 +74,7 @@ class UNet(nn.Module):
             return Level(blocks, widths[index], num_groups, image_size >> index in attn_resolutions)
 
         self.temb = TimeEmbedding(ch)
-        self.conv_in = _conv(in_channels, ch)
+        self.conv_in = conv3x3(in_channels, ch)
         skips = [ch]  # the widths of what the way down leaves for the way up
         down: list[Level] = []
         for index, width in enumerate(widths):
@@ -171,8 +96,8 @@ class UNet(nn.Module):
                 up[0].upsample = Upsample(width, resamp_with_conv)
             below = width
         self.up = nn.ModuleList(up)
-        self.norm_out = _norm(num_groups, widths[0])
-        self.conv_out = _conv(widths[0], out_ch)
+        self.norm_out = group_norm(num_groups, widths[0])
+        self.conv_out = conv3x3(widths[0], out_ch)
 
     def forward(self, x: Tensor, t: Tensor) -> Tensor:
         """The noise in images x (B, C, S, S) at times t (B,), which may be fractional."""
@@ -183,6 +108,8 @@ class UNet(nn.Module):
             )
         time = self.temb(t)
         h = self.conv_in(x)
+        if h.device.type in ("cpu", "cuda"):  # whose convolutions prefer this layout
+            h = h.contiguous(memory_format=torch.channels_last)
         skips = [h]
         for level in cast(Sequence[Level], self.down):
             for block, attention in level.pairs():
@@ -197,8 +124,8 @@ class UNet(nn.Module):
                 h = attention(block(torch.cat([h, skips.pop()], dim=1), time))
             if hasattr(level, "upsample"):
                 h = level.upsample(h)
-        return self.conv_out(F.silu(self.norm_out(h)))
+        return self.conv_out(F.silu(self.norm_out(h))).contiguous()
 
     def blocks(self) -> list[nn.Module]:
-        """The units that FSDP gathers one at a time."""
+        """The units of FSDP and of activation checkpointing."""
         return [module for module in self.modules() if isinstance(module, Residual | Attention)]
