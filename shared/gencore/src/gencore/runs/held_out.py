@@ -41,10 +41,8 @@ def check_held_out(
     trained_on = saved.config.get("data")
     if data is None or trained_on is None:
         return True
-    places, split = (
-        [trained_on],
-        saved.config["source"]["split"] or ("" if every_split else "train"),
-    )
+    places = [trained_on]
+    split = saved.config["source"]["split"] or ("" if every_split else "train")
     if is_cache(trained_on):
         cache = Cache(trained_on)
         places, split = [trained_on, cache.origin], cache.split or split
