@@ -116,8 +116,8 @@ def test_awkward_captions_train_with_two_real_encoders(train, photos):
     pooled, sequence = paella.load(run_dir).conditions(["", "赤い丸", "word " * 5000])
     assert (pooled.shape, sequence.shape) == ((3, 384 + 512), (3, 12, 384 + 512))
     assert np.isfinite(losses(run_dir)).all()
-    # A caption and three pictures in each of six rows; and the four fixed prompts.
-    assert Image.open(run_dir / "samples/step-00000003-examples.png").size == (420, 6 * 66 + 2)
+    # A heading, then a caption and three pictures in each of six rows; and the four fixed prompts.
+    assert Image.open(run_dir / "samples/step-00000003-examples.png").size == (420, 14 + 6 * 66 + 2)
     assert Image.open(run_dir / "samples/step-00000003-prompts.png").size == (288, 4 * 66 + 2)
 
 
