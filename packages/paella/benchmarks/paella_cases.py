@@ -55,7 +55,8 @@ class Size:
 
 # A fifth of each width. The vocabulary shrinks with width and depth, so the last layer keeps its
 # share of the arithmetic. The VQGAN cannot be made narrower than 32, or much shallower, so the
-# cached case keeps every block of the U-Net: then the frozen parts have the original's share too.
+# cached case keeps every block of the U-Net: the frozen parts then do 1.34 times its arithmetic,
+# against 1.39 at full size.
 _CPU = Size(16, 4, 256, heads=2, text_width=192, labels=512, vqgan_width=32, vqgan_blocks=1)
 _TINY = replace(_CPU, batch=1, shallower=24, width=128, text_width=64, labels=32, grid=16)
 # For the step, the cached step and the sampler. Training on a GPU has half the blocks, because
