@@ -53,7 +53,7 @@ class Convolution(torch.autograd.Function):
         for tiles, inputs, out in _pieces(slope, x, of_x):
             slopes = _transformed(tiles, _INPUT)
             _write(slopes @ kernels, out)
-            of_kernels.baddbmm_(slopes.mT, _transformed(inputs, _OUTPUT.T))
+            torch.baddbmm(of_kernels, slopes.mT, _transformed(inputs, _OUTPUT.T), out=of_kernels)
         of_weight = (_KERNEL.flip(1).T @ of_kernels.view(36, -1)).T.reshape(weight.shape)
         return of_x, of_weight, slope.sum((0, 2, 3))
 
