@@ -1,6 +1,7 @@
 """The fast forms give the plain ones' results, and the tools for large models work."""
 
 import copy
+from dataclasses import replace
 
 import lpips
 import pytest
@@ -18,12 +19,13 @@ from gencore.training import distribute
 from vqvae_hpu import VQGAN, VQVAE, Config, winograd
 from vqvae_hpu.as_diffusers import vq_model_weights
 from vqvae_hpu.discriminator import Judge
-from vqvae_hpu.kernels import GroupNorm
+from vqvae_hpu.kernels import ChannelsLastNorm, is_tuned_for
 from vqvae_hpu.layers import Upsample, blocks_of
 from vqvae_hpu.setup import describe
 
-# Wide enough for Winograd's convolution, which the first test checks.
-WIDE = SIZES["tiny"].but(ch=64)
+TINY = SIZES["tiny"]
+# Large enough for Winograd's convolution, which the first test checks.
+WIDE = replace(TINY, batch=4).but(ch=64, v_patch_nums=(1, 2, 3, 8))
 CPU = torch.device("cpu")
 
 
@@ -53,7 +55,7 @@ def as_the_original(gan, model, sizes):
 @pytest.mark.parametrize("t", [0, 1], ids=["before disc_start", "after"])
 def test_a_step_has_the_originals_losses_and_gradients(t):
     gan, model, (images, masks) = make_gan(WIDE), plain.Tokenizer(**WIDE.shape), WIDE.pictures(CPU)
-    assert winograd.pays(images, gan.vqvae.encoder.down[0].block[0].conv1.weight)
+    assert is_tuned_for(gan.vqvae.encoder.conv_in(images))
     model.load_state_dict(gan.vqvae.state_dict())
     trainer = as_the_original(gan, model, WIDE)
     ours, (y, vq_loss) = gan.generator_loss(images, masks, t), model(images, masks)
@@ -98,7 +100,7 @@ def test_the_benchmarks_lpips_is_the_librarys(monkeypatch):
     library = lpips.LPIPS(net="vgg", verbose=False)
     for weigh, linear in zip(ours.weighers, library.lins, strict=True):
         weigh.load_state_dict(linear.model[-1].state_dict())
-    assert relative_error(ours(*WIDE.pictures(CPU)), library(*WIDE.pictures(CPU)).flatten()) < 1e-6
+    assert relative_error(ours(*TINY.pictures(CPU)), library(*TINY.pictures(CPU)).flatten()) < 1e-6
 
 
 def assert_same_function(fast, slow, x, *parameters):
@@ -122,13 +124,16 @@ def test_winograds_convolution_is_a_convolution(shape, layout):
 
 
 def test_the_norm_is_torchs_far_from_zero_too():
-    norm, x = GroupNorm(2, 6), torch.randn(3, 6, 5, 4).to(memory_format=torch.channels_last) + 30
-    weight, bias = (torch.nn.init.normal_(parameter) for parameter in norm.parameters())
+    x = torch.randn(3, 6, 5, 4).to(memory_format=torch.channels_last) + 30
+    weight, bias = torch.randn(6), torch.randn(6)
 
     def exact(x):
         return F.group_norm(x.double(), 2, weight.double(), bias.double()).float()
 
-    assert_same_function(norm, exact, x, weight, bias)
+    def fast(x):
+        return ChannelsLastNorm.apply(x, weight, bias, 2, 1e-5)
+
+    assert_same_function(fast, exact, x, weight, bias)
 
 
 def test_upsampling_is_doubling_and_then_a_convolution():
@@ -147,7 +152,7 @@ def test_the_training_pass_compiles_to_one_graph(mode):
 
 
 def test_the_discriminators_pass_compiles_to_one_graph():
-    judge, (reals, fakes) = Judge(make_gan(WIDE).discriminator), WIDE.pictures(CPU)
+    judge, (reals, fakes) = Judge(make_gan(TINY).discriminator), TINY.pictures(CPU)
     compiled = torch.compile(judge, fullgraph=True, backend="eager")
     torch.testing.assert_close(compiled([reals], [fakes]), judge([reals], [fakes]))
 
@@ -160,7 +165,7 @@ def test_activation_checkpointing_saves_less_for_the_same_gradients():
         net = distribute(gan.vqvae, World(), RunConfig(**settings), blocks=blocks_of(gan.vqvae))
 
         def note(x):
-            sizes.append(x.numel() * (x.shape[:1] in [(2,), (4,)]))  # activations, not weights
+            sizes.append(x.numel() * (x.shape[:1] in [(4,), (8,)]))  # activations, not weights
             return x
 
         with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
@@ -186,7 +191,7 @@ def test_the_original_model_takes_a_step_at_full_size():
 
 
 def test_both_networks_count_towards_utilisation(capsys):
-    gan, world, (images, masks) = make_gan(WIDE), World(peak_flops=1e12), WIDE.pictures(CPU)
+    gan, world, (images, masks) = make_gan(TINY), World(peak_flops=1e12), TINY.pictures(CPU)
     g_net, d_net = (
         distribute(x, world, RunConfig()) for x in (gan.vqvae, Judge(gan.discriminator))
     )

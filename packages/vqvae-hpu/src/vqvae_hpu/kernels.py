@@ -9,15 +9,14 @@ from vqvae_hpu import winograd
 
 
 def is_tuned_for(x: Tensor) -> bool:
-    """Eager float32 on a CPU. Everywhere else, torch's own kernels and layouts are used."""
-    is_eager = not torch.compiler.is_compiling()
-    return (
-        is_eager and x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    )
+    """Large maps in eager float32 on a CPU. Everything else gets torch's own kernels and layout."""
+    if torch.compiler.is_compiling() or not x.is_cpu or torch.is_autocast_enabled("cpu"):
+        return False
+    return x.dtype == torch.float32 and winograd.pays(x)
 
 
 def in_fast_layout(x: Tensor) -> Tensor:
-    return x.contiguous(memory_format=torch.channels_last) if is_tuned_for(x) else x
+    return x.contiguous(memory_format=torch.channels_last) if is_tuned_for(x) else x.contiguous()
 
 
 class Conv3x3(nn.Conv2d):
@@ -25,22 +24,21 @@ class Conv3x3(nn.Conv2d):
         super().__init__(inputs, outputs, 3, padding=1)
 
     def forward(self, x: Tensor) -> Tensor:
-        if is_tuned_for(x) and winograd.pays(x, self.weight):
+        if is_tuned_for(x) and self.out_channels >= winograd.FEWEST_CHANNELS:
             return winograd.Convolution.apply(x, self.weight, self.bias)
-        if is_tuned_for(x) and x.numel() < self.weight.numel():  # rearrange the smaller of the two
-            return in_fast_layout(super().forward(x.contiguous()))
         return super().forward(x)
 
 
 class GroupNorm(nn.GroupNorm):
     def forward(self, x: Tensor) -> Tensor:
+        x = in_fast_layout(x)
         if is_tuned_for(x):
-            return _ChannelsLastNorm.apply(x, self.weight, self.bias, self.num_groups, self.eps)
+            return ChannelsLastNorm.apply(x, self.weight, self.bias, self.num_groups, self.eps)
         return super().forward(x)
 
 
-class _ChannelsLastNorm(torch.autograd.Function):
-    """With few channels to a group, torch's own backward pass is several times slower."""
+class ChannelsLastNorm(torch.autograd.Function):
+    """In this layout, torch's own loses digits far from 0, and has a slow backward pass."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, groups: int, eps: float) -> Any:

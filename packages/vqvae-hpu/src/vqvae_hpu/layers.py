@@ -26,6 +26,7 @@ class Block(nn.Module):
         self.nin_shortcut = nn.Identity() if inputs == outputs else nn.Conv2d(inputs, outputs, 1)
 
     def forward(self, x: Tensor) -> Tensor:
+        x = in_fast_layout(x)
         h = self.conv1(_silu(self.norm1(x)))
         h = _silu(self.norm2(h))
         return self.nin_shortcut(x) + self.conv2(h)
@@ -115,7 +116,7 @@ class Encoder(nn.Module):
         self.norm_out, self.conv_out = _norm(widths[-1]), Conv3x3(widths[-1], z_channels)
 
     def forward(self, images: Tensor) -> Tensor:
-        x = self.conv_in(in_fast_layout(images))
+        x = self.conv_in(images)
         for level in self.down:
             x = level(x)
         return self.conv_out(_silu(self.norm_out(self.mid(x))))
@@ -145,7 +146,7 @@ class Decoder(nn.Module):
 
     def features(self, latent: Tensor) -> Tensor:
         """The input of the last convolution."""
-        x = self.mid(self.conv_in(in_fast_layout(latent)))
+        x = self.mid(self.conv_in(latent))
         for level in reversed(self.up):
             x = level(x)
         return _silu(self.norm_out(x))

@@ -22,13 +22,15 @@ _INPUT, _KERNEL, _OUTPUT = (
     torch.kron(*[torch.tensor(rows, dtype=torch.float32, device="cpu")] * 2) / divisor
     for rows, divisor in [(_B, 1), (_G, 24**2), (_A, 1)]
 )
+FEWEST_CHANNELS = 64
 
 
-def pays(x: Tensor, weight: Tensor) -> bool:
-    """Whether there are enough channels to repay transforming tiles, and enough tiles, kernels."""
-    batch, _, height, width = x.shape
-    channels, tiles = min(weight.shape[:2]), batch * height * width // 16
-    return height % 4 == width % 4 == 0 and channels >= 64 and 2 * tiles >= channels
+def pays(x: Tensor) -> bool:
+    """Enough channels to repay transforming the tiles, tiles for the kernels, work for Python."""
+    batch, channels, height, width = x.shape
+    tiles = batch * height * width // 16
+    is_large = FEWEST_CHANNELS <= channels <= 2 * tiles and tiles * channels**2 >= 2**20
+    return is_large and height % 4 == width % 4 == 0
 
 
 class Convolution(torch.autograd.Function):
