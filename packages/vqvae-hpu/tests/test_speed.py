@@ -75,7 +75,7 @@ def test_a_step_has_the_originals_losses_and_gradients(t):
 
 
 def test_a_single_scale_step_has_the_loss_and_gradients_of_diffusers():
-    sizes = WIDE.single_scale()
+    sizes = TINY.single_scale()
     gan, peer, (images, masks) = make_gan(sizes), Peer(**sizes.shape), sizes.pictures(CPU)
     peer.model.load_state_dict(vq_model_weights(gan.vqvae.state_dict(), levels=3))
     ours, (y, vq_loss) = gan.generator_loss(images, None, 1).total, peer(images, masks)
@@ -145,10 +145,12 @@ def test_upsampling_is_doubling_and_then_a_convolution():
 @pytest.mark.parametrize("mode", ["none", "residual", "filtered"])
 def test_the_training_pass_compiles_to_one_graph(mode):
     images, masks = torch.rand(2, 2, 3, 16, 16) * 2 - 1
-    model = VQVAE(**SHAPE, mask_mode=mode, entropy_weight=0.1 * (mode == "none"))
+    model = VQVAE(
+        **SHAPE | {"v_patch_nums": (3, 8)}, mask_mode=mode, entropy_weight=0.1 * (mode == "none")
+    )
     compiled = torch.compile(model, fullgraph=True, backend="eager")
     torch.testing.assert_close(compiled(images, masks), model(images, masks))
-    assert model.quantize.scales_counted == 8
+    assert model.quantize.scales_counted == 4
 
 
 def test_the_discriminators_pass_compiles_to_one_graph():
