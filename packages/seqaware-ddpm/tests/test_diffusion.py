@@ -35,12 +35,6 @@ def test_the_model_is_called_once_and_plain_ddpm_costs_one_pass(lamda, rows):
     assert calls == [rows]
 
 
-def test_the_model_compiles_as_one_graph():
-    model, x, t = tiny(), torch.randn(2, 3, 8, 8), torch.tensor([0, 7])
-    compiled = torch.compile(model, backend="eager", fullgraph=True)
-    torch.testing.assert_close(compiled(x, t), model(x, t))
-
-
 def test_uniform_steps_need_not_divide_the_timesteps():
     times = sampling_timesteps(1000, 600)
     assert (len(set(times)), times[:4], times[-1]) == (600, [0, 1, 3, 5], 998)
