@@ -12,15 +12,16 @@ import vqvae_hpu_baseline as plain
 from tiny import SHAPE
 from vqvae_hpu_cases import SIZES, Peer, make_gan
 
+from gencore.layers import is_tuned_for
 from gencore.processes import World
 from gencore.settings import RunConfig
-from gencore.testing import relative_error
+from gencore.testing import assert_same_function, relative_error
 from gencore.training import distribute
-from vqvae_hpu import VQGAN, VQVAE, Config, winograd
+from vqvae_hpu import VQGAN, VQVAE, Config
 from vqvae_hpu.as_diffusers import vq_model_weights
 from vqvae_hpu.discriminator import Judge
-from vqvae_hpu.kernels import ChannelsLastNorm, is_tuned_for
-from vqvae_hpu.layers import Upsample, blocks_of
+from vqvae_hpu.layers import blocks_of
+from vqvae_hpu.norm import ChannelsLastNorm
 from vqvae_hpu.setup import describe
 
 TINY = SIZES["tiny"]
@@ -103,26 +104,6 @@ def test_the_benchmarks_lpips_is_the_librarys(monkeypatch):
     assert relative_error(ours(*TINY.pictures(CPU)), library(*TINY.pictures(CPU)).flatten()) < 1e-6
 
 
-def assert_same_function(fast, slow, x, *parameters):
-    inputs = [tensor.requires_grad_() for tensor in (x, *parameters)]
-    actual, expected = fast(x), slow(x)
-    slope = torch.randn_like(expected)
-    results = [[y, *torch.autograd.grad(y, inputs, slope)] for y in (actual, expected)]
-    for pair in zip(*results, strict=True):
-        assert relative_error(*pair) < 2e-5
-
-
-@pytest.mark.parametrize("shape", [(1, 3, 4, 4), (3, 5, 8, 12), (3, 2, 48, 40), (2, 2, 80, 64)])
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_winograds_convolution_is_a_convolution(shape, layout):
-    x, conv = (
-        torch.randn(shape).to(memory_format=layout),
-        torch.nn.Conv2d(shape[1], 7, 3, padding=1),
-    )
-    parameters = conv.weight, conv.bias
-    assert_same_function(lambda x: winograd.Convolution.apply(x, *parameters), conv, x, *parameters)
-
-
 def test_the_norm_is_torchs_far_from_zero_too():
     x = torch.randn(3, 6, 5, 4).to(memory_format=torch.channels_last) + 30
     weight, bias = torch.randn(6), torch.randn(6)
@@ -134,12 +115,6 @@ def test_the_norm_is_torchs_far_from_zero_too():
         return ChannelsLastNorm.apply(x, weight, bias, 2, 1e-5)
 
     assert_same_function(fast, exact, x, weight, bias)
-
-
-def test_upsampling_is_doubling_and_then_a_convolution():
-    layer, x = Upsample(4), torch.randn(2, 4, 3, 5)
-    doubled = torch.nn.Sequential(torch.nn.Upsample(scale_factor=2), layer.conv)
-    assert_same_function(layer, doubled, x, *layer.parameters())
 
 
 @pytest.mark.parametrize("mode", ["none", "residual", "filtered"])

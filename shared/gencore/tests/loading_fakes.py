@@ -1,5 +1,6 @@
 """Small sources and transforms for the loader's tests. Importable, so that spawn can use them."""
 
+import itertools
 import os
 import time
 from pathlib import Path
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 
 from gencore.data.source import BadSample, BrokenShard, IndexedSource, Sample, StreamSource
-from gencore.errors import UserError
+from gencore.errors import Stopped, UserError
 
 
 class Numbers(IndexedSource):
@@ -76,6 +77,18 @@ def encode(batch):
         "label": batch["id"].numpy(),
         "captions": [[f"é {name}\n", "second"] for name in batch["name"]],
     }
+
+
+def stopping_after(batches):
+    """`encode`, until it raises what a stop signal's handler does."""
+    calls = itertools.count()
+
+    def interrupted(batch):
+        if next(calls) >= batches:
+            raise Stopped
+        return encode(batch)
+
+    return interrupted
 
 
 class Vectorised:

@@ -5,7 +5,6 @@ import socket
 import string
 import time
 import weakref
-import zlib
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +26,7 @@ from gencore.encoders import (
 )
 from gencore.errors import UserError
 from gencore.hub import fetching, require
+from gencore.testing import seeded_weight
 
 AWKWARD = ["a cat", "", "dog " * 50_000, "赤い円 🙂 кот", "broken \ud800 text"]
 TINY = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
@@ -199,9 +199,7 @@ def test_clip_text_matches_the_original_paella():
     text_cfg = {"context_length": 9, "vocab_size": 50, "width": 16, "heads": 2, "layers": 2}
     clip = open_clip.CLIP(**OPEN_CLIP | {"text_cfg": text_cfg}).eval()
     for name, tensor in clip.state_dict().items():
-        seed = zlib.crc32(f"paella-clip_text-a/{name}".encode())
-        z = torch.as_tensor(np.random.RandomState(seed).standard_normal(tensor.shape))
-        tensor.copy_(z / z[0].numel() ** 0.5 if z.ndim > 1 else 0.1 * z + name.endswith("weight"))
+        tensor.copy_(seeded_weight("paella-clip_text-a", name, tensor.shape))
     case = np.load(Path(__file__).parent / "cases" / "clip_text.npz")
     for batch in ("few", "square"):
         features = encode_clip_text(clip, torch.from_numpy(case[batch]))

@@ -1,5 +1,4 @@
 import errno
-import itertools
 import json
 import pickle
 import resource
@@ -8,7 +7,16 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 import torch
-from loading_fakes import Numbers, Shards, describe, drop_all, drop_odd, encode, files_of
+from loading_fakes import (
+    Numbers,
+    Shards,
+    describe,
+    drop_all,
+    drop_odd,
+    encode,
+    files_of,
+    stopping_after,
+)
 
 from gencore.data.cache import Cache, is_cache, write_cache
 from gencore.data.columns import NpyColumn
@@ -23,11 +31,6 @@ RECIPE = {"package": "test", "encoder": {"name": "small", "size": (2, 2)}}
 def write(out, source=None, encode=encode, **options):
     options = {"recipe": RECIPE, "batch_size": 50} | options
     return write_cache(out, source or Numbers(600), describe, encode, World(), **options)
-
-
-def after(calls):
-    counter = itertools.count()
-    return lambda: next(counter) >= calls
 
 
 def test_rows_come_back_as_encoded(tmp_path, capsys):
@@ -52,7 +55,7 @@ def test_rows_come_back_as_encoded(tmp_path, capsys):
 def test_a_stopped_run_resumes_to_the_same_bytes(tmp_path, source):
     whole = write(tmp_path / "whole", source)
     with pytest.raises(Stopped):
-        write(tmp_path / "cut", source, should_stop=after(7))
+        write(tmp_path / "cut", source, stopping_after(7))
     assert is_cache(tmp_path / "cut")
     with pytest.raises(UserError, match="unfinished"):
         Cache(tmp_path / "cut")

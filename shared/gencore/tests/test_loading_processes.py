@@ -85,9 +85,9 @@ def test_a_killed_parent_leaves_neither_workers_nor_a_lock(tmp_path, monkeypatch
         wait_until(lambda: not any(map(is_running, pids)))
 
 
-def write(out, world, **options):
+def write(out, world, encode=encode):
     source = Numbers(1500, bad={700})
-    return write_cache(out, source, describe, encode, world, recipe={}, batch_size=100, **options)
+    return write_cache(out, source, describe, encode, world, recipe={}, batch_size=100)
 
 
 def train(source, world, steps, state=None):
@@ -107,9 +107,8 @@ def be_a_rank(folder, rank):
         "resumed": train(stream, world, 5, train(stream, world, 4)["state"]),
     }
     write(folder / "two", world)
-    stop = iter([False] * 4 + [True])
     with pytest.raises(Stopped):
-        write(folder / "cut", world, should_stop=lambda: rank == 1 and next(stop))
+        write(folder / "cut", world, fakes.stopping_after(4) if rank else encode)
     (folder / f"{rank}.json").write_text(json.dumps(result))
     dist.destroy_process_group()
 

@@ -6,13 +6,11 @@ from typing import Annotated, Any, Literal
 import tyro
 
 from gencore.data import DataOptions
-from gencore.settings import Count, MachineConfig, NonNegative, Positive, PositiveCount
+from gencore.settings import Count, MachineConfig, ModelChoice, NonNegative, Positive, PositiveCount
 
 
 @dataclass(frozen=True, kw_only=True)
-class _UsingModel:
-    model: tyro.conf.Positional[str]
-    """A run folder, an exported file, or a checkpoint of the original or of MaskDiT."""
+class _UsingModel(ModelChoice):
     codec: str | None = None
     """pixels, or the name or folder of a diffusers AutoencoderKL, in place of the model's own."""
     num_heads: PositiveCount | None = None
@@ -22,8 +20,9 @@ class _UsingModel:
     sigma_data: Positive | None = None
     """For an original checkpoint that was not trained with 0.5."""
 
-    def unrecorded(self) -> dict[str, Any]:
-        names = ("codec", "num_heads", "decoder_num_heads", "sigma_data")
+    def choices(self) -> dict[str, Any]:
+        """The keywords of `load`."""
+        names = ("codec", "num_heads", "decoder_num_heads", "sigma_data", "ema_width")
         return {name: getattr(self, name) for name in names}
 
 
@@ -97,7 +96,8 @@ class Export(_UsingModel):
     """Write a model's averaged weights to one file."""
 
     out: str
-    """The file to write."""
+    """The file to write, with its model card beside it; or a folder, as in my-model/, for
+    model.safetensors and README.md."""
     format: Literal["safetensors", "original", "maskdit"] = "safetensors"
     """original is TREAD's checkpoint, or MaskDiT's for a model with a decoder."""
 

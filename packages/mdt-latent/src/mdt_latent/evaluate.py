@@ -18,7 +18,7 @@ from mdt_latent.trained import build, read
 
 @on_every_rank
 def evaluate(args: Evaluate) -> dict[str, Any]:
-    saved = read(args.model, **args.unrecorded())
+    saved = read(args.model, **args.choices())
     out = Path(args.out).expanduser() if args.out else None
     is_demo = saved.config.get("data", "") is None
     with open_world(args) as world:
@@ -41,7 +41,7 @@ def evaluate(args: Evaluate) -> dict[str, Any]:
             scores |= found
             if out and world.is_main:
                 save_picture(picture, out / f"{scale_name(scale)}.png")
-    about = {"reference": data or "demo", "num_steps": options.num_steps, "step": saved.step}
+    about = {"reference": data or "demo", "num_steps": options.num_steps, **saved.about()}
     return scores | about
 
 

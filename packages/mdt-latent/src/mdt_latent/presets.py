@@ -42,6 +42,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "sample_every": 2000,
         "precision": "auto",
         "tf32": True,
+        "source": {"fast_images": True},
     },
     "original": {
         "model": {

@@ -26,7 +26,7 @@ def sample(args: Sample) -> None:
     if not math.isfinite(args.cfg_scale or 0):
         raise UserError("--cfg-scale must be a finite number.")
     with open_world(MachineConfig(device=args.device, precision=args.precision)) as world:
-        model = load(args.model, world.device, **args.unrecorded())
+        model = load(args.model, world.device, **args.choices())
         classes = [model.space.label(name, model.num_classes) for name in args.classes]
         labels = [label for label in classes for _ in range(args.num)]
         named = {key: getattr(args, key) for key in ("num_steps", "churn", "batch_size")}

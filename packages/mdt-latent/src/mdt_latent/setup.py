@@ -88,7 +88,7 @@ def set_up(run: Run[Config], world: World) -> Setup:
 
 
 def _find_start(run: Run[Config]) -> tuple[Checkpoint | None, str]:
-    latest, origin = run.folder / "latest.pt", run.config.init_from
+    latest, origin = run.home / "latest.pt", run.config.init_from
     if run.config.load_ckpt and latest.is_file():
         say(f"Going on from {latest}. The order of the data starts anew.")
         return read_checkpoint(latest), str(latest)

@@ -23,6 +23,7 @@ def train(config: Config) -> Path:
         batches = run.batches(data.source, data.rows)
         monitor = Monitor(model, data, config, world, run.folder)
         ema = EMA(model, config.ema_decay, warmup=config.ema_warmup)
+        post_hoc = run.post_hoc_ema(model)
         net = distribute(
             model,
             world,
@@ -38,14 +39,14 @@ def train(config: Config) -> Path:
             skip_nonfinite=config.skip_nonfinite,
         )
 
-        done = run.resume(
+        run.resume(
             {"model": model, "updater": updater, "ema": ema, "data": batches},
             description=setup.description,
             export={"ema": ""},
             config=config,
             done=setup.hand_over(ema, updater),
         )
-        for step in range(done + 1, config.max_steps + 1):
+        for step in run.steps():
             world.seed(config.seed, step, world.rank)  # so a resumed run draws the same noise
             for batch in updater.accumulate(next(batches)):
                 latents = data.latents(batch)  # (B, C, S, S)
@@ -71,6 +72,7 @@ def train(config: Config) -> Path:
             lr = config.learning_rate(step)
             if updater.step(lr=lr):
                 ema.update()
+                post_hoc.update()
             run.log.record(lr=lr, grad_norm=updater.grad_norm)
 
             if run.is_due(step, config.sample_every):

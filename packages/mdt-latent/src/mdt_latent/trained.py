@@ -11,6 +11,7 @@ from torch import Tensor
 from gencore import UserError
 from gencore.processes import World
 from gencore.runs import SavedModel, load_weights, read_model
+from gencore.runs.model_files import without_commands
 from gencore.settings.schema import updated
 from mdt_latent.codecs import Codec, codec_name, load_codec
 from mdt_latent.config import Config
@@ -64,12 +65,14 @@ def load(
     num_heads: int | None = None,
     decoder_num_heads: int | None = None,
     sigma_data: float | None = None,
+    ema_width: float | None = None,
 ) -> TrainedDiT:
-    """The averaged weights of a run folder, an export, or a checkpoint of TREAD or MaskDiT.
+    """The averaged weights of a run, an export, a Hub repository, or a file of TREAD or MaskDiT.
 
-    The keywords supply what those checkpoints do not record, where it is not the usual.
+    The first four keywords supply what those files do not record, where it is not the usual.
     """
-    return build(read(model, codec, num_heads, decoder_num_heads, sigma_data), model, device)
+    saved = read(model, codec, num_heads, decoder_num_heads, sigma_data, ema_width)
+    return build(saved, model, device)
 
 
 def read(
@@ -78,8 +81,9 @@ def read(
     num_heads: int | None = None,
     decoder_num_heads: int | None = None,
     sigma_data: float | None = None,
+    ema_width: float | None = None,
 ) -> SavedModel:
-    saved = read_model(model, Config.PACKAGE)
+    saved = read_model(model, Config.PACKAGE, ema_width)
     if saved is None:
         found = read_checkpoint(latest_in(model))
         description = found.description or guess_description(
@@ -88,7 +92,8 @@ def read(
         saved = SavedModel(Config.PACKAGE, found.average, description, step=found.updates)
     named = {"codec": codec and codec_name(codec), "sigma_data": sigma_data}
     space = saved.description["space"] | {key: value for key, value in named.items() if value}
-    return replace(saved, description=saved.description | {"space": space})
+    images = without_commands(saved.description["images"])
+    return replace(saved, description=saved.description | {"space": space, "images": images})
 
 
 def latest_in(model: str | Path) -> Path:

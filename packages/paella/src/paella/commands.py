@@ -7,14 +7,20 @@ import tyro
 
 from gencore import UserError
 from gencore.data import DataOptions
-from gencore.settings import Count, Fraction, MachineConfig, NonNegative, Positive, PositiveCount
+from gencore.settings import (
+    Count,
+    Fraction,
+    MachineConfig,
+    ModelChoice,
+    NonNegative,
+    Positive,
+    PositiveCount,
+)
 from paella.config import Sampling
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Model:
-    model: tyro.conf.Positional[str]
-    """A run folder, an exported file, or the original's model.pt."""
+class _Model(ModelChoice):
     tokenizer: str | None = None
     """The image tokenizer, for a model that does not hold it."""
     text_encoders: tuple[str, ...] = ()
@@ -104,7 +110,8 @@ class Export(_Model):
     """Write a model's averaged weights to one file."""
 
     out: str
-    """The file to write."""
+    """The file to write, with its model card beside it; or a folder, as in my-model/, for
+    model.safetensors and README.md."""
     format: Literal["safetensors", "original"] = "safetensors"
     """safetensors carries the tokenizer and the settings; original is the U-Net's model.pt."""
 

@@ -150,6 +150,7 @@ class Config(RunConfig):
             "lr": 3e-3,
             "precision": "auto",
             "tf32": True,
+            "source": {"fast_images": True},
             "sampling": _CAUTIOUS,
         },
         "original": {

@@ -15,8 +15,7 @@ from gencore.demo import judge, oracle_accuracy
 from gencore.encoders import load_encoder_pair, share_space
 from gencore.evaluation import ImageScorer
 from gencore.processes import World, on_every_rank, open_world
-from gencore.runs import SavedModel
-from gencore.runs.held_out import check_held_out, evaluation_data
+from gencore.runs import SavedModel, check_held_out, evaluation_data
 from paella.commands import Evaluate
 from paella.examples import Batch, open_captioned, pixels
 from paella.objective import denoising_loss
@@ -26,7 +25,7 @@ from paella.trained import TrainedPaella, build, read_paella, seeded
 
 @on_every_rank
 def evaluate(args: Evaluate) -> dict[str, Any]:
-    saved = read_paella(args.model, args.tokenizer, args.text_encoders)
+    saved = read_paella(args.model, args.tokenizer, args.text_encoders, args.ema_width)
     data, options = evaluation_data(saved, args.data, args.source)
     with open_world(args) as world:
         paella = build(saved, args.model, world.device)
@@ -62,7 +61,7 @@ def evaluate(args: Evaluate) -> dict[str, Any]:
             unseen = demo_captions("unseen", min(72, args.num))
             drawn = paella.sample(unseen, seed=args.seed)
             scores["oracle_accuracy_unseen"] = oracle_accuracy(drawn, captions=unseen)
-    about = {"data": source.name, "held_out": held_out, "step": saved.step}
+    about = {"data": source.name, "held_out": held_out, **saved.about()}
     return {**scores, **distances, **about, "sampling": asdict(paella.sampling)}
 
 

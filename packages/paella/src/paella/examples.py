@@ -131,12 +131,13 @@ class Examples:
         self,
         out: Path,
         world: World,
+        part: Source | None = None,
         *,
         batch_size: int = 16,
         crops: int = 1,
         max_text_gb: float = 8,
     ) -> "Examples":
-        """Encode everything once: the central crop, or several random ones."""
+        """Encode everything, or `part` of it: the central crop, or several random ones."""
         config = self.config
         inner = pixels(config.image_size, random_crop=crops > 1)
         transform = EveryCaption.fitting(self.source, inner)
@@ -158,7 +159,7 @@ class Examples:
         recipe |= {"num_codebook_vectors": self.tokenizer.vocabulary}
         cache = write_cache(
             out,
-            self.source,
+            part or self.source,
             transform,
             encode,
             world,

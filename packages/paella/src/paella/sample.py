@@ -27,7 +27,11 @@ def sample(args: Sample) -> None:
     each = [prompt for prompt in prompts for _ in range(args.num)]
     with open_world(MachineConfig(device=args.device)) as world:
         paella = load(
-            args.model, world.device, tokenizer=args.tokenizer, text_encoders=args.text_encoders
+            args.model,
+            world.device,
+            tokenizer=args.tokenizer,
+            text_encoders=args.text_encoders,
+            ema_width=args.ema_width,
         )
         paella.sampling = replace(paella.sampling, **args.sampling())
         images = _draw(paella, each, args)

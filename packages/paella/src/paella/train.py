@@ -31,9 +31,11 @@ def train_rank(config: Config) -> Path:
         config, tokenizer, source = examples.config, examples.tokenizer, examples.source
         preview = Preview(examples, world)
         if config.cache and isinstance(source, IndexedSource) and not isinstance(source, Cache):
-            examples = examples.cached(run.folder / "cache", world)
+            with run.caching(source) as (folder, ranks, part):
+                examples = examples.cached(folder, ranks, part)
 
         ema = EMA(model, config.ema_decay, warmup=True)  # never updated, it mirrors the weights
+        post_hoc = run.post_hoc_ema(model)
         net = distribute(model, world, config, blocks=model.layers())
         optimizer = fast_optimizer(
             torch.optim.AdamW,
@@ -57,13 +59,13 @@ def train_rank(config: Config) -> Path:
             "data": batches,
             "tokenizer": tokenizer.network,
         }
-        done = run.resume(
+        run.resume(
             {**parts, "ema": ema} if config.ema_decay else parts,
             description=describe(model, tokenizer, config),
             export={"ema" if config.ema_decay else "model": "", "tokenizer": PREFIX},
             config=config,
         )
-        for step in range(done + 1, config.max_steps + 1):
+        for step in run.steps():
             world.seed(config.seed, step, world.rank)  # so a resumed run draws the same noise
             for batch in updater.accumulate(next(batches)):
                 tokens, text = examples.encode(batch, draw=True)  # (B, H, W), in float32
@@ -80,8 +82,10 @@ def train_rank(config: Config) -> Path:
                 run.log.record_exp(perplexity=loss)
 
             lr, beta1 = one_cycle(updater.applied, config.max_steps, config.lr, config.finetune)
-            if updater.step(lr=lr, betas=(beta1, config.beta2)) and config.ema_decay:
-                ema.update()
+            if updater.step(lr=lr, betas=(beta1, config.beta2)):
+                post_hoc.update()
+                if config.ema_decay:
+                    ema.update()
             run.log.record(lr=lr, grad_norm=updater.grad_norm)
 
             if run.is_due(step, config.sample_every):

@@ -82,15 +82,19 @@ def load(
     *,
     tokenizer: str | None = None,
     text_encoders: Sequence[str] = (),
+    ema_width: float | None = None,
 ) -> TrainedPaella:
-    """A run folder, an export or the original's model.pt, which may need its frozen parts named."""
-    return build(read_paella(model, tokenizer, text_encoders), model, device)
+    """A run, an export, a Hub repository, or the original's model.pt with its frozen parts."""
+    return build(read_paella(model, tokenizer, text_encoders, ema_width), model, device)
 
 
 def read_paella(
-    model: str | Path, tokenizer: str | None = None, text_encoders: Sequence[str] = ()
+    model: str | Path,
+    tokenizer: str | None = None,
+    text_encoders: Sequence[str] = (),
+    ema_width: float | None = None,
 ) -> SavedModel:
-    saved = read_model(model, "paella") or read_original(Path(model).expanduser())
+    saved = read_model(model, "paella", ema_width) or read_original(Path(model).expanduser())
     if "sizes" not in saved.description:
         raise UserError(f"{model} holds only a tokenizer. Give a trained model.")
     description, tensors = dict(saved.description), saved.tensors

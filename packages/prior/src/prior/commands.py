@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import tyro
 
 from gencore.data import DataOptions
-from gencore.settings import Count, MachineConfig, PositiveCount
+from gencore.settings import Count, MachineConfig, ModelChoice, PositiveCount
 from prior.filters import Filter
 
 
@@ -23,9 +23,7 @@ class Sampling:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _UsingModel(Sampling):
-    model: tyro.conf.Positional[str]
-    """A run folder, an exported file, or a checkpoint of the original."""
+class _UsingModel(Sampling, ModelChoice):
     source: DataOptions = field(default_factory=DataOptions)
     """How --data is read."""
     text_encoder: str | None = None
@@ -71,13 +69,12 @@ class Evaluate(_UsingModel):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Export:
+class Export(ModelChoice):
     """Write a prior's averaged weights to one file."""
 
-    model: tyro.conf.Positional[str]
-    """A run folder, an exported file, or a checkpoint of the original."""
     out: str
-    """The file to write."""
+    """The file to write, with its model card beside it; or a folder, as in my-model/, for
+    model.safetensors and README.md."""
     format: Literal["safetensors", "original"] = "safetensors"
     """safetensors carries the settings; original is the bare state dict of the published files."""
 

@@ -82,6 +82,7 @@ class Config(RunConfig):
             "ema_start": 500,
             "precision": "auto",
             "tf32": True,
+            "source": {"fast_images": True},
         },
         "original": {
             "model": {"hidden_dim": 1280, "time_dim": 64, "num_blocks": 48},

@@ -6,7 +6,7 @@ from typing import Any
 from gencore.data import DataOptions
 from gencore.encoders import share_space
 from gencore.processes import World, open_world
-from gencore.runs.held_out import check_held_out, evaluation_data
+from gencore.runs import check_held_out, evaluation_data
 from gencore.settings import MachineConfig
 from prior.commands import Evaluate
 from prior.gallery import Gallery
@@ -17,7 +17,7 @@ from prior.trained import TrainedPrior, build, read_prior
 
 
 def evaluate(args: Evaluate) -> dict[str, Any]:
-    saved = read_prior(args.model)
+    saved = read_prior(args.model, args.ema_width)
     data, options = evaluation_data(saved, args.data, args.source)
     with open_world(MachineConfig(device=args.device)) as world:
         names = {"text_encoder": args.text_encoder, "image_encoder": args.image_encoder}
@@ -29,7 +29,7 @@ def evaluate(args: Evaluate) -> dict[str, Any]:
 
     held_out = check_held_out(saved, data, pairs.source)
     about = {"data": pairs.source.name, "held_out": held_out, "pairs": len(gallery.keys)}
-    return {**scores, **about, "step": saved.step, "guidance": args.guidance}
+    return {**scores, **about, **saved.about(), "guidance": args.guidance}
 
 
 def gallery_for(

@@ -129,6 +129,8 @@ class EncodedPairs(Pairs):
     def cached(
         self,
         out: Path,
+        world: World | None = None,
+        part: Source | None = None,
         *,
         batch_size: int = 32,
         workers: int = 0,
@@ -136,7 +138,7 @@ class EncodedPairs(Pairs):
         thumbnail_size: int = THUMBNAIL_SIZE,
         seed: int = 0,
     ) -> "StoredPairs":
-        """Encode everything once: the central crop, or several random ones."""
+        """Encode everything, or `part` of it: the central crop, or several random ones."""
         pixels = ImageTransform(self._image_encoder.size, random_crop=crops > 1)
         transform = EveryCaption.fitting(self.source, pixels)
 
@@ -153,10 +155,10 @@ class EncodedPairs(Pairs):
         recipe |= {"package": "prior", "filter": to_plain(self.keep or _NO_FILTER)}
         cache = write_cache(
             out,
-            self.source,
+            part or self.source,
             transform,
             encode,
-            self._world,
+            world or self._world,
             recipe={**recipe, "thumbnail_size": thumbnail_size},
             batch_size=batch_size,
             workers=workers,

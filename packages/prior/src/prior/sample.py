@@ -21,7 +21,7 @@ _MAX_ROWS_SHOWN = 64
 
 def sample(args: Sample) -> None:
     array_path, picture_path = _output_paths(Path(args.out).expanduser())
-    saved = read_prior(args.model)
+    saved = read_prior(args.model, args.ema_width)
     is_demo = saved.config.get("data", "") is None
     if picture_path.name == Path(args.out).name and not (args.data or is_demo):
         raise UserError("A picture shows the nearest real images, so it needs --data.")

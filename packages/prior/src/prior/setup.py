@@ -39,7 +39,8 @@ def model_and_pairs(run: Run[Config], world: World) -> tuple[PriorModel, Pairs, 
         require_widths(start.description["sizes"], pairs)
         load_weights(model, start.tensors, str(config.init_from))
     if config.cache and isinstance(pairs, EncodedPairs) and isinstance(pairs.source, IndexedSource):
-        pairs = pairs.cached(run.folder / "cache", workers=config.workers)
+        with run.caching(pairs.source) as (folder, ranks, part):
+            pairs = pairs.cached(folder, ranks, part, workers=config.workers)
     say(f"{sum(p.numel() for p in model.parameters()):,} parameters.")
     return model.to(world.device), pairs, replace(config, **asdict(pairs.space))
 

@@ -21,6 +21,7 @@ def train(config: Config) -> Path:
         model, pairs, config = model_and_pairs(run, world)
         space = pairs.space
         ema = EMA(model, config.ema_decay, start=config.ema_start)
+        post_hoc = run.post_hoc_ema(model)
         net = distribute(model, world, config, blocks=model.blocks)
         optimizer = fast_optimizer(
             torch.optim.AdamW,
@@ -40,13 +41,13 @@ def train(config: Config) -> Path:
         batches = run.batches(pairs.source, pairs.training_transform(), keep=pairs.keep)
         preview = Preview(pairs, config, world)
 
-        done = run.resume(
+        run.resume(
             {"model": model, "updater": updater, "ema": ema, "data": batches},
             description=describe(model.sizes(), space),
             export={"ema": ""},
             config=config,
         )
-        for step in range(done + 1, config.max_steps + 1):
+        for step in run.steps():
             world.seed(config.seed, step, world.rank)  # so a resumed run draws the same noise
             for batch in updater.accumulate(next(batches)):
                 image, text = map(space.to_model, pairs.embed(batch))  # (B, D), (B, E)
@@ -62,6 +63,7 @@ def train(config: Config) -> Path:
             lr = learning_rate(update, lr=config.lr, warmup_steps=config.warmup_updates)
             if updater.step(lr=lr):
                 ema.update()
+                post_hoc.update()
             run.log.record(lr=lr, grad_norm=updater.grad_norm)
 
             if run.is_due(step, config.sample_every):

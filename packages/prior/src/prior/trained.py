@@ -54,9 +54,11 @@ class TrainedPrior(PriorModel):
         return self.space.to_model(text.to(next(self.parameters()).device))
 
 
-def load(model: str | Path, device: str | torch.device = "cpu") -> TrainedPrior:
-    """The averaged weights of a run folder, an export or a checkpoint of the original."""
-    return build(read_prior(model), model, device)
+def load(
+    model: str | Path, device: str | torch.device = "cpu", *, ema_width: float | None = None
+) -> TrainedPrior:
+    """The averaged weights of a run, an export, a Hub repository or a file of the original."""
+    return build(read_prior(model, ema_width), model, device)
 
 
 def build(
@@ -75,8 +77,8 @@ def describe(sizes: Mapping[str, int], space: Space) -> dict[str, Any]:
     return {"sizes": dict(sizes), "space": asdict(space)}
 
 
-def read_prior(model: str | Path) -> SavedModel:
-    return read_model(model, "prior") or _from_original(read_torch_file(model), model)
+def read_prior(model: str | Path, ema_width: float | None = None) -> SavedModel:
+    return read_model(model, "prior", ema_width) or _from_original(read_torch_file(model), model)
 
 
 def _from_original(content: Mapping[str, Any], path: str | Path) -> SavedModel:

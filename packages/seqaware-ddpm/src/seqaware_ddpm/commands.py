@@ -9,7 +9,7 @@ import tyro
 
 from gencore import UserError
 from gencore.data import DataOptions
-from gencore.settings import Count, MachineConfig, NonNegative, PositiveCount
+from gencore.settings import Count, MachineConfig, ModelChoice, NonNegative, PositiveCount
 from seqaware_ddpm.design import Design, Sampling
 from seqaware_ddpm.original_settings import PROCESS_FLAGS
 
@@ -19,9 +19,11 @@ _MAX_SEED = 2**32 - 1  # torch's CPU generator reads no more bits
 _DEAD_FLAGS = {"ni": False, "model_ema": False}
 _DEAD_FLAGS |= dict.fromkeys(["num_samples", "comment", "verbose", "local_rank"], True)
 
+_MODEL = tyro.conf.arg(metavar="MODEL")
+
 
 @dataclass(frozen=True, kw_only=True)
-class _Drawing(MachineConfig):
+class _Drawing(MachineConfig, ModelChoice):
     config: str | None = None
     """Settings for a file of the original that has no config.yml beside it: a file, or cifar10,
     celeba, afhq, ffhq64 or celebahq."""
@@ -52,8 +54,8 @@ class _Drawing(MachineConfig):
 class Sample(_Drawing):
     """Draw images, as one grid or as a folder of PNG files. Takes generate.py's flags too."""
 
-    model: tyro.conf.Positional[str | None] = None
-    """A run folder, an export, a file of the original, or a diffusers DDPM's name or folder."""
+    model: Annotated[tyro.conf.Positional[str | None], _MODEL] = None  # type: ignore[assignment]
+    """A run, an export, a file of the original or a diffusers DDPM; here or on the Hub."""
     out: str | None = None
     """x.png for a grid; otherwise a folder, which gets SEED.png for each image."""
     num: PositiveCount = 64
@@ -78,8 +80,8 @@ class Sample(_Drawing):
 class Evaluate(_Drawing):
     """Score a model's samples against real images, or a demo model by the oracle. Prints JSON."""
 
-    model: tyro.conf.Positional[str]
-    """A run folder, an export, a file of the original, or a diffusers DDPM's name or folder."""
+    model: Annotated[tyro.conf.Positional[str], _MODEL]
+    """A run, an export, a file of the original or a diffusers DDPM; here or on the Hub."""
     data: str | None = None
     """Real images, or an .npz or .npy file with mu and sigma. By default, the training data."""
     source: DataOptions = field(default_factory=DataOptions)
@@ -91,13 +93,14 @@ class Evaluate(_Drawing):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Export:
+class Export(ModelChoice):
     """Write a model's averaged weights in another form."""
 
-    model: tyro.conf.Positional[str]
-    """A run folder, an export, a file of the original, or a diffusers DDPM's name or folder."""
+    model: Annotated[tyro.conf.Positional[str], _MODEL]
+    """A run, an export, a file of the original or a diffusers DDPM; here or on the Hub."""
     out: str
-    """The file to write; for diffusers, a folder."""
+    """The file to write, with its model card beside it; or a folder, as in my-model/, for
+    model.safetensors and README.md, or for diffusers."""
     format: Literal["safetensors", "original", "diffusers"] = "safetensors"
     """safetensors carries the settings; original is a model_N_ema.pth, with its settings in
     OUT.yml; diffusers is a DDPMPipeline."""

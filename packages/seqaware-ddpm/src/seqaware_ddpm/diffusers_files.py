@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,8 +12,9 @@ from safetensors.torch import save
 
 from gencore import UserError
 from gencore.files import decode_text, replacing, write_text
-from gencore.hub import fetching, require
+from gencore.hub import fetch_file, fetching, is_repository, require
 from gencore.runs import SavedModel, read_torch_file
+from gencore.runs.model_files import MODEL_NAME
 from gencore.settings.schema import to_plain, updated
 from seqaware_ddpm.config import Config
 from seqaware_ddpm.ddpm import DDPM
@@ -74,13 +74,17 @@ _SCHEDULES = {"linear": "linear", "scaled_linear": "quad", "sigmoid": "sigmoid"}
 
 
 def is_pipeline(name: str) -> bool:
-    """Whether this is a diffusers folder, or could be a name on the Hub."""
+    """Whether this is a diffusers folder, or a name on the Hub that holds no export of ours."""
     path = Path(name).expanduser()
     if path.exists():
         return (path / _INDEX).exists() or any(path.glob(f"{_WEIGHTS}.*"))
-    is_file = path.suffix in (".pth", ".pt", ".safetensors")
-    is_name = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) is not None
-    return is_name and not is_file and not os.path.isdir(path.parts[0])
+    if not is_repository(name):
+        return False
+    try:
+        fetch_file(name, MODEL_NAME)
+    except UserError:
+        return True
+    return False
 
 
 def read_pipeline(name: str) -> SavedModel:

@@ -19,7 +19,7 @@ from seqaware_ddpm.trained import build, read_ddpm
 @on_every_rank
 def evaluate(args: Evaluate) -> dict[str, Any]:
     with open_world(args) as world:
-        saved = read_ddpm(args.model, args.config)
+        saved = read_ddpm(args.model, args.config, args.ema_width)
         model = build(saved, args.model, world.device)
         sampling, settings = args.sampler(model.design), _settings(saved, args)
         model.check_sampler(sampling)
@@ -36,7 +36,7 @@ def evaluate(args: Evaluate) -> dict[str, Any]:
             else:
                 scores = {**scores, "reference": str(reference)}
     sampler = {name: value for name, value in asdict(sampling).items() if name != "batch_size"}
-    return {**scores, **sampler, "step": saved.step}
+    return {**scores, **sampler, **saved.about()}
 
 
 def _settings(saved: SavedModel, args: Evaluate) -> Evaluation:
@@ -59,11 +59,6 @@ def _reference(
     if args.data:
         return open_reference(args.data, args.source, size)
     if recorded := settings.reference or saved.config.get("data"):
-        if "pipe:" in recorded:
-            raise UserError(
-                f"{args.model} records its data as a command, and a command in a model's file is "
-                "never run. Give the real images with --data."
-            )
         options = args.source
         if options == DataOptions() and not settings.reference:  # read it as training did
             options = updated(options, saved.config["source"])

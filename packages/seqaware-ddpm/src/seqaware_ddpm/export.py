@@ -4,7 +4,7 @@ from pathlib import Path
 
 from gencore import UserError
 from gencore.console import say, warn
-from gencore.runs import export_path, write_model
+from gencore.runs import export_model, export_path, write_card
 from seqaware_ddpm.commands import Export
 from seqaware_ddpm.diffusers_files import write_pipeline
 from seqaware_ddpm.original_files import write_settings, write_snapshot
@@ -12,7 +12,7 @@ from seqaware_ddpm.trained import build, read_ddpm
 
 
 def export(args: Export) -> None:
-    saved = read_ddpm(args.model, args.config)
+    saved = read_ddpm(args.model, args.config, args.ema_width)
     model = build(saved, args.model, "cpu")
     if args.format == "diffusers":
         out = Path(args.out).expanduser()
@@ -33,6 +33,7 @@ def export(args: Export) -> None:
         write_snapshot(model, out)
         write_settings(model, saved.config.get("dataset"), out.with_name(f"{out.name}.yml"))
     else:
-        out = export_path(args.out, args.model)
-        write_model(saved, out)
+        out = export_model(saved, args.out, args.model)
+    if args.format != "safetensors":
+        write_card(saved, out, args.model)
     say(f"Wrote {out}.")

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from gencore.layers import Conv3x3, convolve_doubled
+
 
 def time_features(t: Tensor, width: int) -> Tensor:
     """(B,) times as (B, width): all sines, then all cosines, then a zero if the width is odd."""
@@ -17,10 +19,6 @@ def time_features(t: Tensor, width: int) -> Tensor:
 
 def group_norm(groups: int, width: int) -> nn.GroupNorm:
     return nn.GroupNorm(groups, width, eps=1e-6)
-
-
-def conv3x3(before: int, after: int) -> nn.Conv2d:
-    return nn.Conv2d(before, after, 3, padding=1)
 
 
 class TimeEmbedding(nn.Module):
@@ -54,11 +52,11 @@ class Residual(nn.Module):
     def __init__(self, before: int, after: int, time: int, groups: int, dropout: float) -> None:
         super().__init__()
         self.norm1 = group_norm(groups, before)
-        self.conv1 = conv3x3(before, after)
+        self.conv1 = Conv3x3(before, after)
         self.temb_proj = nn.Linear(time, after)
         self.norm2 = group_norm(groups, after)
         self.dropout = Dropout(dropout)
-        self.conv2 = conv3x3(after, after)
+        self.conv2 = Conv3x3(after, after)
         self.nin_shortcut = nn.Conv2d(before, after, 1) if before != after else nn.Identity()
 
     def forward(self, x: Tensor, time: Tensor) -> Tensor:
@@ -100,13 +98,9 @@ class Upsample(nn.Module):
 
     def __init__(self, width: int, with_conv: bool) -> None:
         super().__init__()
-        self.conv = conv3x3(width, width) if with_conv else None
+        self.conv = Conv3x3(width, width) if with_conv else None
 
     def forward(self, x: Tensor) -> Tensor:
         if self.conv is None:
             return F.interpolate(x, scale_factor=2.0, mode="nearest")
-        # Taps that would fall on copies of one pixel are added first: 4 products in place of 9.
-        taps = F.pad(self.conv.weight.transpose(0, 1).flip(2, 3), (1, 1, 1, 1))
-        taps = taps[:, :, 1:] + taps[:, :, :-1]
-        kernel = taps[..., 1:] + taps[..., :-1]  # (in, out, 4, 4)
-        return F.conv_transpose2d(x, kernel, self.conv.bias, stride=2, padding=1)
+        return convolve_doubled(self.conv, x)

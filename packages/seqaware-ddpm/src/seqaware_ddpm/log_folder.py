@@ -31,12 +31,12 @@ _MOMENTS = {
 
 def checkpoint_to_take_over(run: Run[Config]) -> Path | None:
     """The original's ckpt.pth, if this run has none of its own and is to go on from it."""
-    path = run.folder / CHECKPOINT_NAME
+    path = run.home / CHECKPOINT_NAME
     if run.is_new and path.exists():
         return path
     if run.is_new and run.config.resume_training:
         raise UserError(
-            f"{run.folder} holds no checkpoint to resume. Check --exp and --doc, or leave out "
+            f"{run.home} holds no checkpoint to resume. Check --exp and --doc, or leave out "
             "--resume_training to start a run there."
         )
     return None

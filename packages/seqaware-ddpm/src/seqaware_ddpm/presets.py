@@ -24,6 +24,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "global_batch_size": 16,
         "precision": "auto",
         "tf32": True,
+        "source": {"fast_images": True},
     },
     # cifar10.yml on 4 GPUs
     "original": {

@@ -32,7 +32,7 @@ def sample(args: Sample) -> None:
     seeds = choose_seeds(args.seed, args.num, args.seeds)
     origin, (out, is_grid) = _origin(args), _destination(args, len(seeds))
     with open_world(args) as world:
-        saved = read_ddpm(origin, args.config)
+        saved = read_ddpm(origin, args.config, args.ema_width)
         model = build(saved, origin, world.device)
         sampling = args.sampler(model.design)
         model.check_sampler(sampling)

@@ -30,6 +30,7 @@ def train(config: Config) -> Path:
         preview = Preview(model, source, config, world)
 
         ema = make_average(model, config)
+        post_hoc = run.post_hoc_ema(model)
         net = distribute(model, world, config, blocks=model.blocks())
         updater = Updater(
             net,
@@ -41,7 +42,7 @@ def train(config: Config) -> Path:
         done = 0
         if inherited:
             done = log_folder.take_over(inherited, model, updater, ema, config, epoch_steps)
-        done = run.resume(
+        run.resume(
             {"model": model, "updater": updater, "ema": ema, "data": batches},
             description=to_plain(model.design),
             export={"ema": ""},
@@ -52,7 +53,7 @@ def train(config: Config) -> Path:
         signals = alpha_bars(model.betas).to(world.device)  # (T,)
         predictor = model.noise_predictor(net)  # `net` itself, if it puts out the noise
         copies = passes(config.num_consecutive_steps, config.lamda)
-        for step in range(done + 1, config.max_steps + 1):
+        for step in run.steps():
             world.seed(config.seed, step, world.rank)  # so a resumed run draws the same noise
             for batch in updater.accumulate(next(batches)):
                 x0 = model.from_bytes(batch["image"])  # (B, C, S, S)
@@ -67,6 +68,7 @@ def train(config: Config) -> Path:
             warmth = min(1, (updater.applied + 1) / max(config.optim.warmup_steps, 1))
             if updater.step(lr=config.optim.lr * warmth):
                 ema.update()
+                post_hoc.update()
             run.log.record(lr=config.optim.lr * warmth, grad_norm=updater.grad_norm)
 
             if epoch_steps and config.snapshot_freq and step % epoch_steps == 0:

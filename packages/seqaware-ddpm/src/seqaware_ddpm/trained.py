@@ -14,19 +14,27 @@ from seqaware_ddpm.original_files import read_original
 
 
 def load(
-    model: str | Path, device: str | torch.device = "cpu", *, config: str | None = None
+    model: str | Path,
+    device: str | torch.device = "cpu",
+    *,
+    config: str | None = None,
+    ema_width: float | None = None,
 ) -> DDPM:
-    """The averaged weights of a run folder, an export, a file of the original or a diffusers DDPM.
+    """The averaged weights of a run, an export, a file of the original or a diffusers DDPM.
 
-    `config` names the settings of an original's file that has no config.yml beside it.
+    An export or a DDPM may be on the Hub. `config` names the settings of an original's file
+    that has no config.yml beside it.
     """
-    return build(read_ddpm(model, config), model, device)
+    return build(read_ddpm(model, config, ema_width), model, device)
 
 
-def read_ddpm(model: str | Path, config: str | None = None) -> SavedModel:
-    if is_pipeline(str(model)):
+def read_ddpm(
+    model: str | Path, config: str | None = None, ema_width: float | None = None
+) -> SavedModel:
+    if ema_width is None and is_pipeline(str(model)):
         return read_pipeline(str(model))
-    return read_model(model, Config.PACKAGE) or read_original(Path(model).expanduser(), config)
+    saved = read_model(model, Config.PACKAGE, ema_width)
+    return saved or read_original(Path(model).expanduser(), config)
 
 
 def design_of(saved: SavedModel) -> Design:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from gencore import UserError
+from gencore.layers import Conv3x3
 from seqaware_ddpm.checks import check_architecture
 from seqaware_ddpm.layers import (
     Attention,
@@ -15,7 +16,6 @@ from seqaware_ddpm.layers import (
     Residual,
     TimeEmbedding,
     Upsample,
-    conv3x3,
     group_norm,
 )
 
@@ -74,7 +74,7 @@ class UNet(nn.Module):
             return Level(blocks, widths[index], num_groups, image_size >> index in attn_resolutions)
 
         self.temb = TimeEmbedding(ch)
-        self.conv_in = conv3x3(in_channels, ch)
+        self.conv_in = Conv3x3(in_channels, ch)
         skips = [ch]  # the widths of what the way down leaves for the way up
         down: list[Level] = []
         for index, width in enumerate(widths):
@@ -97,7 +97,7 @@ class UNet(nn.Module):
             below = width
         self.up = nn.ModuleList(up)
         self.norm_out = group_norm(num_groups, widths[0])
-        self.conv_out = conv3x3(widths[0], out_ch)
+        self.conv_out = Conv3x3(widths[0], out_ch)
 
     def forward(self, x: Tensor, t: Tensor) -> Tensor:
         """The noise in images x (B, C, S, S) at times t (B,), which may be fractional."""

@@ -3,17 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-import tyro
-
 from gencore.data import DataOptions
-from gencore.settings import Count, MachineConfig, PositiveCount
+from gencore.settings import Count, MachineConfig, ModelChoice, PositiveCount
 from vqvae_hpu.config import DatasetName
 
 
 @dataclass(frozen=True, kw_only=True)
-class _UsingModel:
-    model: tyro.conf.Positional[str]
-    """A run folder, an exported file, or a checkpoint of VAR's or ControlVAR's tokenizer."""
+class _UsingModel(ModelChoice):
     image_size: PositiveCount | None = None
     """Use the model at another resolution, with scales chosen for it."""
     v_patch_nums: tuple[PositiveCount, ...] | None = None
@@ -72,7 +68,8 @@ class Export(_UsingModel):
     """Write a tokenizer's weights to one file, or to a folder for diffusers."""
 
     out: str
-    """The file to write; for diffusers, the folder."""
+    """The file to write, with its model card beside it; or a folder, as in my-model/, for
+    model.safetensors and README.md, or for diffusers."""
     format: Literal["safetensors", "original", "var", "diffusers"] = "safetensors"
     """safetensors carries the settings and the discriminator. original is the bare state dict of
     the published file. var is the same, but refuses a model that VAR's class cannot hold.

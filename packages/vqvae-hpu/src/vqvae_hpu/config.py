@@ -143,6 +143,7 @@ class Config(RunConfig):
             "global_batch_size": 4,
             "precision": "auto",
             "tf32": True,
+            "source": {"fast_images": True},
         },
         "original": {
             "model": {"ch": 160, "ch_mult": (1, 1, 2, 2, 4), "num_res_blocks": 2}

@@ -9,7 +9,7 @@ from gencore.console import warn
 from gencore.data import ImageTransform, scan
 from gencore.evaluation import ImageScorer
 from gencore.processes import World, on_every_rank, open_world
-from gencore.runs.held_out import check_held_out
+from gencore.runs import check_held_out
 from vqvae_hpu.commands import Evaluate
 from vqvae_hpu.perceptual import Perceptual
 from vqvae_hpu.scores import Scores
@@ -62,7 +62,7 @@ def evaluate(args: Evaluate) -> dict[str, Any]:
     is_trained_whole = dataset.transform.layout == "imagenetS"
     held_out = check_held_out(saved, source.name, source, every_split=is_trained_whole)
     about = {"data": source.name, "held_out": held_out, "image_size": vqvae.image_size}
-    return {**results, **about, "step": saved.step}
+    return {**results, **about, **saved.about()}
 
 
 def _optional(make: Callable[[str], T], asked: str | None, usual: str, world: World) -> T | None:

@@ -10,7 +10,7 @@ from safetensors.torch import save
 from gencore import UserError
 from gencore.console import say, warn
 from gencore.files import replacing, write_text
-from gencore.runs import SavedModel, export_path, write_model, write_torch_file
+from gencore.runs import SavedModel, export_model, export_path, write_card, write_torch_file
 from vqvae_hpu.as_diffusers import vq_model_config, vq_model_weights
 from vqvae_hpu.commands import Export
 from vqvae_hpu.config import beyond_single_scale
@@ -25,15 +25,14 @@ _CONFIG, _WEIGHTS = "config.json", "diffusion_pytorch_model.safetensors"
 
 
 def export(args: Export) -> None:
-    saved = with_scales(read_tokenizer(args.model), args.model, args.image_size, args.v_patch_nums)
+    saved = read_tokenizer(args.model, args.ema_width)
+    saved = with_scales(saved, args.model, args.image_size, args.v_patch_nums)
     if args.format == "diffusers":
         _write_vq_model(saved, args.model, Path(args.out).expanduser())
         return
-    out = export_path(args.out, args.model)
     vqvae, shape = build(saved, args.model), saved.description
     if args.format == "safetensors":
-        write_model(saved, out)
-        say(f"Wrote {out}.")
+        say(f"Wrote {export_model(saved, args.out, args.model)}.")
         return
     misfits = _differences(shape, _FIXED_IN_VAR)
     if misfits and args.format == "var":
@@ -41,7 +40,9 @@ def export(args: Export) -> None:
             f"VAR's class cannot hold a model with {misfits}. Train with --preset original "
             "--mask-mode none, or from VAR's weights; or use --format original or safetensors."
         )
+    out = export_path(args.out, args.model)
     write_torch_file(vqvae.state_dict(), out)
+    write_card(saved, out, args.model)
     if unrecorded := _differences(shape, _UNRECORDED):
         warn(f"this format cannot record {unrecorded}. Whoever loads it must be told.")
     arguments = ", ".join(f"{k}={v}" for k, v in shape.items() if k not in _FIXED_IN_VAR)
@@ -62,6 +63,7 @@ def _write_vq_model(saved: SavedModel, origin: str, folder: Path) -> None:
     write_text(folder / _CONFIG, json.dumps(vq_model_config(shape), indent=2) + "\n")
     with replacing(folder / _WEIGHTS) as aside:
         aside.write_bytes(save({k: v.clone() for k, v in weights.items()}, {"format": "pt"}))
+    write_card(saved, folder, origin)
     say(f"Wrote {folder}. Give it to paella-train as --tokenizer, or to VQModel.from_pretrained.")
 
 

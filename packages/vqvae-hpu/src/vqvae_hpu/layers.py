@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vqvae_hpu.kernels import Conv3x3, GroupNorm, in_fast_layout
+from gencore.layers import Conv3x3, convolve_doubled
+from vqvae_hpu.norm import GroupNorm, in_fast_layout
 
 GROUPS = 32
 
@@ -57,20 +58,12 @@ class Downsample(nn.Module):
 
 
 class Upsample(nn.Module):
-    """Nearest-neighbour doubling and then `conv`, in 4/9 of the arithmetic.
-
-    Taps that read copies of one pixel are added up, which makes a transposed 4 × 4 convolution.
-    """
-
     def __init__(self, width: int) -> None:
         super().__init__()
         self.conv = Conv3x3(width, width)
 
     def forward(self, x: Tensor) -> Tensor:
-        taps = F.pad(self.conv.weight.flip(2, 3), (1, 1, 1, 1))
-        taps = taps[:, :, 1:] + taps[:, :, :-1]
-        taps = taps[..., 1:] + taps[..., :-1]
-        return F.conv_transpose2d(x, taps.transpose(0, 1), self.conv.bias, stride=2, padding=1)
+        return convolve_doubled(self.conv, x)
 
 
 class Middle(nn.Module):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from gencore import UserError
-from vqvae_hpu.kernels import Conv3x3
+from gencore.layers import Conv3x3
 from vqvae_hpu.layers import GROUPS, Decoder, Encoder
 from vqvae_hpu.quantizer import MultiScaleQuantizer, Quantized
 from vqvae_hpu.scales import PUBLISHED

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from gencore import UserError
 from gencore.demo import judge
-from gencore.evaluation import psnr, ssim
 from gencore.pictures import grid, to_uint8
 from gencore.processes import World
 from vqvae_hpu.codebooks import quantizers
+from vqvae_hpu.fidelity import psnr, ssim
 from vqvae_hpu.model import VQVAE
 from vqvae_hpu.perceptual import Perceptual
 from vqvae_hpu.transforms import images_and_masks, to_signed

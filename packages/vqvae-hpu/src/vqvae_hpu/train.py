@@ -28,6 +28,7 @@ def train(config: Config) -> Path:
         vqvae, judge = gan.vqvae, Judge(gan.discriminator)
         codebooks = Codebooks(vqvae, world)
         blocks, unused = blocks_of(vqvae), vqvae.quantize.has_unused_phi
+        post_hoc = run.post_hoc_ema(vqvae)
         g_net = distribute(vqvae, world, config, blocks=blocks, unused_parameters=unused)
         d_net = distribute(judge, world, replace(config, sharding="ddp"))  # too small to split
         g_updater = make_updater(g_net, config, world)
@@ -48,9 +49,11 @@ def train(config: Config) -> Path:
         )
         if d_updater.applied and config.disc_start < 1:  # extending a run must not send it away
             gan.disc_start = min(gan.disc_start, done)
+        if config.dry_run and gan.disc_start < config.max_steps:  # measure the costlier steps
+            gan.disc_start = 0
         warmup = in_steps(config.lr_warmup_steps, config.max_steps)
 
-        for step in range(done + 1, config.max_steps + 1):
+        for step in run.steps():
             t = step - 1  # the schedule and `disc_start` count the steps before this one
             lr = config.lr * lr_factor(config.lr_scheduler, t, warmup, config.max_steps, config.lr)
             to_judge = []
@@ -65,7 +68,8 @@ def train(config: Config) -> Path:
                     run.log.record(perceptual=g.perceptual)
                 if gan.is_adversarial(t):
                     run.log.record(g_loss=g.g_loss, d_weight=g.d_weight)
-            g_updater.step(lr=lr)
+            if g_updater.step(lr=lr):
+                post_hoc.update()
 
             if gan.is_adversarial(t):
                 for reals, fakes in d_updater.accumulate(to_judge):

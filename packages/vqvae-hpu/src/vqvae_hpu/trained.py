@@ -24,18 +24,20 @@ def load(
     *,
     image_size: int | None = None,
     v_patch_nums: Sequence[int] | None = None,
+    ema_width: float | None = None,
 ) -> VQVAE:
-    """The tokenizer in a run folder, an export, or a checkpoint of VAR or ControlVAR.
+    """The tokenizer in a run, an export, a Hub repository, or a checkpoint of VAR or ControlVAR.
 
     The weights also serve other resolutions: give the image size, or the scales themselves.
     """
-    saved = with_scales(read_tokenizer(model), model, image_size, v_patch_nums)
+    saved = with_scales(read_tokenizer(model, ema_width), model, image_size, v_patch_nums)
     return build(saved, model).to(device)
 
 
-def read_tokenizer(model: str | Path) -> SavedModel:
+def read_tokenizer(model: str | Path, ema_width: float | None = None) -> SavedModel:
     """Its `description` holds the arguments of `VQVAE`, where `v_patch_nums` may be None."""
-    saved = read_model(model, PACKAGE) or _from_original(read_torch_file(model), model)
+    saved = read_model(model, PACKAGE, ema_width)
+    saved = saved or _from_original(read_torch_file(model), model)
     saved.description.setdefault("quant_conv_ks", 3)  # the first files of format 1 lack it
     return saved
 

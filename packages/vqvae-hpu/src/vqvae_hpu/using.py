@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from gencore.runs import SavedModel
-from gencore.runs.held_out import evaluation_data
+from gencore.runs import SavedModel, evaluation_data
 from vqvae_hpu.commands import UsingData
 from vqvae_hpu.data import Dataset, open_dataset
 from vqvae_hpu.model import VQVAE
@@ -11,7 +10,8 @@ from vqvae_hpu.trained import build, read_tokenizer, with_scales
 
 
 def open_model(args: UsingData) -> tuple[VQVAE, SavedModel]:
-    saved = with_scales(read_tokenizer(args.model), args.model, args.image_size, args.v_patch_nums)
+    saved = read_tokenizer(args.model, args.ema_width)
+    saved = with_scales(saved, args.model, args.image_size, args.v_patch_nums)
     return build(saved, args.model), saved
 
 

@@ -9,6 +9,7 @@ import json
 import math
 import pkgutil
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,16 @@ def relative_error(actual: Any, expected: Any) -> float:
     actual, expected = (torch.as_tensor(x).detach().double() for x in (actual, expected))
     assert actual.shape == expected.shape, f"shape {actual.shape}, not {expected.shape}"
     return float((actual - expected).norm() / expected.norm().clamp(min=1e-12))
+
+
+def assert_same_function(fast: Callable, slow: Callable, x: Tensor, *parameters: Tensor) -> None:
+    """In value, and in the gradients of `x` and `parameters`."""
+    inputs = [tensor.requires_grad_() for tensor in (x, *parameters)]
+    actual, expected = fast(x), slow(x)
+    slope = torch.randn_like(expected)
+    results = [[y, *torch.autograd.grad(y, inputs, slope)] for y in (actual, expected)]
+    for pair in zip(*results, strict=True):
+        assert relative_error(*pair) < 2e-5
 
 
 def replay_case(path: Path) -> None:
@@ -84,14 +95,14 @@ def _give_weights(module: nn.Module, case: dict[str, Any]) -> None:
     state = module.state_dict()
     assert {key: list(tensor.shape) for key, tensor in state.items()} == case["tensors"]
     seeded = {
-        key: _seeded_weight(case["salt"], key, tensor.shape)
+        key: seeded_weight(case["salt"], key, tensor.shape)
         for key, tensor in state.items()
         if tensor.is_floating_point() and key not in case.get("computed", ())
     }
     module.load_state_dict(state | seeded)
 
 
-def _seeded_weight(salt: str, key: str, shape: torch.Size) -> Tensor:
+def seeded_weight(salt: str, key: str, shape: torch.Size) -> Tensor:
     """Cases hold no weights: both sides derive them from the tensor's name."""
     draw = np.random.RandomState(zlib.crc32(f"{salt}/{key}".encode())).standard_normal(shape)
     if key.endswith("running_var"):

@@ -50,7 +50,6 @@ def write_cache(
     keep: Filter | None = None,
     seed: int = 0,
     copies: int = 1,
-    should_stop: Callable[[], bool] = lambda: False,
 ) -> "Cache":
     """Encode `source` into `out`, or go on where an earlier call ended. All ranks call it together.
 
@@ -69,7 +68,6 @@ def write_cache(
         keep=keep,
         seed=seed,
         copies=copies,
-        should_stop=should_stop,
     )
     return Cache(out)
 

@@ -62,7 +62,6 @@ def write_parts(
     keep: Filter | None = None,
     seed: int = 0,
     copies: int = 1,
-    should_stop: Callable[[], bool] = lambda: False,
 ) -> Manifest:
     """Write the parts that `out` lacks, and return its manifest. All ranks call it together."""
     job = _Job(out, source, layout, Pass(transform, keep, batch_size, seed, copies))
@@ -70,7 +69,7 @@ def write_parts(
     with ExitStack() as lock:
         todo = world.on_main(lambda: job.begin(manifest, lock))
         if todo is not None:
-            ending = job.work(todo, world, workers, should_stop)
+            ending = job.work(todo, world, workers)
             _raise_together(world.gather(ending))
             world.on_main(lambda: job.finish(manifest))
     return manifests.load_manifest(job.manifest_path)
@@ -143,13 +142,11 @@ class _Job:
         paths = self.work_folder.glob("[0-9]*.json")
         return {int(path.stem): json.loads(path.read_bytes()) for path in paths}
 
-    def work(
-        self, todo: list[int], world: World, workers: int, should_stop: Callable[[], bool]
-    ) -> tuple[int, str] | None:
+    def work(self, todo: list[int], world: World, workers: int) -> tuple[int, str] | None:
         """Write this rank's parts. If it ends early, return the exit status and the message."""
         try:
             with torch.random.fork_rng([world.device] if world.device.type == "cuda" else []):
-                self._write(todo[world.rank :: world.size], world, workers, should_stop)
+                self._write(todo[world.rank :: world.size], world, workers)
             return None
         except (UserError, RunError, Stopped) as error:
             ending = error.status, str(error)
@@ -161,9 +158,7 @@ class _Job:
             (self.work_folder / _HALT).touch()
         return ending
 
-    def _write(
-        self, parts: list[int], world: World, workers: int, should_stop: Callable[[], bool]
-    ) -> None:
+    def _write(self, parts: list[int], world: World, workers: int) -> None:
         if not self.work_folder.is_dir():
             raise UserError(f"Rank {world.rank} cannot see {self.out}. Use a shared folder.")
         source, warnings, outage = self.source, Warnings(), Outage(self.source.name)
@@ -186,7 +181,7 @@ class _Job:
                 if ended:
                     self._commit(number, open_parts[number])
                     del open_parts[number]
-                elif should_stop() or (self.work_folder / _HALT).exists():
+                elif (self.work_folder / _HALT).exists():
                     raise Stopped
                 else:
                     warnings.name(chunk.tally.examples)

@@ -36,6 +36,10 @@ class SavedModel:
     card: str = ""
     """An export's model card, in Markdown."""
 
+    def about(self) -> dict[str, Any]:
+        """Which weights these are, to stand beside their scores."""
+        return {"step": self.step} | ({"ema_width": self.ema_width} if self.ema_width else {})
+
 
 def write_model(model: SavedModel, path: Path) -> None:
     metadata = {
@@ -58,6 +62,8 @@ def read_model(
     None if `path` exists but is none of these: it may be a checkpoint of the original code.
     """
     if isinstance(path, str) and is_repository(path):
+        if ema_width is not None:
+            raise _not_a_run(path)
         path = fetch_file(path, MODEL_NAME)
     path = Path(path).expanduser()
     if not path.exists():
@@ -69,13 +75,13 @@ def read_model(
         raise UserError(f"{path} holds a {model.package} model. Use that package's commands.")
     if ema_width is not None:
         if model is None or not is_run(run_of(path)):
-            raise not_a_run(path)
+            raise _not_a_run(path)
         step, mixed = mix(run_of(path), ema_width, until=model.step)
         model = replace(model, tensors=model.tensors | mixed, step=step, ema_width=ema_width)
     return model and replace(model, config=without_commands(model.config))
 
 
-def not_a_run(path: str | Path) -> UserError:
+def _not_a_run(path: str | Path) -> UserError:
     return UserError(
         f"--ema-width needs the folder of a run with --post-hoc-ema, and {path} is none. "
         "Give that folder, or leave out --ema-width."

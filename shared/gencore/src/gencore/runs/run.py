@@ -104,15 +104,15 @@ class Run(Generic[C]):
         return batches
 
     @contextmanager
-    def caching(self, source: IndexedSource) -> Iterator[tuple[Path, IndexedSource, World]]:
-        """Where the run's own cache goes, what to encode into it, and which ranks share that."""
+    def caching(self, source: IndexedSource) -> Iterator[tuple[Path, World, IndexedSource]]:
+        """Where the run's own cache goes, which ranks write it, and what they are to encode."""
         if self._dry is None or is_finished_cache(self.home / "cache"):
-            yield self.home / "cache", source, self._world
+            yield self.home / "cache", self._world, source
             return
         self._has_all_data = False
         alone = replace(self._world, rank=0, size=1, control=None)  # each has its own folder
         with self._dry.caching(source, self.folder / "cache") as few:
-            yield self.folder / "cache", few, alone
+            yield self.folder / "cache", alone, few
 
     def post_hoc_ema(self, model: nn.Module) -> PostHocEMA:
         """The averages for `--post-hoc-ema`, which the run saves. Call it before `distribute`."""

@@ -3,11 +3,11 @@
 from typing import TYPE_CHECKING
 
 from gencore.lazy import export_lazily
-from gencore.settings.common import MachineConfig, ModelChoice, RunConfig
+from gencore.settings.common import MachineConfig, RunConfig
 from gencore.settings.schema import Count, Fraction, NonNegative, Positive, PositiveCount
 
 if TYPE_CHECKING:
-    from gencore.settings.flags import parse_flags, parse_training
+    from gencore.settings.flags import ModelChoice, parse_flags, parse_training
 
 __all__ = [
     "Count",
@@ -23,4 +23,4 @@ __all__ = [
 ]
 
 # Models and benchmarks need the types above, but neither tyro nor YAML.
-export_lazily(__name__, {"flags": ["parse_flags", "parse_training"]})
+export_lazily(__name__, {"flags": ["ModelChoice", "parse_flags", "parse_training"]})

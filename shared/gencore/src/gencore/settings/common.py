@@ -11,7 +11,6 @@ from gencore.errors import UserError
 from gencore.processes.ranks import process_count
 from gencore.settings.schema import (
     Count,
-    EmaWidth,
     Positive,
     PositiveCount,
     checked,
@@ -49,15 +48,6 @@ class MachineConfig:
     """Prefer repeatable CUDA kernels, which exact resume needs, to the fastest ones."""
     tf32: bool = False
     """On CUDA, let float32 matrix products use tensor cores, with 10 bits of mantissa."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class ModelChoice:
-    """For the commands that read a trained model."""
-
-    ema_width: EmaWidth | None = None
-    """Mix an average of this width, a share of the run such as 0.1, from the snapshots of a run
-    with --post-hoc-ema. Unset: the weights that the run itself gives."""
 
 
 @dataclass(frozen=True, kw_only=True)

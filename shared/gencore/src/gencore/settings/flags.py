@@ -12,7 +12,7 @@ import tyro
 
 from gencore.errors import UserError
 from gencore.settings.common import CONFIG_FORMAT, RunConfig
-from gencore.settings.schema import checked, flatten, suggest, to_plain, updated
+from gencore.settings.schema import EmaWidth, checked, flatten, suggest, to_plain, updated
 from gencore.settings.yaml_file import read_yaml
 
 T = TypeVar("T")
@@ -25,6 +25,17 @@ class _FileFlags:
     """A YAML or JSON file of settings, such as a run's config.yaml. Flags win over it."""
     print_config: bool = False
     """Print the resolved settings and exit."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelChoice:
+    """For the commands that read a trained model."""
+
+    model: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="MODEL")]
+    """A run folder, an export, owner/name on the Hugging Face Hub, or a file of the original."""
+    ema_width: EmaWidth | None = None
+    """Mix an average of this width, a share of the run such as 0.1, from the snapshots of a run
+    with --post-hoc-ema. Unset: the weights that the run itself gives."""
 
 
 def parse_flags(cls: type[T], prog: str, argv: Sequence[str] | None = None) -> T:

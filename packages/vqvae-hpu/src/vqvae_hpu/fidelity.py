@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 
-from gencore.errors import UserError
+from gencore import UserError
 
 _WINDOW = 11
 _WINDOW_DEVIATION = 1.5

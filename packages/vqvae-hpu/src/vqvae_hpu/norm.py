@@ -1,32 +1,15 @@
-"""torch's convolution and group norm, with faster ways to the same result on a CPU."""
+"""torch's group norm, also in the layout in which a CPU's convolutions are fastest."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from vqvae_hpu import winograd
-
-
-def is_tuned_for(x: Tensor) -> bool:
-    """Large maps in eager float32 on a CPU. Everything else gets torch's own kernels and layout."""
-    if torch.compiler.is_compiling() or not x.is_cpu or torch.is_autocast_enabled("cpu"):
-        return False
-    return x.dtype == torch.float32 and winograd.pays(x)
+from gencore.layers import is_tuned_for
 
 
 def in_fast_layout(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=torch.channels_last) if is_tuned_for(x) else x.contiguous()
-
-
-class Conv3x3(nn.Conv2d):
-    def __init__(self, inputs: int, outputs: int) -> None:
-        super().__init__(inputs, outputs, 3, padding=1)
-
-    def forward(self, x: Tensor) -> Tensor:
-        if is_tuned_for(x) and self.out_channels >= winograd.FEWEST_CHANNELS:
-            return winograd.Convolution.apply(x, self.weight, self.bias)
-        return super().forward(x)
 
 
 class GroupNorm(nn.GroupNorm):
