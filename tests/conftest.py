@@ -1,8 +1,11 @@
+import os
 import sys
 from importlib.metadata import entry_points
 
 import pytest
-from trainers import STEPS, TRAINERS, run
+from trainers import ENV, STEPS, TRAINERS, run
+
+os.environ.update(ENV)  # for the commands that run in this process
 
 # A package's tests stay in one process, so that they share its finished runs.
 EACH = [pytest.param(t, id=t.name, marks=pytest.mark.xdist_group(t.name)) for t in TRAINERS]

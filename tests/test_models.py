@@ -5,8 +5,7 @@ import json
 
 import pytest
 import torch
-from PIL import Image
-from trainers import metrics, refused, run, same_bits, snapshot, weights
+from trainers import metrics, picture_folder, refused, run, same_bits, snapshot, weights
 
 
 def sampled(trainer, model, folder, seed):
@@ -76,14 +75,9 @@ def test_python_users_load_and_train(trainer, finished, tmp_path):
 
 
 def test_a_folder_of_pictures_trains_with_and_without_preparing(trainer, tmp_path):
-    for index in range(12):
-        folder = tmp_path / "my data" / ("cats", "dogs")[index % 2]
-        folder.mkdir(parents=True, exist_ok=True)
-        Image.effect_mandelbrot((48, 40), (-2, -1, index / 9, 1), 9).save(folder / f"{index}.JPG")
-        (folder / f"{index}.txt").write_text(f"picture {index} of {folder.name}")
-    (folder / "broken.jpg").write_text("<html>404</html>")
-    (folder / "broken.txt").write_text("lost")
-    data = folder.parent
+    data = picture_folder(tmp_path / "my data", 12)
+    (data / "dogs" / "broken.jpg").write_text("<html>404</html>")
+    (data / "dogs" / "broken.txt").write_text("lost")
 
     def train(run_dir, source):
         flags = ["--preset", "demo", "--data", source, "--max-steps", 4]
@@ -92,6 +86,7 @@ def test_a_folder_of_pictures_trains_with_and_without_preparing(trainer, tmp_pat
         return result
 
     assert "broken.jpg" in train(tmp_path / "direct", data).stderr
+    assert "broken.jpg" in (tmp_path / "direct" / "report.html").read_text()
     if f"{trainer.name}-prepare" in trainer.scripts:
         flags = [
             flag.replace("{run}", str(tmp_path / "direct")) for flag in trainer.flags("prepare")

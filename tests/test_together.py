@@ -13,6 +13,7 @@ BY_NAME = {trainer.name: trainer for trainer in TRAINERS}
 
 
 @pytest.mark.xdist_group("together")
+@pytest.mark.projects("vqvae-hpu", "paella")
 def test_paella_trains_on_a_tokenizer_from_vqvae_hpu(tmp_path):
     vqvae, paella = BY_NAME["vqvae-hpu"], BY_NAME["paella"]
     first, exported, second = (tmp_path / name for name in ("first", "tokenizer", "second"))

@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 from safetensors.numpy import load_file
 
 ROOT = Path(__file__).parent.parent
@@ -90,6 +91,16 @@ def wait_for_checkpoint(process, run_dir, step):
         assert process.poll() is None, process.stderr.read()
         assert time.monotonic() < deadline
         time.sleep(0.002)
+
+
+def picture_folder(root, count):
+    """Captioned pictures in two classes."""
+    for index in range(count):
+        folder = root / ("cats", "dogs")[index % 2]
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.effect_mandelbrot((48, 40), (-2, -1, index / 9, 1), 9).save(folder / f"{index}.JPG")
+        (folder / f"{index}.txt").write_text(f"picture {index} of {folder.name}")
+    return root
 
 
 def checkpoint_steps(run_dir):

@@ -1,0 +1,105 @@
+"""The commands in the READMEs run, those in other pages parse, and `--help` explains every flag."""
+
+import itertools
+import re
+import shlex
+
+import pytest
+import tyro
+from trainers import BIN, ENV, ROOT, TRAINERS, picture_folder, run
+
+SCRIPTS = {script: trainer for trainer in TRAINERS for script in trainer.scripts}
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("*/*/README.md")]
+
+
+def blocks(page):
+    """Each shell block, as the commands of ours in it."""
+    for block in re.findall(r"^```sh\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL):
+        lines = re.split(r"\n|&&", block.replace("\\\n", " "))
+        commands = (shlex.split(line.partition(" > ")[0], comments=True) for line in lines)
+        commands = ([c[0].removeprefix(".venv/bin/"), *c[1:]] for c in commands if c)
+        yield [command for command in commands if command[0] in (*SCRIPTS, "gencore")]
+
+
+def made_tiny(command):
+    """The same with the contract's small sizes, and on data the demo's download-free encoders."""
+    script, *arguments = command
+    if script == "gencore":
+        return command
+    trainer, verb = SCRIPTS[script], script.rpartition("-")[2]
+    if verb == "train":
+        short = ["--max-steps", 2, "--global-batch-size", 4, "--preset", "demo"]
+        return [script, *trainer.flags("train"), *short, *arguments]
+    return [*command, *trainer.flags(verb if verb in ("eval", "prepare") else "")]
+
+
+@pytest.fixture
+def at_home(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    picture_folder(tmp_path / "photos", 24)
+    return tmp_path
+
+
+def run_all(commands, call, home):
+    for command in commands:
+        output = call(made_tiny(command))
+        for flag, path in itertools.pairwise(command):
+            assert flag not in ("--out", "--run-dir") or (home / path).exists()
+        assert output.out or output.err
+
+
+@pytest.mark.projects("prior", "paella")
+def test_the_readmes_commands_run(call, at_home):
+    commands = [command for block in blocks(ROOT / "README.md") for command in block]
+    assert len(commands) > 6
+    run_all(commands, call, at_home)
+    assert (at_home / "runs" / "prior" / "report.html").exists()
+
+
+def test_a_packages_first_commands_run(trainer, call, at_home):
+    commands = next(blocks(trainer.folder / "README.md"))
+    assert len(commands) >= 3
+    run_all(commands, call, at_home)
+
+
+class Parsed(Exception):
+    pass
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
+@pytest.mark.projects(*(trainer.name for trainer in TRAINERS))
+def test_a_pages_flags_and_links_exist(page, call, monkeypatch, tmp_path):
+    def parse(*arguments, parse=tyro.cli, **options):
+        parse(*arguments, **options)
+        raise Parsed
+
+    monkeypatch.setattr(tyro, "cli", parse)
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "mine.yaml").touch()
+    for command in (command for block in blocks(page) for command in block):
+        if "--config-dir" not in command:  # that needs the user's own tree
+            with pytest.raises(Parsed):
+                call([word for word in command if not word.startswith("$")])
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        linked = page.parent / target if target else page
+        assert linked.exists()
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+
+
+def unexplained(*command):
+    text = run([BIN / command[0], *command[1:], "--help"], env=ENV | {"PYTHONUTF8": "1"}).stdout
+    entries = re.split(r"\n│ (?=\S)", text)[1:]
+    assert len(entries) > 2
+    words = (re.split(r"\s{2,}| (?=\()|$", e.replace("│", " "), maxsplit=1) for e in entries)
+    return [flag for flag, rest in words if rest.lstrip().startswith(("(default", "(required"))]
+
+
+def test_help_explains_every_flag(trainer):
+    assert [flag for script in trainer.scripts for flag in unexplained(script)] == []
+
+
+@pytest.mark.parametrize("name", ["inspect", "report", "doctor"])
+def test_gencores_help_explains_every_flag(name):
+    assert unexplained("gencore", name) == []
