@@ -38,6 +38,7 @@ def _measure(package: str, device: str, folder: Path) -> dict[str, Any]:
     from gencore.settings import parse_training
 
     spent: dict[str, float] = defaultdict(float)
+    clipped: list[Updater] = []
     steps: list[dict[str, float]] = []
 
     def now() -> float:
@@ -60,8 +61,13 @@ def _measure(package: str, device: str, folder: Path) -> dict[str, Any]:
     def start_updater(updater: Updater, *args: Any, **kwargs: Any) -> None:
         make_updater(updater, *args, **kwargs)
         # The update itself is the model's work.
-        clock(updater.optimizer, "step", "guard and clipping", sign=-1)
-        clock(updater.optimizer, "zero_grad", "guard and clipping", sign=-1)
+        clock(updater.optimizer, "step", "guard", sign=-1)
+        clock(updater.optimizer, "zero_grad", "guard", sign=-1)
+        if kwargs.get("max_grad_norm"):  # then the recipe takes the norm, and the guard reads it
+            clipped.append(updater)
+
+    def start_average(average: EMA, *args: Any, **kwargs: Any) -> None:
+        make_average(average, *args, **kwargs | {"start": 1})  # as it is for most of a run
 
     def end_step(run: Run, step: int) -> None:
         timed_end_step(run, step)
@@ -72,11 +78,14 @@ def _measure(package: str, device: str, folder: Path) -> dict[str, Any]:
             raise _Enough
 
     clock(World, "seed", "seeding")
-    clock(Updater, "step", "guard and clipping")
+    clock(Updater, "step", "guard")
+    clock(torch.nn.utils, "get_total_norm", "norm")
+    clock(torch.nn.utils, "clip_grads_with_norm_", "scaling")
     clock(EMA, "update", "average")
     clock(Log, "record", "log")
     clock(Run, "end_step", "log")
-    make_updater, timed_end_step = Updater.__init__, Run.end_step
+    make_updater, make_average, timed_end_step = Updater.__init__, EMA.__init__, Run.end_step
+    EMA.__init__ = start_average  # type: ignore[method-assign,assignment]
     Updater.__init__, Run.end_step = start_updater, end_step  # type: ignore[method-assign,assignment]
 
     module = importlib.import_module(package.replace("-", "_"))
@@ -89,11 +98,13 @@ def _measure(package: str, device: str, folder: Path) -> dict[str, Any]:
         del steps[:_WARM_UP_STEPS]
     seconds = (steps[-1]["end"] - steps[0]["end"]) / (len(steps) - 1)
     parts = {
-        part: round(statistics.fmean(step.get(part, 0) for step in steps[1:]) / seconds, 4)
-        for part in ("seeding", "guard and clipping", "average", "log")
+        part: statistics.fmean(step.get(part, 0) for step in steps[1:]) / seconds
+        for part in ("seeding", "guard", "average", "log", "norm", "scaling")
     }
-    share = round(sum(parts.values()), 4)
-    return {"share": share, "target": TARGET, "parts": parts, "seconds": round(seconds, 4)}
+    clipping = parts.pop("scaling") + parts.pop("norm") * bool(clipped)
+    parts["guard"] -= clipping
+    figures = {"share": sum(parts.values()), **parts, "clipping": clipping, "seconds": seconds}
+    return {"target": TARGET, **{name: round(value, 4) for name, value in figures.items()}}
 
 
 def _pictures(folder: Path) -> Path:

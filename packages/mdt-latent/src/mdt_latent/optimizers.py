@@ -33,7 +33,8 @@ def make_optimizer(model: DiT, config: Config, world: World) -> torch.optim.Opti
         else:
             matrices.append(parameter)
     groups: list[dict[str, Any]] = [
-        {"params": matrices + conditioning},
+        {"params": matrices},
         {"params": vectors, "lr_scale": _VECTOR_RATE},
+        {"params": conditioning},
     ]
     return Muon(groups, matrices, size=_MATRIX_STEP, iterations=_ITERATIONS, **settings)

@@ -80,8 +80,10 @@ class Updater:
         self._scaler.unscale_(self.optimizer)
         gradients = [p.grad for p in self._parameters if p.grad is not None]
         norm = whole(nn.utils.get_total_norm(gradients))
-        if self._max_grad_norm is not None:
-            nn.utils.clip_grads_with_norm_(self._parameters, self._max_grad_norm, norm)
+        limit = self._max_grad_norm
+        # A CPU can look at the norm for free, and spare a pass that would multiply by 1.
+        if limit is not None and (self._world.kind != "cpu" or norm + 1e-6 > limit):
+            nn.utils.clip_grads_with_norm_(self._parameters, limit, norm)
 
         # Where the only answer to NaN is to stop, an accelerator need not wait for the verdict.
         if self._world.kind != "cpu" and not self._allowed_skips:
