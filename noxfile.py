@@ -85,7 +85,7 @@ def soak(session: nox.Session) -> None:
 def bench(session: nox.Session) -> None:
     """Time us against the baselines, as in docs/performance.md. Some cases: `-- prior/step`."""
     install_beside_torch(session, "diffusers", *map(str, PACKAGES.values()))
-    session.run("python", "benchmarks/run.py", *session.posargs)
+    session.run("python", "benchmarks/run.py", *session.posargs, stderr=None)  # apart from the JSON
 
 
 @nox.session(venv_backend="none")

@@ -1,6 +1,11 @@
+import platform
+from pathlib import Path
+
 import pytest
+import torch
 
 from gencore.errors import UserError
+from gencore.processes import open_world
 from gencore.processes.ranks import (
     Placement,
     find_placement,
@@ -91,3 +96,14 @@ def test_a_second_join_does_not_see_the_first_ones_addresses(monkeypatch, tmp_pa
         startup._join(startup.Placement(size=2), "gloo", timedelta(seconds=1))
     stores[0].set("address", "old")
     assert stores[0].check(["address"]) and not stores[1].check(["address"])
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc's allocator is tuned")
+def test_large_tensors_stay_out_of_the_heap_that_is_never_trimmed():
+    with open_world(MachineConfig(device="cpu")):
+        tensor = torch.empty(1 << 30, dtype=torch.uint8)  # more than any gap in the heap
+    heap = next(
+        line for line in Path("/proc/self/maps").read_text().splitlines() if "[heap]" in line
+    )
+    start, end = (int(edge, 16) for edge in heap.split()[0].split("-"))
+    assert not start <= tensor.data_ptr() < end

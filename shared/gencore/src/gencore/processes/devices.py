@@ -15,7 +15,7 @@ BACKENDS = {"cpu": "gloo", "cuda": "nccl", "hpu": "hccl"}
 # Dense bf16 TFLOP/s, from NVIDIA's data sheets. The first name found in the GPU's name counts.
 _PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989}
 _PEAKS |= {"A100": 312, "L40S": 362}
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def choose_kind(asked: str, placement: Placement) -> str:
@@ -81,8 +81,9 @@ def peak_flops(device: torch.device, precision: str, tf32: bool) -> float | None
 
 
 def _keep_freed_memory() -> None:
-    """glibc hands large blocks back to the kernel, which must then clear them again each step."""
+    """glibc hands freed memory back to the kernel, which must then clear them again each step."""
     if platform.libc_ver()[0] == "glibc":
         library = ctypes.CDLL(None)
-        library.mallopt(_M_MMAP_MAX, 0)
+        # The limit that glibc reaches by itself. Larger blocks would fragment the heap badly.
+        library.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         library.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
