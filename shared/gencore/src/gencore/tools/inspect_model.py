@@ -37,8 +37,9 @@ def inspect_model(args: Inspect) -> None:
 
 
 def _is_checkpoint(path: Path) -> bool:
-    # A saved Hugging Face data set has a state.json too.
-    return (path / disk.HASHES).is_file() or any(path.glob("model-*-of-*.safetensors"))
+    # One whose hashes are lost still counts. A saved Hugging Face data set has a state.json too.
+    has_state = (path / disk.STATE).is_file() and any(path.glob("*.safetensors"))
+    return has_state or (path / disk.HASHES).is_file()
 
 
 def _run(folder: Path) -> dict[str, Any]:
