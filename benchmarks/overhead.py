@@ -67,7 +67,8 @@ def _measure(package: str, device: str, folder: Path) -> dict[str, Any]:
             clipped.append(updater)
 
     def start_average(average: EMA, *args: Any, **kwargs: Any) -> None:
-        make_average(average, *args, **kwargs | {"start": 1})  # as it is for most of a run
+        kwargs["start"] = 1  # as it is for most of a run
+        make_average(average, *args, **kwargs)
 
     def end_step(run: Run, step: int) -> None:
         timed_end_step(run, step)

@@ -7,9 +7,10 @@ import torch
 import paella
 from gencore.processes import World
 from gencore.settings import RunConfig
-from gencore.testing import relative_error
+from gencore.testing import assert_same_function, relative_error
 from gencore.training import distribute
 from gencore.training.flops import counting_flops
+from paella.cross_entropy import SmoothedCrossEntropy
 from paella.mish import Mish
 
 SIZES = {"num_labels": 24, "c_hidden": 128, "c_clip": 12, "c_r": 8, "context_dim": 10}
@@ -124,3 +125,14 @@ def test_a_pass_is_counted_for_utilisation(capsys):
     loss_of(net, *inputs())
     assert world.flops == pytest.approx(3 * forward.get_total_flops(), rel=0.02)
     assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize("smoothing", [0, 0.1, 1])
+def test_the_cross_entropy_is_torchs(smoothing):
+    torch.manual_seed(0)
+    rows, targets = 5 * torch.randn(40, 9), torch.randint(9, (40,))
+    assert_same_function(
+        lambda x: SmoothedCrossEntropy.apply(x, targets, smoothing),
+        lambda x: torch.nn.functional.cross_entropy(x, targets, label_smoothing=smoothing),
+        rows,
+    )

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from paella.cross_entropy import SmoothedCrossEntropy
+
 
 class Noised(NamedTuple):
     tokens: Tensor
@@ -51,7 +53,7 @@ def denoising_loss(
     logits = model(add_noise(tokens, r, uniform, random_tokens).tokens, pooled, r, sequence)
     # A row for each position is how the U-Net holds its logits, so this copies nothing.
     rows, targets = logits.permute(0, 2, 3, 1).flatten(0, 2).float(), tokens.flatten()
-    loss = nn.functional.cross_entropy(rows, targets, label_smoothing=label_smoothing)
+    loss = SmoothedCrossEntropy.apply(rows, targets, label_smoothing)
     return Loss(loss, (rows.argmax(1) == targets).float().mean())
 
 

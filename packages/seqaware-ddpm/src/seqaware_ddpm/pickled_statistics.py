@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gencore import UserError
-from gencore.data.pickled_arrays import float_array, unpickle
+from gencore.data.pickled_arrays import NotArrays, float_array, unpickle
 
 
 def read_pickled_statistics(path: Path) -> dict[str, Any]:
@@ -17,7 +17,8 @@ def read_pickled_statistics(path: Path) -> dict[str, Any]:
             (content,) = unpickle(file.read()).state[-1]
         return {name: float_array(content[name]).astype(np.float64) for name in ("mu", "sigma")}
     except Exception as error:  # a foreign pickle can fail in any way
+        reason = f"it holds {error}" if isinstance(error, NotArrays) else error
         raise UserError(
-            f"Cannot read reference statistics from {path}: {error}. Give an .npz or .npy file "
+            f"Cannot read reference statistics from {path}: {reason}. Give an .npz or .npy file "
             "with the arrays mu and sigma, or a data set."
         ) from None

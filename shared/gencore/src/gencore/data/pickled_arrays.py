@@ -31,7 +31,7 @@ class Recorded:
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if f"{module}.{name}" not in _ALLOWED:
-            raise NotArrays(f"a pickled {module}.{name}; only arrays are loaded")
+            raise NotArrays(f"a pickled {module}.{name}, which is never loaded")
         return partial(Recorded, name)
 
 
