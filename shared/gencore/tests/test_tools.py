@@ -7,6 +7,7 @@ import pytest
 import torch
 from toy_trainer import train
 
+from gencore.runs.history import History
 from gencore.tools.cli import main
 
 
@@ -76,6 +77,15 @@ def test_doctor_sums_over_two_ranks(gencore):
 def test_doctor_uses_the_launchers_ranks():
     launch = ["-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     launch += ["--local-addr=127.0.0.1", "--nproc-per-node=2", "--no-python", sys.executable, "-c"]
-    code = "from gencore.tools.cli import main; main()"
+    code = "from gencore.runs.history import History
+from gencore.tools.cli import main; main()"
     printed = subprocess.check_output([sys.executable, *launch, code, "doctor", "--device=cpu"])
     assert printed.count(b"torchrun: 2 rank(s)") == printed.count(b"right, over 2") == 1
+
+
+def test_an_edited_log_keeps_its_last_line_and_names_a_bad_one(run, tmp_path, capsys):
+    shutil.copy(run / "config.yaml", tmp_path)
+    lines = (run / "metrics.jsonl").read_text().splitlines()
+    (tmp_path / "metrics.jsonl").write_text("\r\n".join([lines[0], "", lines[1] + ",", lines[2]]))
+    assert [step for step, _ in History.read(tmp_path).series["loss"]] == [1, 3]
+    assert "1 line(s) of" in (warning := capsys.readouterr().err) and "first line 3" in warning

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from gencore.console import warn
 from gencore.data.skips import BAD, BROKEN, EMPTY, FILTERED
 from gencore.errors import UserError
 from gencore.settings.yaml_file import read_yaml
@@ -21,8 +22,11 @@ Point = tuple[float, float]
 
 def read_metrics(folder: Path) -> Iterator[tuple[int, dict[str, Any]]]:
     """Each whole line of a run's metrics, after the offset at which it ends."""
-    lines = _objects(folder / METRICS_NAME)
-    return ((offset, row) for offset, row in lines if isinstance(row.get("step"), int))
+    offset = 0
+    for line, row in _objects(folder / METRICS_NAME):
+        offset += len(line)
+        if line.endswith(b"\n") and isinstance(row.get("step"), int):
+            yield offset, row
 
 
 def note_skipped(folder: Path, reasons: Mapping[str, str]) -> None:
@@ -52,7 +56,7 @@ class History:
     """The first bad samples, each with its reason."""
 
     @classmethod
-    def read(cls, folder: Path) -> Self:
+    def read(cls, folder: Path, *, quiet: bool = False) -> Self:
         folder = folder.expanduser()
         settings = read_yaml(folder / CONFIG_NAME) if is_run(folder) else {}
         versions = settings.pop("versions", None)
@@ -63,10 +67,19 @@ class History:
                 f"and {METRICS_NAME}."
             )
         series: dict[str, list[Point]] = defaultdict(list)
-        for _, row in read_metrics(folder):
+        unread = []
+        for number, (line, row) in enumerate(_objects(folder / METRICS_NAME), start=1):
+            if not isinstance(row.get("step"), int):
+                unread += [number] if line.strip() else []
+                continue
             for name, value in row.items():
                 if type(value) in (int, float) and math.isfinite(value):
                     series[name].append((row["step"], value))
+        if unread and not quiet:
+            warn(
+                f"{len(unread):,} line(s) of {folder / METRICS_NAME}, first line {unread[0]}, are "
+                "not a JSON object with a whole `step`, and are left out."
+            )
         step = int(series.pop("step", [(0, 0)])[-1][0])
         counts = {name: int(series.pop(name)[-1][1]) for name in list(series) if _is_count(name)}
         skipped = _skipped(folder)
@@ -104,16 +117,14 @@ def _cache_summary(path: Path) -> dict[str, Any]:
         return {}
 
 
-def _objects(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
+def _objects(path: Path) -> Iterator[tuple[bytes, dict[str, Any]]]:
+    """Each line with its JSON object, which is empty if the line holds none."""
     if not path.is_file():
         return
     with path.open("rb") as file:
-        offset = 0
         for line in file:
-            offset += len(line)
             try:
                 row = json.loads(line)
             except ValueError:
-                continue
-            if line.endswith(b"\n") and isinstance(row, dict):
-                yield offset, row
+                row = None
+            yield line, row if isinstance(row, dict) else {}

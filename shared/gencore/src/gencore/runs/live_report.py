@@ -23,7 +23,8 @@ class LiveReport:
             return
         try:
             note_skipped(self._folder, skipped or {})
-            write_report([History.read(self._folder)], self._folder / REPORT_NAME, live=not last)
+            history = History.read(self._folder, quiet=True)
+            write_report([history], self._folder / REPORT_NAME, live=not last)
         except (OSError, UserError) as error:
             warn(f"could not write {REPORT_NAME}: {getattr(error, 'strerror', error)}.")
         if skipped is not None:
