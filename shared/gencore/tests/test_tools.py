@@ -77,8 +77,7 @@ def test_doctor_sums_over_two_ranks(gencore):
 def test_doctor_uses_the_launchers_ranks():
     launch = ["-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     launch += ["--local-addr=127.0.0.1", "--nproc-per-node=2", "--no-python", sys.executable, "-c"]
-    code = "from gencore.runs.history import History
-from gencore.tools.cli import main; main()"
+    code = "from gencore.tools.cli import main; main()"
     printed = subprocess.check_output([sys.executable, *launch, code, "doctor", "--device=cpu"])
     assert printed.count(b"torchrun: 2 rank(s)") == printed.count(b"right, over 2") == 1
 

@@ -71,7 +71,8 @@ def fetch_file(repository: str, file: str) -> Path:
         with fetching(repository, "model"):
             return Path(download(repository, file))
     except UserError as error:
-        raise UserError(f"{repository} is no path here, so the Hub was asked. {error}") from error
+        asked = f"{repository} is no path here, so the Hub was asked for its {file}"
+        raise UserError(f"{asked}. {error}") from error
 
 
 def _reason(error: Exception) -> str:
