@@ -34,7 +34,7 @@ def note_skipped(folder: Path, reasons: Mapping[str, str]) -> None:
     known = _skipped(folder) if reasons else {}
     if new := [{"name": name, "reason": why} for name, why in reasons.items() if name not in known]:
         with (folder / SKIPPED_NAME).open("a") as file:
-            file.writelines(json.dumps(entry) + "\n" for entry in new)
+            file.writelines(json.dumps({"format": 1, **entry}) + "\n" for entry in new)
 
 
 def is_run(folder: Path) -> bool:
