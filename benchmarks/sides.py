@@ -3,7 +3,6 @@
 import itertools
 import multiprocessing
 import os
-import resource
 import signal
 import sys
 import time
@@ -18,7 +17,7 @@ import torch
 
 from gencore.benchmarking import Bench, Side, Step
 from gencore.processes import World, open_world
-from gencore.processes.devices import peak_flops
+from gencore.processes.devices import peak_flops, peak_process_bytes
 from gencore.settings import RunConfig
 from gencore.training.flops import counting_flops
 
@@ -81,7 +80,7 @@ def _serve(
                 pipe.send(("seconds", _seconds(step, world, between)))
             rate = peak_flops(world.device, world.precision, tf32=True)
             costs: dict[str, Any] = {"peak_tensor_bytes": peak(), "peak_flops": rate}
-            costs["peak_process_bytes"] = _peak_process_bytes()
+            costs["peak_process_bytes"] = peak_process_bytes()
             if not config.compile:  # a compiled model's kernels are closed to the counter
                 with counting_flops() as counter:
                     _seconds(step, world, between)
@@ -123,9 +122,3 @@ def _peak_tensor_bytes(world: World) -> Iterator[tuple[Callable[[], Any], Callab
         torch.autograd._enable_record_function(False)  # allocations only
         yield lambda: resets.append(time.time_ns()), peak
         torch.autograd._enable_record_function(True)
-
-
-def _peak_process_bytes() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-        1 if sys.platform == "darwin" else 1024
-    )

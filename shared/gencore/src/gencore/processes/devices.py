@@ -3,6 +3,8 @@
 import ctypes
 import os
 import platform
+import resource
+import sys
 
 import torch
 
@@ -78,6 +80,12 @@ def peak_flops(device: torch.device, precision: str, tf32: bool) -> float | None
     peaks = (peak for part, peak in _PEAKS.items() if f" {part} " in f" {name} ".replace("-", " "))
     peak = None if "MIG" in name else next(peaks, None)
     return peak and peak * 1e12 / (2 if precision == "fp32" else 1)
+
+
+def peak_process_bytes() -> int:
+    """The most host memory that this process has held."""
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
 def _keep_freed_memory() -> None:

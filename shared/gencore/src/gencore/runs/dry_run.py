@@ -2,9 +2,7 @@
 
 import math
 import os
-import resource
 import shutil
-import sys
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -21,6 +19,7 @@ from gencore.data.selection import IndexedSelection
 from gencore.data.source import IndexedSource
 from gencore.errors import UserError
 from gencore.processes import World
+from gencore.processes.devices import peak_process_bytes
 from gencore.runs.checkpoint_format import split_tensors
 from gencore.runs.checkpoints import Stateful
 from gencore.settings import RunConfig
@@ -72,9 +71,8 @@ class DryRun:
         print(printable("\n".join(f"{name:11} {text}" for name, text in lines.items())))
 
     def _memory(self) -> tuple[int, int]:
-        host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         device = torch.cuda.max_memory_reserved() if self._world.kind == "cuda" else 0
-        return device, host * (1 if sys.platform == "darwin" else 1024)
+        return device, peak_process_bytes()
 
     def _memory_text(self, device: int, host: int) -> str:
         on_device = f"{size_text(device)} on each GPU, " * bool(device)

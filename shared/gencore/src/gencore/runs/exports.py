@@ -5,9 +5,9 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from importlib import metadata
 from pathlib import Path
 
+from gencore import installed
 from gencore.console import warn
 from gencore.errors import UserError
 from gencore.files import write_text
@@ -78,7 +78,7 @@ def model_card(saved: SavedModel, origin: str | Path, file: str | None) -> str:
 
 def _credit(package: str) -> Iterator[str]:
     """From the installed package's summary and links."""
-    found = next(iter(metadata.distributions(name=package)), None)
+    found = installed.distribution(package)
     if found is not None:
         yield f"{found.metadata['Summary']}. Exported with {package} {found.version}.\n"
         if links := found.metadata.get_all("Project-URL"):

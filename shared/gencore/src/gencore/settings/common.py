@@ -188,12 +188,10 @@ class RunConfig(MachineConfig):
 
     def to_yaml(self) -> str:
         """Every setting and the versions in use, as a file that `--config` reads."""
-        from importlib import metadata
-
+        from gencore import installed
         from gencore.settings.yaml_file import dump_yaml
 
         versions: dict[str, Any] = {"format": CONFIG_FORMAT}
         for name in (self.PACKAGE, "gencore", "torch"):
-            found = next(iter(metadata.distributions(name=name)), None)
-            versions[name] = found.version if found else None
+            versions[name] = installed.version(name)
         return dump_yaml({"preset": self.preset, **to_plain(self), "versions": versions})

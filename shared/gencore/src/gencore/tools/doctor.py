@@ -11,7 +11,7 @@ from importlib import metadata
 import torch
 import torch.distributed as dist
 
-from gencore import RunError
+from gencore import RunError, installed
 from gencore.console import printable, size_text
 from gencore.processes import World, devices, gaudi, on_every_rank, open_world
 from gencore.processes.ranks import Placement, find_placement
@@ -33,7 +33,7 @@ def doctor(args: Doctor) -> None:
 
 
 def _findings(placement: Placement) -> Iterator[tuple[str, str]]:
-    versions = {name: _version(name) for name in (*_LIBRARIES, *_OPTIONAL)}
+    versions = {name: installed.version(name) for name in (*_LIBRARIES, *_OPTIONAL)}
     yield "system", f"{platform.platform()}, Python {platform.python_version()}"
     yield "versions", ", ".join(f"{name} {found}" for name, found in versions.items() if found)
     yield "absent", ", ".join(name for name, found in versions.items() if not found) or "nothing"
@@ -52,10 +52,6 @@ def _findings(placement: Placement) -> Iterator[tuple[str, str]]:
         yield "hpu", "present"
     meeting = f": {placement.size} rank(s), meeting at {placement.address}:{placement.port}"
     yield "launcher", placement.launcher + meeting * (placement.launcher != "none")
-
-
-def _version(name: str) -> str | None:
-    return next((found.version for found in metadata.distributions(name=name)), None)
 
 
 def _trainers() -> Iterator[str]:
