@@ -123,3 +123,12 @@ def snapshot(folder):
     """Every file's content by its relative path."""
     files = (path for path in folder.rglob("*") if path.is_file())
     return {path.relative_to(folder): path.read_bytes() for path in files}
+
+
+def flattened(settings, prefix=""):
+    """Nested settings with dotted keys."""
+    flat = {}
+    for key, value in settings.items():
+        is_group = isinstance(value, dict)
+        flat |= flattened(value, f"{prefix}{key}.") if is_group else {prefix + key: value}
+    return flat
