@@ -14,8 +14,7 @@ import numpy as np
 from torch import Tensor
 
 from gencore import UserError
-from gencore.data import Layout
-from gencore.data.manifest import Manifest, load_manifest
+from gencore.data import Layout, load_manifest
 from mdt_latent.latent_files import PLAIN
 
 MANIFEST = "latents.json"
@@ -52,7 +51,7 @@ def _open_shard(stored: Callable[[Batch], Tensor], path: Path) -> Iterator[Calla
         yield add
 
 
-def find_manifest(data: str, split: str | None = None) -> Manifest | None:
+def find_manifest(data: str, split: str | None = None) -> dict[str, Any] | None:
     """That of the folder which `data` is, lies in, or holds as its split or only content."""
     path = Path(os.path.expanduser(data))
     if os.path.isdir(path):

@@ -14,6 +14,7 @@ from gencore.console import say
 from gencore.data import (
     Cache,
     DataOptions,
+    EveryCaption,
     ImageTransform,
     IndexedSource,
     Sample,
@@ -23,7 +24,6 @@ from gencore.data import (
     scan,
     write_cache,
 )
-from gencore.data.captions import EveryCaption
 from gencore.demo import Scenes
 from gencore.encoders import TextFeatures
 from gencore.processes import World

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch.nn import functional
 
-from gencore.data.captions import distinct
+from gencore.data import distinct
 from gencore.encoders import TextFeatures, encode_clip_text, load_text_encoder
 
 __all__ = ["TextReader", "TextRecipe", "encode_clip_text"]

@@ -15,14 +15,15 @@ from gencore import UserError
 from gencore.data import (
     Cache,
     DataOptions,
+    EveryCaption,
     ImageTransform,
     Sample,
     Source,
+    distinct,
     open_source,
     scan,
     write_cache,
 )
-from gencore.data.captions import EveryCaption, distinct
 from gencore.demo import Scenes
 from gencore.encoders import ImageEncoder, TextEncoder, load_encoder_pair
 from gencore.processes import World

@@ -22,8 +22,7 @@ from gencore.data import (
     decode_image,
     open_source,
 )
-from gencore.data.listing import Strings, digest, file_digest
-from gencore.data.selection import IndexedSelection
+from gencore.data.formats import IndexedSelection, PackedStrings, digest, file_digest
 from gencore.demo import Scenes
 from gencore.files import decode_text
 from gencore.hub import require
@@ -80,7 +79,7 @@ class CelebA(IndexedSource):
         text = decode_text((root / _CELEBA_PARTITION).read_bytes())
         rows = [line.replace(",", " ").split() for line in text.splitlines()]
         names = [row[0] for row in rows if row[1:] == [_CELEBA_SPLITS[split]]]
-        self._folder, self._names, self.split = root / _CELEBA_IMAGES, Strings(names), split
+        self._folder, self._names, self.split = root / _CELEBA_IMAGES, PackedStrings(names), split
         self.fingerprint = digest([self.kind, *names])
         say(f"Reading {root} as CelebA: its {split} part, cropped to the faces.")
 
@@ -111,7 +110,7 @@ class Lmdb(IndexedSource):
         self._folder = str(folder.resolve())
         with _database(self._folder).begin() as reader:
             keys = reader.cursor().iternext(values=False)
-            self._keys = Strings(key.decode("latin-1") for key in keys)
+            self._keys = PackedStrings(key.decode("latin-1") for key in keys)
         self.fingerprint = file_digest(folder / "data.mdb")
 
     def __len__(self) -> int:

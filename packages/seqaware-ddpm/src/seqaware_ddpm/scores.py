@@ -8,8 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gencore.data import DataOptions, Source
-from gencore.data.listing import cache_folder
+from gencore.data import DataOptions, Source, cache_folder
 from gencore.demo import judge
 from gencore.evaluation import ImageScorer
 from gencore.processes import World

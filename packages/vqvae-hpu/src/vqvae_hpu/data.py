@@ -5,9 +5,7 @@ from pathlib import Path
 
 from gencore import UserError
 from gencore.data import BadSample, DataOptions, IndexedSource, Source, is_cache, open_source
-from gencore.data.order import spread
-from gencore.data.selection import IndexedSelection
-from gencore.data.splits import Request
+from gencore.data.formats import IndexedSelection, SplitChoice
 from gencore.demo import Scenes
 from vqvae_hpu.layouts import Annotated, open_layout, recognise
 from vqvae_hpu.transforms import PairTransform
@@ -43,7 +41,7 @@ def open_dataset(
         return Dataset(scenes, PairTransform(image_size, "demo", masks))
     if is_cache(Path(data).expanduser()):
         raise UserError(f"{data} holds prepared tokens, not images. Give the images themselves.")
-    request = Request(data, options, held_out)
+    request = SplitChoice(data, options, held_out)
     layout, source = _open(dataset_name, annotations, request, masks)
     if masks and layout == "imagenet":
         raise UserError(
@@ -57,7 +55,7 @@ def open_dataset(
 
 
 def _open(
-    layout: str, annotations: str | None, request: Request, masks: bool
+    layout: str, annotations: str | None, request: SplitChoice, masks: bool
 ) -> tuple[str, Source]:
     data, options, root = request.name, request.options, Path(request.name).expanduser()
     if layout == "auto" and root.is_dir() and not annotations:
@@ -96,7 +94,7 @@ def _is_sa1b(source: Source) -> bool:
 def _require_equal_sizes(dataset: Dataset, limit: int) -> None:
     source = dataset.source
     assert isinstance(source, IndexedSource)
-    for index in spread(len(source), min(limit, len(source))).tolist():
+    for index in range(0, len(source), -(-len(source) // limit)):
         try:
             dataset.transform.check_size(source[index])
         except BadSample as error:

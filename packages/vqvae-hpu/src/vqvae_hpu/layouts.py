@@ -8,10 +8,15 @@ from pathlib import Path
 
 from gencore import UserError
 from gencore.data import IndexedSource, Sample, decode_image
-from gencore.data.coco import read_annotations
-from gencore.data.folders import is_image
-from gencore.data.listing import Strings, digest, extension, some, subfolders, walk
-from gencore.data.splits import Request
+from gencore.data.formats import (
+    PackedStrings,
+    SplitChoice,
+    digest,
+    is_image,
+    list_names,
+    read_annotations,
+    walk,
+)
 
 _CONDITIONS = ("canny", "depth", "normal")
 _IMAGENET_S_SPLITS = ("train-semi", "validation")
@@ -29,7 +34,7 @@ def recognise(root: Path) -> str | None:
     return next((layout for mark, layout in marks.items() if (root / mark).exists()), None)
 
 
-def open_layout(layout: str, root: Path, request: Request, *, masks: bool) -> IndexedSource:
+def open_layout(layout: str, root: Path, request: SplitChoice, *, masks: bool) -> IndexedSource:
     """Without `masks`, their files need not be there."""
     if not root.is_dir():
         raise UserError(f"{request.name} is not a folder, which the layout {layout} needs.")
@@ -39,7 +44,7 @@ def open_layout(layout: str, root: Path, request: Request, *, masks: bool) -> In
         return Annotated(root / f"entityseg_{split}.json", root / "images", split)
     if layout == "SA1B":
         return Paired(root, {"": [("", "json")]}, masks=masks)
-    folders = subfolders(root)
+    folders = sorted(path.name for path in root.iterdir() if path.is_dir())
     if layout == "imagenetS":
         splits = [name for name in _IMAGENET_S_SPLITS if name in folders]
         if splits and (request.held_out or request.options.split):  # training reads both
@@ -82,7 +87,7 @@ class Paired(IndexedSource):
             columns += [_partners(root, names, *place) for place in mask_folders if masks]
             rows += map(list, zip(*columns, strict=True))
             sizes += [files[name] for name in names]
-        self._rows = Strings("\0".join(row) for row in rows)
+        self._rows = PackedStrings("\0".join(row) for row in rows)
         self.fingerprint = digest(zip(rows, sizes, strict=True))
         if self.split:
             self.classes = sorted({row[0].split("/")[1] for row in rows if row[0].count("/") > 1})
@@ -103,10 +108,12 @@ class Paired(IndexedSource):
 
 def _partners(root: Path, images: Sequence[str], folder: str, suffix: str) -> list[str]:
     files = walk(root / folder) if (root / folder).is_dir() else {}
-    by_stem = {name.rpartition(".")[0]: name for name in files if extension(name) == suffix}
+    by_stem = {
+        name.rpartition(".")[0]: name for name in files if name.lower().endswith(f".{suffix}")
+    }
     if alone := [name for name in images if name.rpartition(".")[0] not in by_stem]:
         raise UserError(
-            f"Masks are missing: {root / folder} has no .{suffix} file for {some(alone, 3)}. "
+            f"Masks are missing: {root / folder} has no .{suffix} file for {list_names(alone, 3)}. "
             "Add them, remove those images, or train without masks (--mask-mode none)."
         )
     return [posixpath.join(folder, by_stem[name.rpartition(".")[0]]) for name in images]
@@ -125,7 +132,9 @@ class Annotated(IndexedSource):
             )
         images, by_image = read_annotations(file)
         self._folder, self.split = folder.absolute(), split
-        self._records = Strings(json.dumps([image, by_image[image["id"]]]) for image in images)
+        self._records = PackedStrings(
+            json.dumps([image, by_image[image["id"]]]) for image in images
+        )
         self.fingerprint = digest(self._records[index] for index in range(len(images)))
 
     def __len__(self) -> int:

@@ -7,7 +7,7 @@ import torch
 
 from gencore.console import say
 from gencore.data import write_cache
-from gencore.data.listing import digest
+from gencore.data.formats import digest
 from gencore.processes import on_every_rank, open_world
 from vqvae_hpu.commands import Prepare
 from vqvae_hpu.trained import PACKAGE

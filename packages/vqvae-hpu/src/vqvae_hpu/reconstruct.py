@@ -13,10 +13,13 @@ from torch import Tensor
 
 from gencore import UserError
 from gencore.console import say, warn
-from gencore.data import BadSample, IndexedSource, Sample, Source, StreamSource, decode_image
-from gencore.data.folders import is_image
-from gencore.data.order import shuffled
-from gencore.data.reading import read_shard
+from gencore.data import (
+    BadSample,
+    Sample,
+    decode_image,
+    draw_samples,
+)
+from gencore.data.formats import is_image
 from gencore.pictures import save_picture
 from gencore.processes import open_world
 from gencore.settings import MachineConfig
@@ -44,7 +47,8 @@ def reconstruct(args: Reconstruct) -> None:
         transform = PairTransform(vqvae.image_size, "imagenet", masks=False)
     else:
         dataset = dataset_for(vqvae, saved, args, held_out=True)
-        samples, transform = _drawn(dataset.source, args.num, args.seed), dataset.transform
+        samples = draw_samples(dataset.source, args.num + _SPARE_SAMPLES, args.seed)
+        transform = dataset.transform
 
     given: list[Tensor] = []
     for pixels in itertools.islice(_pixels(samples, transform, args), args.num):
@@ -63,25 +67,6 @@ def reconstruct(args: Reconstruct) -> None:
     save_picture(picture(torch.stack(padded)), out)
     scales = " ".join(map(str, vqvae.v_patch_nums))
     say(f"Wrote {out}: each original, then its reconstruction after the scales {scales}.")
-
-
-def _drawn(source: Source, count: int, seed: int) -> Iterator[Sample]:
-    """Samples in an order that the seed decides."""
-    if isinstance(source, StreamSource):
-        shards = shuffled(len(source.shards), seed, np.arange(len(source.shards))[:_SPARE_SAMPLES])
-        records = (record for shard in shards for _, record in read_shard(source, shard, None))
-        first = [
-            r for r in itertools.islice(records, count + _SPARE_SAMPLES) if isinstance(r, Sample)
-        ]
-        yield from (first[index] for index in np.random.default_rng(seed).permutation(len(first)))
-        return
-    assert isinstance(source, IndexedSource)
-    places = np.arange(min(len(source), count + _SPARE_SAMPLES))
-    for index in shuffled(len(source), seed, places).tolist():
-        try:
-            yield source[index]
-        except BadSample as error:
-            warn(f"skipped {source.key(index)}: {error}.")
 
 
 def _pixels(

@@ -3,8 +3,7 @@
 import copy
 
 from gencore.console import say
-from gencore.data import scan
-from gencore.data.reading import to_device
+from gencore.data import scan, to_device
 from gencore.processes import World
 from gencore.runs import Run
 from gencore.training.parallel import whole

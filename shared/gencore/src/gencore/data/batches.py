@@ -3,13 +3,13 @@
 from collections import Counter
 from typing import Any, Self
 
-from gencore.data.indexed import IndexedFeed, select
-from gencore.data.probe import probe
-from gencore.data.reading import Batch, to_device
-from gencore.data.skips import BAD, Tally, Warnings, check_bad_share
+from gencore.data.loader.bad_samples import BAD, Tally, Warnings, check_bad_share
+from gencore.data.loader.collate import Batch, to_device
+from gencore.data.loader.indexed import IndexedFeed, select
+from gencore.data.loader.preflight import probe
+from gencore.data.loader.streamed import StreamFeed
+from gencore.data.loader.workers import Workers
 from gencore.data.source import Filter, IndexedSource, Source, StreamSource, Transform
-from gencore.data.streaming import StreamFeed
-from gencore.data.workers import Workers
 from gencore.errors import UserError
 from gencore.processes.world import World
 

@@ -2,6 +2,7 @@
 
 import io
 import warnings
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -35,7 +36,9 @@ def decode_image(file: bytes | Path, min_side: int | None = None) -> Image.Image
             if min_side is not None:
                 image.draft(None, (min_side, min_side))
             image.load()
-            return to_rgb(_upright(image))
+            with suppress(Exception):  # Damaged EXIF data is common, and the pixels are still good.
+                ImageOps.exif_transpose(image, in_place=True)
+            return to_rgb(image)
     except BadSample:
         raise
     except Exception as error:  # Pillow's decoders raise almost any type on damaged files.
@@ -59,14 +62,6 @@ def _open(stream: io.BufferedIOBase) -> Image.Image:
         raise BadSample("it is not an image in a known format") from None
     if image.width * image.height > MAX_PIXELS:
         raise BadSample(too_large)
-    return image
-
-
-def _upright(image: Image.Image) -> Image.Image:
-    try:
-        ImageOps.exif_transpose(image, in_place=True)
-    except Exception:  # Damaged EXIF data is common, and the pixels are still good.
-        return image
     return image
 
 

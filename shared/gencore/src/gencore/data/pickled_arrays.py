@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+__all__ = ["NotArrays", "float_array", "unpickle"]
+
 _MAX_OPERATIONS = 1000
 _ALLOWED = {"numpy.dtype", "numpy.ndarray", "_codecs.encode"}
 _ALLOWED |= {f"numpy.{core}.multiarray._reconstruct" for core in ("core", "_core")}

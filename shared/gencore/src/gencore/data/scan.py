@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from gencore.console import say
-from gencore.data.order import spread
-from gencore.data.passes import Pass, Record
-from gencore.data.probe import probe, visit
-from gencore.data.reading import Batch, Chunk, fetch, read_shard, to_device
-from gencore.data.skips import Outage, Skip, Tally, Warnings
-from gencore.data.source import Filter, IndexedSource, Source, StreamSource, Transform
-from gencore.data.workers import Read, Workers
+from gencore.console import say, warn
+from gencore.data.loader.bad_samples import Skip, SkipStreak, Tally, Warnings
+from gencore.data.loader.collate import Batch, Chunk, fetch, read_shard, to_device
+from gencore.data.loader.one_pass import Pass, Record
+from gencore.data.loader.preflight import probe, visit
+from gencore.data.loader.workers import Read, Workers
+from gencore.data.order import shuffled, spread
+from gencore.data.source import Filter, IndexedSource, Sample, Source, StreamSource, Transform
 from gencore.errors import UserError
 from gencore.processes.world import World
 
@@ -53,6 +53,22 @@ def scan(
     return _filled(_batches(source.name, read, workers, world, tally), batch_size)
 
 
+def draw_samples(source: Source, count: int, seed: int) -> Iterator[Sample]:
+    """At most `count` samples in an order that the seed decides; of a stream, early ones."""
+    if isinstance(source, StreamSource):
+        shards = shuffled(len(source.shards), seed, np.arange(min(len(source.shards), count)))
+        records = (record for shard in shards for _, record in read_shard(source, shard, None))
+        first = [r for r in itertools.islice(records, count) if isinstance(r, Sample)]
+        yield from (first[index] for index in np.random.default_rng(seed).permutation(len(first)))
+        return
+    assert isinstance(source, IndexedSource)
+    for index in shuffled(len(source), seed, np.arange(min(len(source), count))).tolist():
+        if isinstance(record := fetch(source, index), Skip):
+            warn(f"skipped {record.key}: {record.reason}.")
+        else:
+            yield record
+
+
 def _filled(batches: Iterator[Batch], size: int) -> Iterator[Batch]:
     """Closes the gaps that skipped samples leave, so that only the last batch is short."""
     held: Batch = {}
@@ -71,13 +87,13 @@ def _joined(first: Any, second: Any) -> Any:
 
 
 def _batches(name: str, read: Read, workers: int, world: World, tally: Tally) -> Iterator[Batch]:
-    warnings, outage = Warnings(), Outage(name)
+    warnings, streak = Warnings(), SkipStreak(name)
     warnings.name(tally.examples)
     with closing(Workers(read, workers, world.device)) as chunks:
         for chunk in chunks:
             tally.merge(chunk.tally)
             warnings.name(chunk.tally.examples)
-            outage.check(chunk.tally)
+            streak.add_broken_shards(chunk.tally)
             if chunk.batch:
                 yield to_device(chunk.batch, world.device)
     if losses := tally.losses():

@@ -14,8 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from gencore.console import printable, size_text, warn
-from gencore.data.options import DataOptions
-from gencore.data.selection import IndexedSelection
+from gencore.data.formats.selection import IndexedSelection
 from gencore.data.source import IndexedSource
 from gencore.errors import UserError
 from gencore.processes import World
@@ -23,6 +22,7 @@ from gencore.processes.devices import peak_process_bytes
 from gencore.runs.checkpoint_format import split_tensors
 from gencore.runs.checkpoints import Stateful
 from gencore.settings import RunConfig
+from gencore.settings.data_options import DataOptions
 
 # The first step pays for compiling and allocating, so a few more are timed.
 _TIMED_SECONDS, _TIMED_STEPS = 2, 20

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from gencore.console import warn
-from gencore.data.skips import BAD, BROKEN, EMPTY, FILTERED
+from gencore.data.cache.manifest import CACHE_MANIFEST
+from gencore.data.loader.bad_samples import BAD, BROKEN, EMPTY, FILTERED
 from gencore.errors import UserError
 from gencore.settings.yaml_file import read_yaml
 
@@ -84,7 +85,7 @@ class History:
         counts = {name: int(series.pop(name)[-1][1]) for name in list(series) if _is_count(name)}
         skipped = _skipped(folder)
         # A run that encodes its data first meets the bad samples there, and never again.
-        cache = _cache_summary(folder / "cache" / "cache.json")
+        cache = _cache_summary(folder / "cache" / CACHE_MANIFEST)
         for name, count in cache.get("counts", {}).items():
             counts[name] = counts.get(name, 0) + count
         skipped |= cache.get("skipped", {})

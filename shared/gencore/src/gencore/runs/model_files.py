@@ -9,7 +9,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from gencore.data.transports import WITHHELD, may_run_command
+from gencore.data.formats.transports import WITHHELD, may_run_command
 from gencore.errors import UserError
 from gencore.hub import fetch_file, is_repository
 from gencore.runs import checkpoint_format as disk

@@ -11,7 +11,7 @@ from torch import nn
 
 from gencore.console import say
 from gencore.data.batches import Batches
-from gencore.data.cache import is_finished_cache
+from gencore.data.cache.manifest import is_finished_cache
 from gencore.data.source import Filter, IndexedSource, Source, Transform
 from gencore.errors import RunError, Stopped
 from gencore.files import write_text

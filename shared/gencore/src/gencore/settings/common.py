@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 from gencore.console import say
-from gencore.data.options import DataOptions
 from gencore.errors import UserError
 from gencore.processes.ranks import process_count
+from gencore.settings.data_options import DataOptions
 from gencore.settings.schema import (
     Count,
     Positive,

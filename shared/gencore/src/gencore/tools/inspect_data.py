@@ -15,9 +15,9 @@ from gencore import UserError
 from gencore.command import to_json
 from gencore.console import printable
 from gencore.data import BadSample, Cache, IndexedSource, Sample, StreamSource, open_source
+from gencore.data.loader.bad_samples import AT_START, BAD, BROKEN, Skip, SkipStreak
+from gencore.data.loader.collate import fetch, read_shard
 from gencore.data.order import spread
-from gencore.data.reading import fetch, read_shard
-from gencore.data.skips import AT_START, BAD, BROKEN, Drought, Skip
 from gencore.files import write_text
 from gencore.pictures import save_picture
 from gencore.tools.commands import Inspect
@@ -80,13 +80,13 @@ def _records(source: IndexedSource | StreamSource, limit: int | None) -> Iterato
 
 
 def _stream(source: StreamSource) -> Iterator[Sample | Skip]:
-    drought = Drought(source.name, AT_START)
+    streak = SkipStreak(source.name, AT_START)
     for shard in range(len(source.shards)):
         for _, record in read_shard(source, shard, None):
             if isinstance(record, Sample):
-                drought.end()
+                streak.end()
             elif record.kind != BAD:  # endless failing shards; bad samples count to the limit
-                drought.add(record)
+                streak.add(record)
             yield record
 
 

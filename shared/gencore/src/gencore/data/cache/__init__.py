@@ -1,0 +1,5 @@
+"""Encoding a data set once, and reading the stored rows."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

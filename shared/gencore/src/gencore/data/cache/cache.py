@@ -1,0 +1,174 @@
+"""Encode a data set once, then train on its memory-mapped rows."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from gencore.data.cache.columns import JsonColumn, JsonWriter, NpyColumn, NpyWriter
+from gencore.data.cache.manifest import (
+    CACHE_MANIFEST,
+    as_stored,
+    differences,
+    identity,
+    is_cache,
+    load_manifest,
+)
+from gencore.data.cache.writer import Layout, write_parts
+from gencore.data.loader.collate import Batch
+from gencore.data.source import Filter, IndexedSource, Sample, Source, Transform
+from gencore.errors import UserError
+from gencore.processes.world import World
+
+Encode = Callable[[Batch], Mapping[str, Any]]
+"""Gives one row per sample in each column: tensors, arrays, or lists of JSON values."""
+
+
+def write_cache(
+    out: Path,
+    source: Source,
+    transform: Transform,
+    encode: Encode,
+    world: World,
+    *,
+    recipe: dict[str, Any],
+    batch_size: int,
+    workers: int = 0,
+    keep: Filter | None = None,
+    seed: int = 0,
+    copies: int = 1,
+) -> "Cache":
+    """Encode `source` into `out`, or go on where an earlier call ended. All ranks call it together.
+
+    `recipe` names all that shapes the rows, the filter's settings included. `encode` runs without
+    gradients, on batches that are on the rank's device.
+    """
+    write_parts(
+        Path(out),
+        source,
+        transform,
+        Layout(CACHE_MANIFEST, "part-{:06d}", partial(_open_part, encode)),
+        world,
+        recipe=recipe,
+        batch_size=batch_size,
+        workers=workers,
+        keep=keep,
+        seed=seed,
+        copies=copies,
+    )
+    return Cache(out)
+
+
+@contextmanager
+def _open_part(encode: Encode, folder: Path) -> Iterator[Callable[[Batch], None]]:
+    folder.mkdir()
+    writers: dict[str, Any] = {}
+
+    def add(batch: Batch) -> None:
+        keys = batch["key"]
+        columns = {**encode(batch), "key": keys}
+        if writers and writers.keys() != columns.keys():
+            raise ValueError(f"encode gave the columns {list(writers)}, then {list(columns)}")
+        for name, values in columns.items():
+            if len(values) != len(keys) or not name.isidentifier():
+                raise ValueError(f"column {name!r} needs a plain name and {len(keys)} rows")
+            rows = _to_numpy(values) if torch.is_tensor(values) else values
+            if name not in writers and isinstance(rows, np.ndarray):
+                writers[name] = NpyWriter(folder / f"{name}.npy", stack)
+            elif name not in writers:
+                writers[name] = JsonWriter(folder / f"{name}.jsonl", stack)
+            writers[name].append(rows)
+
+    with ExitStack() as stack:
+        yield add
+
+
+def _to_numpy(tensor: torch.Tensor) -> np.ndarray:
+    # NumPy has no bfloat16; float32 holds each of its values exactly.
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+
+
+class Cache(IndexedSource):
+    """A finished cache. A sample's `members` are its row of each column."""
+
+    kind = "cache"
+
+    def __init__(self, path: str | Path) -> None:
+        self.name, self._folder = str(path), Path(path).absolute()
+        if not is_cache(path):
+            raise UserError(
+                f"{path} has no {CACHE_MANIFEST}. Make a cache with a -prepare command."
+            )
+        manifest = load_manifest(self._folder / CACHE_MANIFEST)
+        if not manifest["finished"]:
+            raise UserError(
+                f"The cache {path} is unfinished. Run its -prepare command again to finish it."
+            )
+        self.recipe: dict[str, Any] = manifest["recipe"]
+        self.origin: str = manifest["source"]["name"]
+        self.split: str | None = manifest["source"]["split"]
+        self.classes = manifest["source"]["classes"]
+        parts = manifest["parts"]
+        self._check_sizes(parts)
+        content = json.dumps([identity(manifest), parts], sort_keys=True)
+        self.fingerprint = hashlib.sha256(content.encode()).hexdigest()
+        self._parts = [part["name"] for part in parts]
+        self._length = sum(part["rows"] for part in parts)
+        files = map(Path, parts[0]["bytes"])
+        self._files = {file.stem: file for file in files if len(file.suffixes) == 1}
+        self.columns = tuple(self._files)
+        self._opened: dict[str, NpyColumn | JsonColumn] = {}
+
+    def _check_sizes(self, parts: list[dict[str, Any]]) -> None:
+        for part in parts:
+            for name, size in part["bytes"].items():
+                file = self._folder / part["name"] / name
+                if not file.is_file() or file.stat().st_size != size:
+                    raise UserError(
+                        f"The cache {self.name} is damaged: {part['name']}/{name} is missing or "
+                        "truncated. Copy the cache again, or delete it and prepare it anew."
+                    )
+
+    def rows(self, column: str, indices: np.ndarray | Sequence[int]) -> Any:
+        """A column's rows at `indices`: an array, or a list for a column of JSON values."""
+        if column not in self._files:
+            raise UserError(
+                f"The cache {self.name} has no column {column}, only {', '.join(self.columns)}. "
+                "Prepare the data with this package's -prepare command."
+            )
+        if column not in self._opened:
+            file = self._files[column]
+            paths = [self._folder / part / file for part in self._parts]
+            self._opened[column] = NpyColumn(paths) if file.suffix == ".npy" else JsonColumn(paths)
+        return self._opened[column][indices]
+
+    def require(self, **expected: Any) -> None:
+        """Refuse a cache whose recipe has other values for these keys."""
+        stored = {key: value for key, value in self.recipe.items() if key in expected}
+        if changes := differences(stored, as_stored(expected)):
+            raise UserError(
+                f"The cache {self.name} was prepared in another way: {'; '.join(changes)}. "
+                "Use its settings, or prepare the data again in another folder."
+            )
+
+    def __len__(self) -> int:
+        return self._length
+
+    def key(self, index: int) -> str:
+        return self.rows("key", [index])[0]
+
+    def __getitem__(self, index: int) -> Sample:
+        row = {column: self.rows(column, [index])[0] for column in self.columns}
+        captions, label = row.get("captions") or (), row.get("label")
+        return Sample(
+            key=row["key"],
+            captions=(captions,) if isinstance(captions, str) else tuple(captions),
+            label=None if label is None else int(label),
+            members=row,
+        )

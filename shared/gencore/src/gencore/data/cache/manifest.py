@@ -1,0 +1,104 @@
+"""The file that says what a prepared folder holds, what made it, and whether it is finished."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from gencore.data.source import Source
+from gencore.errors import UserError
+from gencore.files import decode_text, write_text
+
+Manifest = dict[str, Any]
+
+CACHE_MANIFEST = "cache.json"
+_FORMAT = "gencore-prepared"
+_VERSION = 1
+
+
+def is_cache(path: str | Path) -> bool:
+    """Whether `path` is a cache's folder, finished or not."""
+    return os.path.isfile(os.path.join(path, CACHE_MANIFEST))
+
+
+def is_finished_cache(path: Path) -> bool:
+    return is_cache(path) and load_manifest(path / CACHE_MANIFEST)["finished"]
+
+
+def new_manifest(source: Source, recipe: dict[str, Any], seed: int, copies: int) -> Manifest:
+    name = source.name
+    path = Path(name).expanduser()
+    if ":" not in name.partition("/")[0] and (os.path.exists(path) or re.search(r"[*?[{]", name)):
+        name = str(path.absolute())
+    manifest = {
+        "format": _FORMAT,
+        "version": _VERSION,
+        "finished": False,
+        "recipe": recipe,
+        "seed": seed,
+        "copies": copies,
+        "source": {
+            "name": name,
+            "kind": source.kind,
+            "split": source.split,
+            "fingerprint": source.fingerprint,
+            "classes": list(source.classes),
+        },
+    }
+    return as_stored(manifest)
+
+
+def as_stored(value: Any) -> Any:
+    """A value as it comes back from the file: tuples as lists, paths as strings."""
+    return json.loads(json.dumps(value, default=str))
+
+
+def save_manifest(path: Path, manifest: Manifest) -> None:
+    write_text(path, json.dumps(manifest, indent=1) + "\n")
+
+
+def load_manifest(path: Path) -> Manifest:
+    try:
+        manifest = json.loads(decode_text(path.read_bytes()))
+        if manifest["format"] != _FORMAT:
+            raise ValueError("it has another format")
+        if manifest["version"] > _VERSION:
+            raise UserError(
+                f"{path.parent} has format version {manifest['version']}, and this program reads "
+                f"up to {_VERSION}. Upgrade it, or prepare the data again in another folder."
+            )
+        needed = {"finished", "recipe", "seed", "copies", "source"}
+        if missing := (needed | {"parts"} if manifest.get("finished") else needed) - set(manifest):
+            raise ValueError(f"it lacks {', '.join(sorted(missing))}")
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise UserError(
+            f"{path} is damaged or was not written by a -prepare command ({error}). "
+            "Prepare the data again in an empty folder."
+        ) from error
+    return manifest
+
+
+def identity(manifest: Manifest) -> dict[str, Any]:
+    """What decides the content. The source's name does not, since data may be moved."""
+    source = manifest["source"]
+    return {
+        "recipe": manifest["recipe"],
+        "data": {"fingerprint": source["fingerprint"], "split": source["split"]},
+        "seed": manifest["seed"],
+        "copies": manifest["copies"],
+    }
+
+
+def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any], at: str = "") -> list[str]:
+    """One phrase for each key, at any depth, whose values differ."""
+    found = []
+    for key in sorted(stored.keys() | wanted.keys()):
+        old, new = stored.get(key), wanted.get(key)
+        if isinstance(old, dict) and isinstance(new, dict):
+            found += differences(old, new, f"{at}{key}.")
+        elif old != new:
+            was, now = (json.dumps(d[key]) if key in d else "absent" for d in (stored, wanted))
+            found.append(f"{at}{key} is {was} there and {now} here")
+    return found

@@ -1,0 +1,132 @@
+"""Finding the image, captions and label in a table's row, or in the files that share a key."""
+
+import json
+import re
+import unicodedata
+from collections.abc import Collection, Iterable, Mapping
+from functools import partial
+from typing import Any
+
+from gencore.console import warn
+from gencore.data.formats.file_lists import extension, list_names
+from gencore.data.images import IMAGE_SUFFIXES, decode_image
+from gencore.data.source import BadSample, Sample
+from gencore.files import decode_text
+from gencore.settings.data_options import DataOptions
+
+MAX_MEMBER_BYTES = 256 << 20
+_IMAGES = ("image", "img", *IMAGE_SUFFIXES)
+_CAPTIONS = ("txt", "caption", "captions", "text", "prompt", "description", "sentences")
+_LABELS = ("cls", "label", "labels", "class", "fine_label", "class_id", "category")
+
+
+def plain(name: str) -> str:
+    """A column's name without the differences that typing brings."""
+    return re.sub(r"[\s-]+", "_", name.strip().lower())
+
+
+def find_columns(names: Iterable[str], wanted: Iterable[str]) -> list[str]:
+    by_plain_name = {plain(name): name for name in names}
+    return [by_plain_name[name] for name in map(plain, wanted) if name in by_plain_name]
+
+
+def image_column(names: Collection[str], options: DataOptions) -> str | None:
+    if options.image_column:
+        return next(iter(find_columns(names, [options.image_column])), None)
+    dotted = sorted(name for name in names if extension(name) in IMAGE_SUFFIXES)
+    return next(iter(find_columns(names, _IMAGES) + dotted), None)
+
+
+def caption_columns(names: Collection[str], options: DataOptions) -> list[str]:
+    if options.caption_column:
+        return find_columns(names, options.caption_column.split(","))
+    return (find_columns(names, _CAPTIONS) + sorted(n for n in names if n.endswith(".txt")))[:1]
+
+
+def label_column(names: Collection[str], options: DataOptions) -> str | None:
+    wanted = [options.label_column] if options.label_column else _LABELS
+    return next(iter(find_columns(names, wanted)), None)
+
+
+def read_captions(row: Mapping[str, Any], options: DataOptions) -> tuple[str, ...]:
+    """No caption if no column is for one, and an empty caption if all such columns are null."""
+    columns = caption_columns(row, options)
+    for column in columns:
+        values = row[column] if isinstance(row[column], list) else [row[column]]
+        if captions := [text for text in map(_text, values) if text]:
+            return tuple(captions)
+    return ("",) if columns else ()
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, dict):  # Karpathy's splits keep each sentence under "raw".
+        value = value.get("raw", value.get("caption", value.get("text")))
+    if value is None or value != value:  # NaN is how pandas writes a missing value.
+        return ""
+    text = decode_text(value) if isinstance(value, bytes) else str(value)
+    text = unicodedata.normalize("NFC", text)
+    # Half of a surrogate pair, which JSON allows, would stop a tokenizer.
+    return text.replace("\r\n", "\n").strip().encode(errors="replace").decode()
+
+
+def whole_number(value: Any) -> int | None:
+    """A label's number, however it was stored; None if it is not one."""
+    if isinstance(value, bytes | str):
+        text = _text(value)
+        return int(float(text)) if re.fullmatch(r"-?\d{1,15}(\.0*)?", text) else None
+    if isinstance(value, int) or (isinstance(value, float) and value.is_integer()):
+        return int(value)
+    return None
+
+
+def class_names(labels: Iterable[Any]) -> list[str]:
+    """The classes of a label column that holds names; empty if it holds numbers."""
+    names = sorted({_text(label) for label in labels if isinstance(label, str | int)} - {""})
+    words = [name for name in names if whole_number(name) is None]
+    if words and len(words) < len(names) / 2:
+        warn(f"The labels are numbers except for {list_names(words, 3)}, so all are read as names.")
+    alike: dict[str, str] = {}
+    for name in words:
+        first = alike.setdefault(unicodedata.normalize("NFKC", name).casefold().strip("."), name)
+        if first != name and len(name) > 1:
+            warn(f"The labels {first!r} and {name!r} look alike but count as two classes.")
+    return names if words else []
+
+
+def read_label(value: Any, numbers: Mapping[str, int]) -> int | None:
+    label = numbers.get(_text(value)) if numbers else whole_number(value)
+    return None if label is None or label < 0 else label  # -1 marks an unlabelled sample.
+
+
+def sample_from_members(key: str, members: Mapping[str, bytes], options: DataOptions) -> Sample:
+    """Make a sample of files by extension, as WebDataset and img2dataset store them."""
+    metadata = _read_metadata(members["json"]) if "json" in members else None
+    row = {**(metadata or {}), **members}
+    image, label = image_column(members, options), label_column(row, options)
+    return Sample(
+        key,
+        load_image=partial(decode_image, members[image]) if image else None,
+        captions=read_captions(row, options),
+        label=read_label(row[label], {}) if label else None,
+        metadata=metadata,
+        members=members,
+    )
+
+
+def _read_metadata(raw: bytes) -> dict[str, Any] | None:
+    try:
+        metadata = json.loads(decode_text(raw))
+    except (ValueError, RecursionError) as error:
+        raise BadSample(f"its .json is not valid JSON: {error}") from None
+    return metadata if isinstance(metadata, dict) else None
+
+
+def fields_of(sample: Sample) -> set[str]:
+    """The names in `need` that a sample can answer. `latent.npy` also answers to `latent`."""
+    held = {
+        "image": sample.load_image is not None,
+        "caption": bool(sample.captions),
+        "label": sample.label is not None,
+    }
+    members = {*sample.members, *(name.partition(".")[0] for name in sample.members)}
+    return (members - held.keys()) | {name for name, present in held.items() if present}

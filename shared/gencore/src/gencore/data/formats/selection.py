@@ -1,0 +1,111 @@
+"""What all kinds of source share: required fields, captions from class names, and subsets."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from typing import Any, cast
+
+import numpy as np
+
+from gencore.data.formats.file_lists import digest, list_names
+from gencore.data.formats.records import fields_of
+from gencore.data.source import BadSample, IndexedSource, Sample, Source, StreamSource
+from gencore.errors import UserError
+from gencore.settings.data_options import DataOptions
+
+_WAYS_OUT = {
+    "image": "Name the column or member with --source.image-column.",
+    "caption": (
+        "Put a .txt beside each image, add a metadata.csv with file_name and caption, "
+        "or name the column with --source.caption-column."
+    ),
+    "label": (
+        "Sort the images into a folder for each class, "
+        "or name the column with --source.label-column."
+    ),
+}
+
+
+class _Selection(Source):
+    def __init__(self, source: Source, name: str, options: DataOptions, need: Sequence[str]):
+        self.name, self.kind, self.split = name, source.kind, source.split
+        self.classes, self.fields = source.classes, source.fields
+        self._need, self._fast = tuple(need), options.fast_images
+        self._class_caption = None
+        if source.classes and "caption" not in source.fields and not options.caption_column:
+            self._class_caption = options.class_caption
+            self.fields |= {"caption"}
+        columns = options.image_column, options.caption_column, options.label_column
+        self.fingerprint = digest([source.fingerprint, columns, self._class_caption])
+        for field in need:
+            if field not in self.fields:
+                raise UserError(self._explain_missing(field, source, options))
+
+    def _explain_missing(self, field: str, source: Source, options: DataOptions) -> str:
+        column = getattr(options, f"{field}_column", None)
+        message = (
+            f"{self.name} ({self.kind}) has no {field}{f' under {column!r}' if column else ''}. "
+            f"Its samples hold: {list_names(source.fields, 30)}. "
+            + _WAYS_OUT.get(field, "Give data that has it.")
+        )
+        if source.unreadable:
+            message += f" Some samples cannot be read, such as {source.unreadable}."
+        if isinstance(source, StreamSource):
+            message += " In a stream, a sample's files must be neighbours (tar --sort=name)."
+        return message
+
+    def _complete(self, sample: Sample) -> Sample:
+        label, sample.fast = sample.label, self._fast
+        if self._class_caption and label is not None and label < len(self.classes):
+            name = self.classes[label].replace("_", " ")
+            sample.captions = (self._class_caption.replace("{}", name),)
+        fields = fields_of(sample)
+        for field in self._need:
+            if field not in fields:
+                raise BadSample(f"it has no {field}")
+        return sample
+
+
+class IndexedSelection(_Selection, IndexedSource):
+    def __init__(self, source: IndexedSource, name: str, options: DataOptions, need: Sequence[str]):
+        if not len(source):
+            raise UserError(f"{name} ({source.kind}) holds no samples. Check that it is complete.")
+        super().__init__(source, name, options, need)
+        self._source, self._chosen = source, None
+        if options.max_samples is not None and options.max_samples < len(source):
+            self._chosen = _spread(options.max_samples, len(source))
+            self.fingerprint = digest([self.fingerprint, options.max_samples])
+
+    def __len__(self) -> int:
+        return len(self._source if self._chosen is None else self._chosen)
+
+    def _position(self, index: int) -> int:
+        index = range(len(self))[index]
+        return index if self._chosen is None else int(self._chosen[index])
+
+    def __getitem__(self, index: int) -> Sample:
+        return self._complete(self._source[self._position(index)])
+
+    def key(self, index: int) -> str:
+        return self._source.key(self._position(index))
+
+
+def _spread(count: int, total: int) -> np.ndarray:
+    """One position from each of `count` equal stretches, so that sorted classes all appear."""
+    edges = np.arange(count + 1, dtype=np.int64) * total // count
+    # RandomState, because NumPy promises that its stream never changes.
+    within = np.random.RandomState(0).random_sample(count) * np.diff(edges)
+    return edges[:-1] + within.astype(np.int64)
+
+
+class StreamSelection(_Selection, StreamSource):
+    def __init__(self, source: StreamSource, name: str, options: DataOptions, need: Sequence[str]):
+        super().__init__(source, name, options, need)
+        self._source, self.shards = source, source.shards
+
+    def read(self, shard: int) -> Iterator[Sample | tuple[str, BadSample]]:
+        with closing(cast(Any, self._source.read(shard))) as records:
+            for record in records:
+                try:
+                    yield self._complete(record) if isinstance(record, Sample) else record
+                except BadSample as reason:
+                    yield record.key, reason

@@ -1,0 +1,111 @@
+"""Endless batches from a source that is read by number. Its whole state is one position."""
+
+import hashlib
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from gencore.console import say
+from gencore.data.loader.bad_samples import BAD, IN_TRAINING, Skip, Tally, nothing_usable
+from gencore.data.loader.collate import Chunk, Row, RowMaker, collate, fetch
+from gencore.data.order import derive, random_words, shuffled
+from gencore.data.source import Filter, IndexedSource, Transform
+from gencore.errors import UserError
+from gencore.processes.world import World
+
+
+def select(source: IndexedSource, keep: Filter, world: World) -> tuple[np.ndarray, Tally]:
+    """The indices that `keep` admits, and what it dropped. The ranks share the work."""
+    start, stop = (len(source) * rank // world.size for rank in (world.rank, world.rank + 1))
+    mask, tally, failure = np.zeros(stop - start, np.uint8), Tally(), None
+    hidden = None if world.is_main else True
+    try:
+        for index in tqdm(range(start, stop), "Filtering", delay=2, leave=False, disable=hidden):
+            if isinstance(skip := fetch(source, index, keep), Skip):
+                tally.add(skip)
+            else:
+                mask[index - start] = 1
+    except UserError as error:
+        failure = str(error)
+    if failure := next(filter(None, world.gather(failure)), None):
+        raise UserError(failure)
+    kept = np.flatnonzero(world.concatenate(torch.from_numpy(mask)).numpy())
+    tally = Tally.total(world.gather(vars(tally)))
+    tally.usable = len(kept)
+    if not tally.usable:
+        raise nothing_usable(source.name, tally)
+    say(f"Kept {len(kept):,} of {len(source):,} samples: {tally.losses() or 'none dropped'}.")
+    return kept, tally
+
+
+@dataclass
+class IndexedFeed:
+    """One rank's share of each step, from `position` in the global sequence of samples."""
+
+    source: IndexedSource
+    transform: Transform
+    kept: np.ndarray | None
+    seed: int
+    rank: int
+    ranks: int
+    batch_size: int
+    position: int = 0
+
+    def __post_init__(self) -> None:
+        self.size = len(self.source) if self.kept is None else len(self.kept)
+        self._selection = None
+        if self.kept is not None and self.size < len(self.source):
+            self._selection = hashlib.sha256(self.kept.data).hexdigest()[:16]
+
+    def read(self, worker: int, workers: int) -> Iterator[Chunk]:
+        maker, stride = RowMaker(self.transform), self.batch_size * self.ranks
+        for start in itertools.count(self.position + worker * stride, workers * stride):
+            positions = start + self.rank * self.batch_size + np.arange(self.batch_size)
+            indices = self._indices(self.seed, positions)
+            words = random_words(derive(self.seed, "sample"), positions)
+            tally = Tally()
+            batch = maker.whole_batch(indices, words)
+            if batch is None:
+                pairs = zip(indices.tolist(), words.tolist(), strict=True)
+                batch = collate([self._row(maker, index, word, tally) for index, word in pairs])
+            tally.usable = self.batch_size - tally.counts[BAD]
+            yield Chunk(batch, tally, start + stride)
+
+    def _indices(self, seed: int, positions: np.ndarray) -> np.ndarray:
+        places = shuffled(self.size, seed, positions)
+        return places if self.kept is None else self.kept[places]
+
+    def _row(self, maker: RowMaker, index: int, word: int, tally: Tally) -> Row:
+        row = maker.from_index(self.source, index, word)
+        if not isinstance(row, Skip):
+            return row
+        tally.add(row)
+        # A stand-in is the first usable sample of a shuffle that belongs to this position.
+        failures, tries = Tally(), min(self.size, int(IN_TRAINING.skips[BAD]))
+        for start in range(0, tries, 16):
+            for other in self._indices(word, np.arange(start, min(start + 16, tries))).tolist():
+                row = maker.from_index(self.source, other, derive(word, other))
+                if not isinstance(row, Skip):
+                    return row
+                failures.add(row)
+        raise nothing_usable(self.source.name, failures, " any more")
+
+    def advance(self, cursor: int) -> None:
+        self.position = cursor
+
+    def state(self, world: World) -> dict[str, Any]:
+        return {"position": self.position, "size": self.size, "selection": self._selection}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        if state["selection"] != self._selection:
+            raise UserError(
+                f"The filter keeps other samples of `data` than when this run began "
+                f"({self.size:,} now, {state['size']:,} then). "
+                "Restore the filter and the data, or start a new run in another folder."
+            )
+        self.position = state["position"]

@@ -1,0 +1,152 @@
+"""Endless batches from shards that can only be read from their start.
+
+Each reader (one worker of one rank) takes its shards a few at a time and passes them through a
+shuffle buffer, which it empties before the next few. So its state is three numbers, and a resume
+reads only the current shards again, without decoding what it passes over.
+"""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gencore.console import warn
+from gencore.data.loader.bad_samples import Skip, SkipStreak, Tally
+from gencore.data.loader.collate import Chunk, Row, RowMaker, collate, read_shard
+from gencore.data.order import derive, shuffled
+from gencore.data.source import Filter, Sample, StreamSource, Transform
+from gencore.processes.world import World
+
+OPEN_SHARDS = 2
+BUFFER_SAMPLES = 1000
+
+_Record = tuple[int, Sample | Skip]
+"""A sample with the word that seeds its generator."""
+
+
+class Cursor(NamedTuple):
+    epoch: int
+    slot: int
+    """The place of the first open shard in the epoch's shuffled list."""
+    taken: int
+    """Records already taken from the open shards."""
+
+
+@dataclass
+class StreamFeed:
+    """One rank's share of each step. Its workers supply the steps in turn."""
+
+    source: StreamSource
+    transform: Transform
+    keep: Filter | None
+    seed: int
+    rank: int
+    ranks: int
+    batch_size: int
+    workers: int
+
+    def __post_init__(self) -> None:
+        self._readers = self.ranks * self.workers
+        self._deal_from(0, 0)
+
+    def _deal_from(self, epoch: int, slot: int) -> None:
+        if len(self.source.shards) < self._readers:
+            slot = 0
+        readers = [self._reader(worker) for worker in range(self.workers)]
+        self._cursors = [Cursor(epoch, slot + self._first_slot(r), 0) for r in readers]
+        self._turn = 0
+
+    def _reader(self, worker: int) -> int:
+        return worker * self.ranks + self.rank
+
+    def _first_slot(self, reader: int) -> int:
+        return reader % len(self.source.shards)
+
+    def read(self, worker: int, workers: int) -> Iterator[Chunk]:
+        # A loader always asks its first worker first, also when the turn was another's.
+        worker = (worker + self._turn) % workers
+        maker, streak = RowMaker(self.transform), SkipStreak(self.source.name)
+        rows: list[Row] = []
+        tally = Tally()
+        for cursor, (word, sample) in self._records(self._reader(worker), self._cursors[worker]):
+            row = maker.from_sample(sample, word)
+            if isinstance(row, Skip):
+                tally.add(row)
+                streak.add(row)
+                continue
+            streak.end()
+            rows.append(row)
+            if len(rows) == self.batch_size:
+                tally.usable = len(rows)
+                yield Chunk(collate(rows), tally, cursor)
+                rows, tally = [], Tally()
+
+    def _records(self, reader: int, cursor: Cursor) -> Iterator[tuple[Cursor, _Record]]:
+        epoch, slot, passed = cursor
+        count = len(self.source.shards)
+        while True:
+            slots = range(slot, count, self._readers)[:OPEN_SHARDS]
+            order = shuffled(count, derive(self.seed, epoch), np.array(slots)).tolist()
+            shards = [self._shard(reader, epoch, shard) for shard in order]
+            rng = np.random.default_rng(derive(self.seed, "buffer", epoch, slot, reader))
+            for taken, record in enumerate(_shuffle(_interleave(shards), rng), start=1):
+                if taken > passed:
+                    yield Cursor(epoch, slot, taken), record
+            slot, passed = slot + OPEN_SHARDS * self._readers, 0
+            if slot >= count:
+                epoch, slot = epoch + 1, self._first_slot(reader)
+
+    def _shard(self, reader: int, epoch: int, shard: int) -> Iterator[_Record]:
+        # With fewer shards than readers, those on one shard split its samples. The shares rotate,
+        # so that no reader is left with an empty one for ever.
+        count = len(self.source.shards)
+        shares = len(range(reader % count, max(self._readers, count), count))
+        turn = derive(self.seed, "share", epoch, shard)
+        share = (reader // count + turn) % shares
+        for number, sample in read_shard(self.source, shard, self.keep, share, shares):
+            yield derive(self.seed, "sample", epoch, shard, number), sample
+
+    def advance(self, cursor: Cursor) -> None:
+        self._cursors[self._turn] = cursor
+        self._turn = (self._turn + 1) % self.workers
+
+    def state(self, world: World) -> dict[str, Any]:
+        cursors = world.gather([list(cursor) for cursor in self._cursors])
+        return {"cursors": cursors, "turn": self._turn}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        saved = [[Cursor(*cursor) for cursor in rank] for rank in state["cursors"]]
+        if (len(saved), len(saved[0])) == (self.ranks, self.workers):
+            self._cursors, self._turn = saved[self.rank], state["turn"]
+            return
+        epoch, slot, _ = min(itertools.chain(*saved))
+        self._deal_from(epoch, slot)
+        count = len(self.source.shards)
+        warn(
+            f"the stream had {len(saved)} × {len(saved[0])} readers (processes × workers) and now "
+            f"has {self.ranks} × {self.workers}. It goes on from shard "
+            f"{1 if count < self._readers else slot + 1:,} of {count:,} in epoch {epoch + 1}: "
+            "samples already taken from there on are repeated, and none is lost."
+        )
+
+
+def _interleave(shards: list[Iterator[_Record]]) -> Iterator[_Record]:
+    for records in itertools.zip_longest(*shards):
+        yield from filter(None, records)
+
+
+def _shuffle(records: Iterable[_Record], rng: np.random.Generator) -> Iterator[_Record]:
+    buffer: list[_Record] = []
+    for record in records:
+        if isinstance(record[1], Skip):
+            yield record
+        elif len(buffer) < BUFFER_SAMPLES:
+            buffer.append(record)
+        else:
+            place = int(rng.random() * BUFFER_SAMPLES)
+            yield buffer[place]
+            buffer[place] = record
+    for place in rng.permutation(len(buffer)).tolist():
+        yield buffer[place]

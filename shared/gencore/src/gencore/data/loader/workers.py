@@ -1,0 +1,115 @@
+"""Reading ahead in worker processes that outlast a stop signal but never their parent."""
+
+import multiprocessing
+import multiprocessing.util
+import os
+import signal
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+
+from gencore.data.loader.collate import Chunk
+from gencore.errors import RunError, UserError
+
+Read = Callable[[int, int], Iterator[Chunk]]
+"""Yields the chunks of one worker, given its number and how many there are. Picklable."""
+
+_START_METHOD = "fork" if sys.platform == "linux" else "spawn"
+# Schedulers and Ctrl-C signal the whole group, while the parent still has a step to finish.
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
+_POLL_SECONDS = 0.1
+
+
+class Workers:
+    """Iterates over the workers' chunks in turn. With no workers, reads in this process."""
+
+    def __init__(self, read: Read, count: int, device: torch.device) -> None:
+        if count < 0:
+            raise UserError(f"workers is {count}. Use 0 to read in the main process, or more.")
+        self._pin_here = device.type == "cuda" and count == 0
+        self._dismiss: Callable[[], Any] | None = None
+        self._chunks: Any = self._start(read, count, device) if count else read(0, 1)
+
+    def _start(self, read: Read, count: int, device: torch.device) -> Iterator[Any]:
+        context = multiprocessing.get_context(_START_METHOD)
+        dismissed = context.RawValue("b", 0)
+        # Also runs at exit, before multiprocessing would wait for workers that ignore its SIGTERM.
+        self._dismiss = multiprocessing.util.Finalize(
+            self, setattr, (dismissed, "value", 1), exitpriority=0
+        )
+        # Workers inherit the mask, which shields them until they have set their own handlers.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+        try:
+            with warnings.catch_warnings():
+                # Workers that wait on a network may well outnumber the cores.
+                warnings.filterwarnings("ignore", "This DataLoader will create")
+                loader = DataLoader(
+                    _Dataset(read),
+                    batch_size=None,
+                    num_workers=count,
+                    pin_memory=device.type == "cuda",
+                    worker_init_fn=partial(_set_up_worker, os.getpid(), dismissed),
+                    multiprocessing_context=context,
+                    generator=torch.Generator(),  # or it would draw from the global one
+                )
+                return iter(loader)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def __iter__(self) -> "Workers":
+        return self
+
+    def __next__(self) -> Chunk:
+        chunk = next(self._chunks)
+        if isinstance(chunk, Exception):
+            raise chunk
+        return chunk.pin_memory() if self._pin_here else chunk
+
+    def close(self) -> None:
+        if self._dismiss:
+            self._dismiss()
+            self._chunks._shutdown_workers()
+        else:
+            self._chunks.close()
+
+
+class _Dataset(IterableDataset):
+    def __init__(self, read: Read) -> None:
+        self._read = read
+
+    def __iter__(self) -> Iterator[Chunk | Exception]:
+        worker = get_worker_info()
+        assert worker is not None
+        try:
+            yield from self._read(worker.id, worker.num_workers)
+        except (UserError, RunError) as error:
+            yield error  # if raised, torch would put a traceback into its message
+
+
+def _set_up_worker(parent: int, dismissed: Any, _worker: int) -> None:
+    for number in _STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
+    sys.excepthook = _report_unless_disconnected
+    threading.Thread(target=_leave_when_unwanted, args=(parent, dismissed), daemon=True).start()
+
+
+def _report_unless_disconnected(kind: type[BaseException], *details: Any) -> None:
+    """A parent killed while it takes over a batch would leave a worker's traceback in the log."""
+    if not issubclass(kind, ConnectionError | EOFError):
+        sys.__excepthook__(kind, *details)
+
+
+def _leave_when_unwanted(parent: int, dismissed: Any) -> None:
+    """Runs beside the worker's own thread, which may be stuck in a read."""
+    while os.getppid() == parent and not dismissed.value:
+        time.sleep(_POLL_SECONDS)
+    time.sleep(2 * _POLL_SECONDS)  # lets the parent finish receiving a batch
+    os._exit(0)
