@@ -90,7 +90,7 @@ def bench(session: nox.Session) -> None:
 
 @nox.session(venv_backend="none")
 def bare(session: nox.Session) -> None:
-    """Every benchmark at a tiny size, with nothing installed but torch and torchvision."""
+    """Every benchmark at a tiny size, with only torch, torchvision, lazy_loader and tyro."""
     flags = ["--scale", "tiny", "--rounds", "1", "--no-compile", *session.posargs]
     session.run(install_torch(session), "benchmarks/run.py", *flags, env=ONE_THREAD, silent=True)
 
@@ -144,7 +144,7 @@ def install_torch(session: nox.Session) -> Path:
     if not done.exists():
         session.run(sys.executable, "-m", "venv", "--clear", TORCH_ENVIRONMENT, external=True)
         index = ["--index-url", os.environ["TORCH_INDEX"]] if os.getenv("TORCH_INDEX") else []
-        for wanted in (["torch", "torchvision", *index], ["uv"]):
+        for wanted in (["torch", "torchvision", *index], ["uv", "lazy_loader", "tyro"]):
             session.run(python, "-m", "pip", "install", *wanted, external=True, silent=True)
         done.touch()
     return python

@@ -83,7 +83,7 @@ def test_load_ckpt_takes_over_the_step_the_optimizer_and_the_average(train, tmp_
     assert json.loads((run / "metrics.jsonl").read_text())["step"] == 22
     assert error_of(mdt_latent.load(run), "tread_ema") < 1e-5
 
-    from gencore.runs.checkpoint_format import read_part
+    from gencore.runs.checkpoints.format import read_part
 
     ours = read_part(run / "checkpoints" / "step-00000022", "updater")["state"]["4"]
     theirs = torch.load(FILES["tread"])["optimizer_state_dict"]["state"][5]

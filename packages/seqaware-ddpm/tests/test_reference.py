@@ -11,7 +11,7 @@ import yaml
 
 from gencore import UserError
 from gencore.runs import read_torch_file
-from gencore.runs.checkpoint_format import read_part
+from gencore.runs.checkpoints.format import read_part
 from gencore.settings import parse_training
 from gencore.testing import relative_error, replay_case
 from seqaware_ddpm import Config, load

@@ -12,7 +12,7 @@ from PIL import Image
 
 from gencore import UserError
 from gencore.data import DataOptions
-from gencore.runs.checkpoint_format import read_part
+from gencore.runs.checkpoints.format import read_part
 from gencore.settings import parse_training
 from seqaware_ddpm import Config, load
 from seqaware_ddpm.images import Squares, open_images

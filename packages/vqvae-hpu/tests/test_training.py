@@ -11,7 +11,7 @@ from tiny import SHAPE, TINY, assert_same, metrics, weights
 import vqvae_hpu
 from gencore.data import Batches, DataOptions
 from gencore.processes import World, on_every_rank, open_world
-from gencore.runs.checkpoints import Checkpoints, list_checkpoints
+from gencore.runs.checkpoints.rotation import Checkpoints, list_checkpoints
 from gencore.testing import relative_error
 from vqvae_hpu.codebooks import Codebooks
 from vqvae_hpu.data import open_dataset

@@ -106,7 +106,7 @@ def state_of(layers: int, bench: Bench) -> nn.Module:
 
 
 def our_checkpoint(layers: int, bench: Bench) -> Step:
-    from gencore.runs.checkpoints import Checkpoints
+    from gencore.runs.checkpoints.rotation import Checkpoints
 
     parts = {"model": state_of(layers, bench)}
     checkpoints, steps = (

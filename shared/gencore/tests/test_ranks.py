@@ -6,7 +6,7 @@ import torch
 
 from gencore.errors import UserError
 from gencore.processes import open_world
-from gencore.processes.ranks import (
+from gencore.ranks import (
     Placement,
     find_placement,
     first_host,

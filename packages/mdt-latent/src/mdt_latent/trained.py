@@ -11,7 +11,7 @@ from torch import Tensor
 from gencore import UserError
 from gencore.processes import World
 from gencore.runs import SavedModel, load_weights, read_model
-from gencore.runs.model_files import without_commands
+from gencore.runs.models.saved_model import without_commands
 from gencore.settings.schema import updated
 from mdt_latent.codecs import Codec, codec_name, load_codec
 from mdt_latent.config import Config

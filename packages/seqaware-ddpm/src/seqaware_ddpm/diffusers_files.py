@@ -14,7 +14,7 @@ from gencore import UserError
 from gencore.files import decode_text, replacing, write_text
 from gencore.hub import fetch_file, fetching, is_repository, require
 from gencore.runs import SavedModel, read_torch_file
-from gencore.runs.model_files import MODEL_NAME
+from gencore.runs.models.saved_model import MODEL_NAME
 from gencore.settings.schema import to_plain, updated
 from seqaware_ddpm.config import Config
 from seqaware_ddpm.ddpm import DDPM

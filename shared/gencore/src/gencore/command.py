@@ -8,17 +8,19 @@ import json
 import math
 import signal
 import sys
-from collections.abc import Callable, Mapping
-from contextlib import redirect_stdout
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, redirect_stdout
+from types import FrameType
 from typing import Any, NoReturn
 
 from gencore import console
 from gencore.errors import RunError, Stopped, UserError
-from gencore.processes.ranks import find_placement
-from gencore.processes.signals import STOP_SIGNALS, handling_stop_signals
+from gencore.ranks import find_placement
 
-__all__ = ["command", "print_scores"]
+__all__ = ["command", "print_scores", "to_json"]
 
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 _BAD_PATH = {errno.EACCES, errno.EEXIST, errno.EISDIR, errno.ENAMETOOLONG, errno.ENOENT}
 _BAD_PATH |= {errno.ENOTDIR, errno.EPERM, errno.EROFS}
 _NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
@@ -77,6 +79,19 @@ def collect_less_garbage() -> None:
     """Searching torch's modules for garbage takes a third of a command's start and exit."""
     gc.set_threshold(20_000)
     atexit.register(gc.freeze)
+
+
+@contextmanager
+def handling_stop_signals(handler: Callable[[int, FrameType | None], object]) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():
+        yield  # Python delivers signals to the main thread only
+        return
+    before = {number: signal.signal(number, handler) for number in STOP_SIGNALS}
+    try:
+        yield
+    finally:
+        for number, previous in before.items():
+            signal.signal(number, previous)
 
 
 def raise_stopped(_number: int, _frame: object) -> NoReturn:

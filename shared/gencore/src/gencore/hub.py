@@ -5,10 +5,8 @@ import logging
 import os
 import re
 import sys
-import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
-from functools import cache
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from pathlib import Path
 from textwrap import shorten
 from types import ModuleType
@@ -17,7 +15,7 @@ import torch
 
 from gencore.errors import RunError, UserError
 
-__all__ = ["fetching", "is_repository", "require"]
+__all__ = ["fetch_file", "fetching", "is_repository", "require", "split_revision"]
 
 _TALKATIVE_LIBRARIES = ("transformers", "diffusers", "huggingface_hub", "open_clip", "timm")
 _FILE_SUFFIXES = {".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".parquet", ".tar", ".tgz"}
@@ -45,23 +43,33 @@ def fetching(name: str, what: str, *, way_out: str | None = None) -> Iterator[No
     """
     try:
         with torch.random.fork_rng(devices=[]), redirect_stdout(sys.stderr), _quiet_libraries():
-            on_hub = way_out is None and not _is_local(name)
-            with _offline_if_unreachable() if on_hub else nullcontext():
-                yield
+            yield
     except (UserError, RunError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # The libraries raise dozens of unrelated types for a bad model.
+        if _is_gated(error):
+            raise UserError(
+                f"The {what} {name!r} is gated. Accept its terms on its page of the Hugging Face "
+                "Hub, then log in with `hf auth login`."
+            ) from error
         raise UserError(
             f"Cannot load the {what} {name!r}: {_reason(error)}. {way_out or _way_out(name)}"
         ) from error
 
 
 def is_repository(name: str) -> bool:
-    """Whether `name` has the Hub's form, owner/name, and is unlikely to be a mistyped path."""
+    """Whether `name` has the Hub's form, owner/name[@revision], and is no mistyped path."""
+    name = split_revision(name)[0]
     owner = name.partition("/")[0]
     has_form = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) is not None
     is_local = owner == "runs" or os.path.lexists(owner)
     return has_form and not is_local and os.path.splitext(name)[1].lower() not in _FILE_SUFFIXES
+
+
+def split_revision(name: str) -> tuple[str, str | None]:
+    """`owner/name@v1` as the name and the revision. A path that exists stays whole."""
+    repository, _, revision = name.partition("@")
+    return (repository, revision) if revision and not _is_local(name) else (name, None)
 
 
 def fetch_file(repository: str, file: str) -> Path:
@@ -69,10 +77,20 @@ def fetch_file(repository: str, file: str) -> Path:
     download = require("huggingface_hub", "huggingface_hub").hf_hub_download
     try:
         with fetching(repository, "model"):
-            return Path(download(repository, file))
+            name, revision = split_revision(repository)
+            return Path(download(name, file, revision=revision))
     except UserError as error:
         asked = f"{repository} is no path here, so the Hub was asked for its {file}"
         raise UserError(f"{asked}. {error}") from error
+
+
+def _is_gated(error: BaseException | None) -> bool:
+    """The libraries wrap the Hub's error in one of their own, which blames the name."""
+    from huggingface_hub.errors import GatedRepoError
+
+    if error is None or isinstance(error, GatedRepoError):
+        return error is not None
+    return _is_gated(error.__cause__ or error.__context__)
 
 
 def _reason(error: Exception) -> str:
@@ -96,7 +114,7 @@ def _way_out(name: str) -> str:
     if _is_local(name):
         return "Check that the path holds a whole model of this kind, with its weights."
     return (
-        "Check the name and the connection (a gated model needs `hf auth login`), "
+        "Check the name and the connection (a private model needs `hf auth login`), "
         "or download the model on another machine and give its path instead."
     )
 
@@ -117,30 +135,3 @@ def _quiet_libraries() -> Iterator[None]:
                 bars.disable_progress_bar()
                 hub.enable_progress_bars()  # A download of gigabytes should not look like a hang.
         yield
-
-
-@contextmanager
-def _offline_if_unreachable() -> Iterator[None]:
-    """Without a network, the Hub's client retries each file for 23 s before it tries its cache."""
-    hub = sys.modules.get("huggingface_hub.constants")
-    with ExitStack() as restore:
-        if hub and not hub.HF_HUB_OFFLINE and not _connects(hub.ENDPOINT):
-            restore.callback(vars(hub).update, HF_HUB_OFFLINE=False)
-            vars(hub).update(HF_HUB_OFFLINE=True)
-        yield
-
-
-@cache
-def _connects(endpoint: str) -> bool:
-    from huggingface_hub.utils import get_session
-
-    for pause in (0, 1):
-        time.sleep(pause)
-        try:
-            get_session().head(endpoint, timeout=5)
-            return True
-        except Exception as error:
-            # Told by name, as the client has changed its HTTP library. A slow answer is an answer.
-            if not type(error).__name__.startswith("Connect"):
-                return True
-    return False

@@ -9,7 +9,8 @@ import json
 import math
 import pkgutil
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -30,10 +31,23 @@ def assert_same_function(fast: Callable, slow: Callable, x: Tensor, *parameters:
     """In value, and in the gradients of `x` and `parameters`."""
     inputs = [tensor.requires_grad_() for tensor in (x, *parameters)]
     actual, expected = fast(x), slow(x)
-    slope = torch.randn_like(expected)
-    results = [[y, *torch.autograd.grad(y, inputs, slope)] for y in (actual, expected)]
+    grad = torch.randn_like(expected)
+    results = [[y, *torch.autograd.grad(y, inputs, grad)] for y in (actual, expected)]
     for pair in zip(*results, strict=True):
         assert relative_error(*pair) < 2e-5
+
+
+@contextmanager
+def saved_activations() -> Iterator[list[Tensor]]:
+    """Collects the tensors that autograd keeps for the backward pass."""
+    saved: list[Tensor] = []
+
+    def keep(tensor: Tensor) -> Tensor:
+        saved.append(tensor)
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        yield saved
 
 
 def replay_case(path: Path) -> None:

@@ -1,21 +1,5 @@
 """Scores for images: distances between sets in a feature space, and between pairs of pictures."""
 
-from typing import TYPE_CHECKING
+import lazy_loader
 
-from gencore.lazy import export_lazily
-
-if TYPE_CHECKING:
-    from gencore.evaluation.distances import frechet_distance
-    from gencore.evaluation.features import Features, load_features
-    from gencore.evaluation.scorer import ImageScorer
-
-__all__ = ["Features", "ImageScorer", "frechet_distance", "load_features"]
-
-export_lazily(
-    __name__,
-    {
-        "distances": ["frechet_distance"],
-        "features": ["Features", "load_features"],
-        "scorer": ["ImageScorer"],
-    },
-)
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -4,13 +4,14 @@ import hashlib
 import json
 import zipfile
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from gencore.console import say, warn
-from gencore.data import ImageTransform, scan
+from gencore.data import DataOptions, ImageTransform, open_source, scan
 from gencore.data.source import IndexedSource, Source
 from gencore.errors import UserError
 from gencore.evaluation.features import Features
@@ -20,6 +21,17 @@ from gencore.processes.world import World
 
 _VERSION = 1
 _UNREADABLE = (OSError, EOFError, KeyError, ValueError, zipfile.BadZipFile, zlib.error)
+
+
+def open_reference(
+    name: str, options: DataOptions, open_images: Callable[[str, DataOptions], Source] = open_source
+) -> Source | Path:
+    """Real images, or the path of a file with their statistics, as `ImageScorer` takes them."""
+    if not name.lower().endswith((".npz", ".npy")):
+        return open_images(name, options)
+    if not Path(name).expanduser().is_file():
+        raise UserError(f"The statistics file {name} does not exist. Check its path.")
+    return Path(name).expanduser()
 
 
 def from_npz(path: Path, features: Features) -> Statistics:

@@ -1,5 +1,6 @@
-"""A set of feature rows, summed up in memory that does not grow with their number."""
+"""Feature rows and scores, summed up in memory that does not grow with their number."""
 
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -18,6 +19,28 @@ class Statistics:
     count: int | None = None
     rows: torch.Tensor | None = None
     """A uniform draw from the set, for the scores that a mean and covariance cannot give."""
+
+
+class Means:
+    """The means of scores over all samples, from batches of any size on any number of ranks."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, float] = defaultdict(float)
+
+    def add(self, count: int, **scores: torch.Tensor) -> None:
+        """Each score has a value for each of the batch's `count` samples, or is their mean."""
+        self._sums["sample_count"] += count
+        for name, values in scores.items():
+            self._sums[name] += float(values.cpu().double().expand(count).sum())
+
+    def total(self, world: World) -> dict[str, float]:
+        """Each mean, and `sample_count`. Collective; some ranks may have had no sample."""
+        sums: Counter[str] = Counter()
+        for of_rank in world.gather(self._sums):
+            sums.update(of_rank)
+        if not (count := round(sums.pop("sample_count", 0))):
+            raise UserError("None of the samples to score could be read. Ask for more of them.")
+        return {**{name: value / count for name, value in sums.items()}, "sample_count": count}
 
 
 def summarise(batches: Iterable[torch.Tensor], width: int, world: World, what: str) -> Statistics:

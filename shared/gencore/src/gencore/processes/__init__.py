@@ -1,23 +1,5 @@
 """Ranks, devices and stop signals."""
 
-from typing import TYPE_CHECKING
+import lazy_loader
 
-from gencore.lazy import export_lazily
-
-if TYPE_CHECKING:
-    from gencore.processes.launch import on_every_rank
-    from gencore.processes.signals import StopSignal
-    from gencore.processes.startup import open_world
-    from gencore.processes.world import World
-
-__all__ = ["StopSignal", "World", "on_every_rank", "open_world"]
-
-export_lazily(
-    __name__,
-    {
-        "launch": ["on_every_rank"],
-        "signals": ["StopSignal"],
-        "startup": ["open_world"],
-        "world": ["World"],
-    },
-)
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

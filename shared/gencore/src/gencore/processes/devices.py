@@ -10,7 +10,7 @@ import torch
 
 from gencore.errors import UserError
 from gencore.processes import gaudi
-from gencore.processes.ranks import Placement
+from gencore.ranks import Placement
 
 BACKENDS = {"cpu": "gloo", "cuda": "nccl", "hpu": "hccl"}
 

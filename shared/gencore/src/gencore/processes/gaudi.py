@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from gencore.errors import UserError
-from gencore.processes.ranks import Placement
+from gencore.ranks import Placement
 
 DEVICE = "hpu"  # a process sees one card, so there is no index
 DDP_ARGUMENTS = {"bucket_cap_mb": 256}

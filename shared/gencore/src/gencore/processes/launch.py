@@ -15,10 +15,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from gencore.command import handling_stop_signals
 from gencore.errors import RunError, Stopped, UserError
-from gencore.processes.ranks import Placement, placements_to_start
-from gencore.processes.signals import handling_stop_signals
-from gencore.settings.common import MachineConfig
+from gencore.ranks import Placement, placements_to_start
+from gencore.settings import MachineConfig
 
 C = TypeVar("C", bound=MachineConfig)
 R = TypeVar("R")

@@ -8,9 +8,8 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from gencore.command import collect_less_garbage, raise_stopped
+from gencore.command import collect_less_garbage, handling_stop_signals, raise_stopped
 from gencore.errors import RunError, Stopped, UserError
-from gencore.processes.signals import handling_stop_signals
 
 
 def _end_with_launcher() -> None:

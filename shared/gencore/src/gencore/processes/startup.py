@@ -13,9 +13,9 @@ from gencore import console
 from gencore.errors import RunError, UserError
 from gencore.processes import devices
 from gencore.processes.launch import STORE_VARIABLE
-from gencore.processes.ranks import Placement, find_placement
 from gencore.processes.world import World
-from gencore.settings.common import MachineConfig, RunConfig
+from gencore.ranks import Placement, find_placement
+from gencore.settings import MachineConfig, RunConfig
 
 # A process may join again, for the next job of a sweep, and must not find its old addresses.
 _joins = itertools.count()

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -39,6 +39,10 @@ class World:
     @property
     def is_main(self) -> bool:
         return self.rank == 0
+
+    def alone(self) -> "World":
+        """This rank by itself, for work that the others do not join."""
+        return replace(self, rank=0, size=1, control=None)
 
     def autocast(self) -> AbstractContextManager[Any]:
         dtype = _AUTOCAST_TYPES.get(self.precision)

@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import median
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from gencore.console import printable, size_text, warn
 from gencore.data.formats.selection import IndexedSelection
@@ -19,8 +19,8 @@ from gencore.data.source import IndexedSource
 from gencore.errors import UserError
 from gencore.processes import World
 from gencore.processes.devices import peak_process_bytes
-from gencore.runs.checkpoint_format import split_tensors
-from gencore.runs.checkpoints import Stateful
+from gencore.runs.checkpoints.format import split_tensors
+from gencore.runs.checkpoints.rotation import Stateful
 from gencore.settings import RunConfig
 from gencore.settings.data_options import DataOptions
 
@@ -117,6 +117,5 @@ def _parameters(parts: Mapping[str, Stateful]) -> str:
 
 
 def _bytes_of(part: Stateful) -> int:
-    tensors: list[Tensor] = []
-    split_tensors(part.state_dict(), "", lambda _, tensor: tensors.append(tensor))
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+    _, tensors = split_tensors(part.state_dict())
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors.values())

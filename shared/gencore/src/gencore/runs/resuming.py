@@ -1,20 +1,24 @@
 """Whether a folder may take a new run, and whether these settings may continue the one in it."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from gencore.console import say
 from gencore.errors import UserError
+from gencore.processes import World
+from gencore.processes.devices import choose_precision
 from gencore.runs.history import CONFIG_NAME, METRICS_NAME
-from gencore.runs.model_files import MODEL_NAME
-from gencore.runs.report import REPORT_NAME
-from gencore.settings import RunConfig
+from gencore.runs.logs.report import REPORT_NAME
+from gencore.runs.models.saved_model import MODEL_NAME
+from gencore.settings import MachineConfig, RunConfig
 from gencore.settings.schema import flatten, to_plain, updated
 from gencore.settings.yaml_file import read_yaml
 
 C = TypeVar("C", bound=RunConfig)
+
+_OF_ONE_COMMAND = ("run_dir", "dry_run", "tf32")  # in effect before the run is read
 
 
 def with_absolute_paths(config: C) -> C:
@@ -44,16 +48,27 @@ def require_unused(folder: Path, package: str) -> None:
         )
 
 
-def continued(config: C, state: Mapping[str, Any], folder: Path) -> C:
+def request(config: RunConfig) -> dict[str, Any]:
+    """What a run's checkpoints remember of the command that began it."""
+    return {"requested": to_plain(config), "typed": config.typed_keys()}
+
+
+def continued(config: C, state: Mapping[str, Any], folder: Path, world: World) -> C:
     """The settings with which to go on from a checkpoint's `state`; a fixed one may not change."""
     if state["package"] != config.PACKAGE:
         raise UserError(f"{folder} holds a {state['package']} run. Choose another --run-dir.")
+    # A setting that is newer than the run has its default, which means what the run did.
+    defaults = type(config)().flat()
     # A run may have replaced what was asked for, say by the shape of its --init-from model.
-    asked, used = flatten(state["requested"]), flatten(state["config"])
-    used.setdefault("post_hoc_ema", False)  # the first checkpoints of format 1 lack it
-    now = flatten(to_plain(config))
-    changed = [key for key in used if key in now and now[key] not in (asked.get(key), used[key])]
-    fixed = [key for key in used if _is_fixed(key, config) and key in now]
+    asked, used = (defaults | flatten(state[name]) for name in ("requested", "config"))
+    typed = config.typed_keys()
+    kept = _left_to_the_run(config, asked, used, state.get("typed"))
+    if kept.get("precision", config.precision) != config.precision:
+        world.precision = choose_precision(kept["precision"], world.kind)
+    config = updated(config, kept)
+    now = config.flat()
+    changed = [key for key in now if now[key] not in (asked[key], used[key])]
+    fixed = [key for key in now if _is_fixed(key, config)]
     refused = [key for key in changed if key in fixed]
     if "data" in refused and _was_moved(used["data"], now["data"]):
         refused.remove("data")  # the loader still compares the content
@@ -64,7 +79,19 @@ def continued(config: C, state: Mapping[str, Any], folder: Path) -> C:
         )
     if changed:
         say(f"Changed since the checkpoint: {_changes(changed, used, now)}.")
-    return updated(config, {key: used[key] for key in fixed if key not in changed})
+    return updated(config, {k: used[k] for k in fixed if k not in changed}).with_typed(typed)
+
+
+def _left_to_the_run(
+    config: RunConfig, asked: Mapping[str, Any], used: Mapping[str, Any], typed: list[str] | None
+) -> dict[str, Any]:
+    """What neither the first command nor this one typed keeps its value, whatever presets do."""
+    if typed is None:  # 0.1.0 did not record it
+        typed = ["data", "max_steps", "epochs", *(field.name for field in fields(MachineConfig))]
+    untyped = config.flat().keys() - config.typed_keys()
+    kept = untyped - {*typed, *_OF_ONE_COMMAND} if config.preset == asked["preset"] else set()
+    # Forgetting a flag must not delete checkpoints.
+    return {k: asked[k] for k in kept} | {k: used[k] for k in untyped & {"keep_last"}}
 
 
 def _is_fixed(key: str, config: RunConfig) -> bool:

@@ -3,7 +3,6 @@
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
@@ -18,15 +17,15 @@ from gencore.files import write_text
 from gencore.locks import LOCK_NAME, folder_lock
 from gencore.processes import StopSignal, World
 from gencore.runs import resuming
-from gencore.runs.checkpoint_format import read_part, read_state
-from gencore.runs.checkpoints import Checkpoints, Stateful, list_checkpoints, newest_whole
+from gencore.runs.checkpoints.ema_snapshots import drop_snapshots_after, write_snapshot
+from gencore.runs.checkpoints.format import read_part, read_state
+from gencore.runs.checkpoints.rotation import Checkpoints, Stateful, list_checkpoints, newest_whole
 from gencore.runs.dry_run import DryRun
 from gencore.runs.history import CONFIG_NAME
-from gencore.runs.live_report import LiveReport
-from gencore.runs.log import Log
-from gencore.runs.model_files import MODEL_NAME, from_checkpoint, write_model
-from gencore.runs.report import REPORT_NAME
-from gencore.runs.snapshots import drop_snapshots_after, write_snapshot
+from gencore.runs.logs.live_report import LiveReport
+from gencore.runs.logs.log import Log
+from gencore.runs.logs.report import REPORT_NAME
+from gencore.runs.models.saved_model import MODEL_NAME, from_checkpoint, write_model
 from gencore.settings import RunConfig
 from gencore.settings.schema import to_plain
 from gencore.training.power_ema import WIDTHS, PostHocEMA
@@ -53,7 +52,7 @@ class Run(Generic[C]):
         self.saved_description: dict[str, Any] | None = None
         """The `description` in the checkpoint that will be resumed; None in a new run."""
         self._world = world
-        self._requested = to_plain(self.config)
+        self._request = resuming.request(self.config)
         self._exits = ExitStack()
         self._checkpoint: Path | None = None
         self._dry = DryRun(self.home, world) if config.dry_run else None
@@ -73,8 +72,9 @@ class Run(Generic[C]):
             if name is not None:
                 self._checkpoint = self.home / "checkpoints" / name
                 state = read_state(self._checkpoint)
-                self.config = resuming.continued(self.config, state, self.home)
-                self._requested, self.saved_description = state["requested"], state["description"]
+                self.config = resuming.continued(self.config, state, self.home, self._world)
+                self._request = {key: state.get(key) for key in self._request}
+                self.saved_description = state["description"]
             self._exits = exits.pop_all()
         return self
 
@@ -110,9 +110,8 @@ class Run(Generic[C]):
             yield self.home / "cache", self._world, source
             return
         self._has_all_data = False
-        alone = replace(self._world, rank=0, size=1, control=None)  # each has its own folder
         with self._dry.caching(source, self.folder / "cache") as few:
-            yield self.folder / "cache", alone, few
+            yield self.folder / "cache", self._world.alone(), few  # each has its own folder
 
     def post_hoc_ema(self, model: nn.Module) -> PostHocEMA:
         """The averages for `--post-hoc-ema`, which the run saves. Call it before `distribute`."""
@@ -141,7 +140,7 @@ class Run(Generic[C]):
         self._export = export
         self._notes = {
             "package": self.config.PACKAGE,
-            "requested": self._requested,
+            **self._request,
             "config": to_plain(self.config),
             "description": dict(description),
             "export": dict(export),

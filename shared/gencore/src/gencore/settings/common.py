@@ -1,13 +1,15 @@
 """The settings that every trainer has."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import tyro
 
 from gencore.console import say
 from gencore.errors import UserError
-from gencore.processes.ranks import process_count
+from gencore.ranks import process_count
 from gencore.settings.data_options import DataOptions
 from gencore.settings.schema import (
     Count,
@@ -22,12 +24,29 @@ from gencore.settings.schema import (
 CONFIG_FORMAT = 1
 
 
+class Implied(dict[str, Any]):
+    """A layer of settings that nobody typed, such as a lower learning rate for fine-tuning."""
+
+
 @dataclass(frozen=True, kw_only=True)
-class MachineConfig:
-    """Where a command runs."""
+class DeviceChoice:
+    """Where a command runs that needs only one process."""
 
     device: Literal["auto", "cpu", "cuda", "mps", "hpu"] = "auto"
     """The kind of device; auto takes the best one present."""
+    cpu_kernels: bool = True
+    """On a CPU, swap in faster forms of some layers. Their results differ only by rounding."""
+
+    def machine(self) -> "MachineConfig":
+        """These choices as the settings that `open_world` takes."""
+        names = [field.name for field in fields(MachineConfig) if hasattr(self, field.name)]
+        return MachineConfig(**{name: getattr(self, name) for name in names})
+
+
+@dataclass(frozen=True, kw_only=True)
+class MachineConfig(DeviceChoice):
+    """Where a command runs."""
+
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "fp32"
     """Precision of the forward pass; weights stay float32. auto is bf16 where it is fast."""
     nproc: PositiveCount = 1
@@ -67,6 +86,8 @@ class RunConfig(MachineConfig):
     """Settings, and groups of them, that a resumed run may not change."""
     ALIASES: ClassVar[Mapping[str, str]] = {}
     """The original script's name for a setting, and ours. Both work as flags and in files."""
+    SHARED_NAMES: ClassVar[Mapping[str, str]] = {}
+    """A name that all packages share, such as `lr`, and the key under which this one keeps it."""
     IGNORED: ClassVar[tuple[str, ...]] = ()
     """Settings that the original accepts and never uses."""
     LAYERED: ClassVar[tuple[str, ...]] = ()
@@ -86,6 +107,9 @@ class RunConfig(MachineConfig):
     """Decides the initial weights, the data order and all noise."""
     max_steps: PositiveCount = 1000
     """Optimizer updates in all. Raise it to extend a finished run."""
+    epochs: PositiveCount | None = None
+    """The run's length in passes over the data. It replaces --max-steps, unless only that is
+    given."""
     global_batch_size: Count = 64
     """Samples per update, over all ranks. 0: device batch × processes × accumulation."""
     device_batch_size: PositiveCount | None = None
@@ -128,6 +152,10 @@ class RunConfig(MachineConfig):
     """Also log to TensorBoard, in the run's folder."""
     dry_run: bool = False
     """Check the data and take a few steps; print the size, time and disk use, and write no run."""
+    preset_values: Annotated[Any, tyro.conf.Suppress] = field(
+        default=None, compare=False, repr=False
+    )
+    """Not a setting: the values that nobody typed, by dotted key. See `is_typed`."""
 
     @classmethod
     def create(cls, **settings: Any) -> Self:
@@ -142,7 +170,8 @@ class RunConfig(MachineConfig):
         config = updated(cls(), {"preset": name})
         for layer in (cls.PRESETS[config.preset], *layers):
             config = updated(config, layer)
-        return config
+        typed = (flatten(layer) for layer in layers if not isinstance(layer, Implied))
+        return config.with_typed(key for layer in typed for key in layer)
 
     @classmethod
     def translate(cls, values: dict[str, Any]) -> dict[str, Any]:
@@ -154,10 +183,26 @@ class RunConfig(MachineConfig):
             say(f"Accepted and, as in the original, without effect: {', '.join(ignored)}.")
         ours = {cls.ALIASES[key]: value for key, value in values.items() if key in cls.ALIASES}
         ours |= {k: v for k, v in values.items() if k not in cls.ALIASES and k not in ignored}
+        for shared, key in cls.SHARED_NAMES.items():
+            if shared in ours:
+                ours[key] = cls._one_value(ours, shared, key)
+                del ours[shared]
+        if "max_steps" in ours and cls.epochs is None:
+            ours.setdefault("epochs", None)
         if "per_device_batch_size" in ours:
             ours["device_batch_size"] = ours.pop("per_device_batch_size")
             ours.setdefault("global_batch_size", 0)
         return ours
+
+    @classmethod
+    def _one_value(cls, values: Mapping[str, Any], shared: str, key: str) -> Any:
+        """--print-config shows a setting under both of its names, and users edit either."""
+        given = {str(value): value for value in (values[shared], values.get(key, values[shared]))}
+        if len(given) > 1 and "preset" in values:
+            given.pop(str(cls.from_layers({"preset": values["preset"]}).flat()[key]), None)
+        if len(given) > 1:
+            raise UserError(f"`{shared}` and `{key}` are one setting. Give only one of them.")
+        return given.popitem()[1]
 
     @classmethod
     def find_file(cls, name: str) -> Path:
@@ -183,10 +228,58 @@ class RunConfig(MachineConfig):
             return replace(config, device_batch_size=config.global_batch_size // shares)
         return config
 
+    def flat(self) -> dict[str, Any]:
+        """Every setting by its dotted key."""
+        return flatten(to_plain(self))
+
+    def with_typed(self, keys: Iterable[str]) -> Self:
+        """These settings, of which the user gave `keys` and the preset all others."""
+        typed = tuple(f"{key}." for key in keys)  # a group's name stands for all of its keys
+        untyped = {k: v for k, v in self.flat().items() if not f"{k}.".startswith(typed)}
+        return replace(self, preset_values=untyped)
+
+    def typed_keys(self) -> list[str]:
+        """Those that a flag, a file or a program gave, even if with the preset's value."""
+        untyped = type(self)().flat() if self.preset_values is None else self.preset_values
+        return [k for k, value in self.flat().items() if k not in untyped or untyped[k] != value]
+
+    def is_typed(self, key: str) -> bool:
+        return key in self.typed_keys()
+
+    def adopt(self, values: Mapping[str, Any], origin: str | Path) -> Self:
+        """These settings with the `values` that the model `origin` dictates, if none conflicts."""
+        adopted = updated(self, values)
+        asked, found = self.flat(), adopted.flat()
+        if conflicts := [k for k in self.typed_keys() if asked[k] not in (None, found[k])]:
+            listed = ", ".join(f"`{k}` {found[k]}, not {asked[k]}" for k in conflicts)
+            raise UserError(f"{origin} has {listed}. Leave out that setting, or start without it.")
+        return adopted.with_typed(self.typed_keys())
+
+    def require_data(self) -> None:
+        if self.data is None and self.preset != "demo":
+            raise UserError(f"The preset {self.preset} needs --data. Without data, use the demo.")
+
+    def steps_per_epoch(self, sample_count: int | None) -> int:
+        """Whole batches in one pass. A stream has None as its `sample_count`, and no epochs."""
+        if sample_count is None:
+            raise UserError(
+                f"{self.data} is a stream of unknown length, so it has no epochs. Give the "
+                "run's length with --max-steps."
+            )
+        return max(1, sample_count // self.global_batch_size)
+
+    def with_length(self, sample_count: int | None) -> Self:
+        """These settings with `epochs`, if given, turned into `max_steps`."""
+        if self.epochs is None:
+            return self
+        steps = self.epochs * self.steps_per_epoch(sample_count)
+        say(f"{self.epochs} epochs of {sample_count:,} samples set --max-steps to {steps:,}.")
+        return replace(self, max_steps=steps)
+
     def snapshot_interval(self) -> int:
         return self.post_hoc_every or -(-self.max_steps // 32)
 
-    def to_yaml(self) -> str:
+    def to_yaml(self, *, shared_names: bool = False) -> str:
         """Every setting and the versions in use, as a file that `--config` reads."""
         from gencore import installed
         from gencore.settings.yaml_file import dump_yaml
@@ -194,4 +287,5 @@ class RunConfig(MachineConfig):
         versions: dict[str, Any] = {"format": CONFIG_FORMAT}
         for name in (self.PACKAGE, "gencore", "torch"):
             versions[name] = installed.version(name)
-        return dump_yaml({"preset": self.preset, **to_plain(self), "versions": versions})
+        shared = {name: self.flat()[key] for name, key in self.SHARED_NAMES.items() if shared_names}
+        return dump_yaml({"preset": self.preset, **shared, **to_plain(self), "versions": versions})

@@ -4,15 +4,16 @@ import io
 import re
 import sys
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import tyro
 
 from gencore.errors import UserError
-from gencore.settings.common import CONFIG_FORMAT, RunConfig
-from gencore.settings.schema import EmaWidth, checked, flatten, suggest, to_plain, updated
+from gencore.settings.common import CONFIG_FORMAT, MachineConfig, RunConfig
+from gencore.settings.data_options import DataOptions
+from gencore.settings.schema import EmaWidth, checked, flatten, suggest, updated
 from gencore.settings.yaml_file import read_yaml
 
 T = TypeVar("T")
@@ -38,6 +39,27 @@ class ModelChoice:
     with --post-hoc-ema. Unset: the weights that the run itself gives."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class ExportFlags(ModelChoice):
+    """For the `-export` commands."""
+
+    out: str
+    """The file to write, with its model card beside it; or a folder, as in my-model/, for
+    model.safetensors and README.md."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrepareFlags(MachineConfig):
+    """For the `-prepare` commands."""
+
+    data: str
+    """Path or address of the data to encode."""
+    out: str
+    """The folder to write. Run the command again to go on after a stop."""
+    source: DataOptions = field(default_factory=DataOptions)
+    """How the data is read."""
+
+
 def parse_flags(cls: type[T], prog: str, argv: Sequence[str] | None = None) -> T:
     """Parse a command whose arguments are the fields of a frozen dataclass."""
     argv = sys.argv[1:] if argv is None else argv
@@ -55,18 +77,28 @@ def parse_training(
 
     `--help` and `--print-config` print and exit.
     """
-    argv = list(sys.argv[1:] if argv is None else argv)
-    defaults = flatten(to_plain(cls()))
-    early = {"preset", "data", "config", *cls.ALIASES, *cls.IGNORED, *cls.LAYERED}
+    argv = [_renamed(word, cls.SHARED_NAMES) for word in (sys.argv[1:] if argv is None else argv)]
+    defaults = cls().flat()
+    early = {
+        "preset",
+        "data",
+        "config",
+        "max_steps",
+        "epochs",
+        *cls.ALIASES,
+        *cls.IGNORED,
+        *cls.LAYERED,
+    }
     switches = {key for key, value in defaults.items() if isinstance(value, bool)}
     given, argv = _take(argv, early, switches)
-    _refuse_unknown(argv, [*defaults, *early, "print_config"])
+    _refuse_unknown(argv, [*defaults, *early, *cls.SHARED_NAMES, "print_config"])
 
     file = given.pop("config", None)
     if not isinstance(file, str | None):
         raise UserError("--config takes one file.")
     from_file = _read_layer(cls, cls.find_file(file)) if file is not None else {}
     base = cls.from_layers(from_file, *layers, cls.translate(given))
+    flagged = [_unnegated(_key(word), defaults) for word in argv if word.startswith("--")]
 
     unnamed = tyro.conf.arg(name="")
     both: Any = tuple[Annotated[_FileFlags, unnamed], Annotated[cls, unnamed]]  # type: ignore[valid-type]
@@ -77,13 +109,26 @@ def parse_training(
         description=_description(cls),
         args=argv,
     )
-    config = config.resolved()
+    config = config.with_typed([*base.typed_keys(), *flagged]).resolved()
     if file_flags.print_config:
         if isinstance(sys.stdout, io.TextIOWrapper):
             sys.stdout.reconfigure(encoding="utf-8")  # as --config reads it, whatever the locale
-        print(config.to_yaml(), end="")
+        print(config.to_yaml(shared_names=True), end="")
         raise SystemExit(0)
     return config
+
+
+def parse_seeds(listed: str) -> list[range]:
+    """Seeds as people list them, such as `1,2,5-10`. Ranges may be huge, so they stay ranges."""
+    ranges = []
+    for part in listed.strip().removesuffix(",").split(","):
+        found = re.fullmatch(r"\s*(\d{1,20})\s*(?:[-–]\s*(\d{1,20})\s*)?", part)
+        if not found or int(found[2] or found[1]) < int(found[1]):
+            raise UserError(
+                f"`seeds` cannot hold {part!r}. Give numbers and rising ranges, as in 1,2,5-10."
+            )
+        ranges.append(range(int(found[1]), int(found[2] or found[1]) + 1))
+    return ranges
 
 
 def _read_layer(cls: type[RunConfig], path: Path) -> dict[str, Any]:
@@ -126,21 +171,25 @@ def _refuse_unknown(argv: Sequence[str], known: Collection[str]) -> None:
             return
         flag = word.partition("=")[0]
         key = _key(flag)
-        negated = re.sub(r"(^|\.)no_", r"\1", key)
-        if word.startswith("--") and key != "help" and key not in known and negated not in known:
+        if word.startswith("--") and key != "help" and _unnegated(key, known) not in known:
             raise UserError(f"Unknown flag {flag}. {suggest(key, known, _flag)}")
 
 
 def _keys(cls: Any) -> list[str]:
     keys = []
-    for field in fields(cls):
-        inner = [f".{key}" for key in _keys(field.type)] if is_dataclass(field.type) else [""]
-        keys += [field.name + key for key in inner]
+    for entry in fields(cls):
+        inner = [f".{key}" for key in _keys(entry.type)] if is_dataclass(entry.type) else [""]
+        keys += [entry.name + key for key in inner]
+        for note in getattr(entry.type, "__metadata__", ()):  # tyro.conf.arg(aliases=...)
+            keys += map(_key, getattr(note, "aliases", None) or ())
     return keys
 
 
 def _description(cls: type[RunConfig]) -> str:
     paragraphs = [" ".join((cls.__doc__ or "").split())]
+    if cls.SHARED_NAMES:
+        names = [f"{_flag(name)} ({_flag(key)})" for name, key in cls.SHARED_NAMES.items()]
+        paragraphs.append(f"As in the other packages: {', '.join(names)}.")
     if cls.ALIASES:
         names = [
             f"--{old} ({_flag(new)})" if new in _keys(cls) else f"--{old}"
@@ -151,8 +200,18 @@ def _description(cls: type[RunConfig]) -> str:
     return "\n\n".join(paragraphs)
 
 
+def _renamed(word: str, names: Mapping[str, str]) -> str:
+    _, equals, value = word.partition("=")
+    is_named = word.startswith("--") and _key(word) in names
+    return _flag(names[_key(word)]) + equals + value if is_named else word
+
+
+def _unnegated(key: str, known: Collection[str]) -> str:
+    return key if key in known else re.sub(r"(^|\.)no_", r"\1", key)
+
+
 def _key(flag: str) -> str:
-    return flag.lstrip("-").replace("-", "_")
+    return flag.partition("=")[0].lstrip("-").replace("-", "_")
 
 
 def _flag(key: str) -> str:

@@ -41,7 +41,7 @@ _TYPE_NAMES = {
 def to_plain(settings: Any) -> Any:
     """Dataclasses become dicts and tuples lists, as JSON and YAML hold them."""
     if dataclasses.is_dataclass(settings):
-        return {f.name: to_plain(getattr(settings, f.name)) for f in dataclasses.fields(settings)}
+        return {name: to_plain(getattr(settings, name)) for name in _field_types(type(settings))}
     if isinstance(settings, tuple | list):
         return [to_plain(item) for item in settings]
     return settings
@@ -102,7 +102,7 @@ def suggest(key: str, known: Iterable[str], spell: Callable[[str], str] = "`{}`"
 @functools.cache
 def _field_types(cls: Any) -> dict[str, Any]:
     hints = get_type_hints(cls, include_extras=True)
-    return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
+    return {field.name: hints[field.name] for field in dataclasses.fields(cls) if field.compare}
 
 
 def check_value(value: Any, hint: Any, key: str) -> Any:

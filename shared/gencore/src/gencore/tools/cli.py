@@ -41,7 +41,7 @@ def inspect(args: Inspect) -> None:
 
 def report(args: Report) -> None:
     from gencore.runs.history import History
-    from gencore.runs.report import is_report, write_report
+    from gencore.runs.logs.report import is_report, write_report
 
     if not args.runs:
         raise UserError("Name one or more run folders, as in: gencore report runs/a runs/b")

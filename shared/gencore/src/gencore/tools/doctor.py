@@ -14,7 +14,7 @@ import torch.distributed as dist
 from gencore import RunError, installed
 from gencore.console import printable, size_text
 from gencore.processes import World, devices, gaudi, on_every_rank, open_world
-from gencore.processes.ranks import Placement, find_placement
+from gencore.ranks import Placement, find_placement
 from gencore.tools.commands import Doctor
 
 _LIBRARIES = ("gencore", "torch", "torchvision", "numpy", "pillow", "safetensors", "webdataset")

@@ -10,11 +10,12 @@ from torch import Tensor
 from gencore import UserError
 from gencore.command import to_json
 from gencore.console import printable, size_text
-from gencore.runs import checkpoint_format as disk
-from gencore.runs import model_files, read_model, read_torch_file
-from gencore.runs.checkpoints import list_checkpoints
+from gencore.runs import MODEL_NAME, read_model, read_torch_file
+from gencore.runs.checkpoints import format as disk
+from gencore.runs.checkpoints.ema_snapshots import list_snapshots
+from gencore.runs.checkpoints.rotation import list_checkpoints
 from gencore.runs.history import History, is_run
-from gencore.runs.snapshots import list_snapshots
+from gencore.runs.models.saved_model import from_checkpoint
 from gencore.tools.commands import Inspect
 
 _WEIGHTS = (".safetensors", ".pt", ".pth", ".ckpt")
@@ -24,7 +25,7 @@ def is_model(name: str) -> bool:
     path = Path(name).expanduser()
     if not os.path.isdir(path):
         return path.suffix.lower() in _WEIGHTS and os.path.isfile(path)
-    return is_run(path) or _is_checkpoint(path) or (path / model_files.MODEL_NAME).is_file()
+    return is_run(path) or _is_checkpoint(path) or (path / MODEL_NAME).is_file()
 
 
 def inspect_model(args: Inspect) -> None:
@@ -61,14 +62,14 @@ def _checkpoint(folder: Path) -> dict[str, Any]:
     summary = {"kind": "checkpoint", **{key: state[key] for key in ("format", "package", "step")}}
     summary |= {"hashes": "match", "kept": (folder / disk.KEEP_MARK).exists()}
     summary |= {"bytes": _size(folder), "parts": list(state["parts"])}
-    summary |= _tensors(model_files.from_checkpoint(folder).tensors)
+    summary |= _tensors(from_checkpoint(folder).tensors)
     return summary | {"model": state["description"], "settings": state["config"]}
 
 
 def _weights(path: Path) -> dict[str, Any]:
     saved = read_model(path, None)
     if saved is None:
-        file = path / model_files.MODEL_NAME if path.is_dir() else path
+        file = path / MODEL_NAME if path.is_dir() else path
         content = read_torch_file(file)
         groups = [key for key, value in content.items() if not isinstance(value, Tensor)]
         summary = {"kind": "weights from other code", "bytes": _size(file), "entries": groups}
@@ -80,9 +81,8 @@ def _weights(path: Path) -> dict[str, Any]:
 
 
 def _tensors(tree: Mapping[str, Any]) -> dict[str, int]:
-    sizes: list[int] = []
-    disk.split_tensors(tree, "", lambda _, tensor: sizes.append(tensor.numel()))
-    return {"tensors": len(sizes), "values": sum(sizes)}
+    _, tensors = disk.split_tensors(tree)
+    return {"tensors": len(tensors), "values": sum(map(Tensor.numel, tensors.values()))}
 
 
 def _size(path: Path) -> int:

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
-from gencore.training.parallel import is_sharded, shard_like, whole
+from gencore.training.parallel import full_tensor, is_sharded, shard_like
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -44,7 +44,7 @@ class EMA(Generic[M]):
     @torch.no_grad()
     def module(self) -> M:
         """The averaged model in eval mode, apart from the one in training. Call on every rank."""
-        state = {name: whole(tensor) for name, tensor in self._tensors().items()}
+        state = {name: full_tensor(tensor) for name, tensor in self._tensors().items()}
         self._copy.to(next(iter(state.values())).device).load_state_dict(state)
         return self._copy
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from gencore.training.parallel import shard_like, whole
+from gencore.training.parallel import full_tensor, shard_like
 
 _NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
 
@@ -51,7 +51,7 @@ class Muon(torch.optim.AdamW):
             group["lr"] = rate
 
     def _step_alike(self, matrices: list[Tensor], group: dict[str, Any]) -> None:
-        directions = [whole(self._nesterov(matrix, group["betas"][0])) for matrix in matrices]
+        directions = [full_tensor(self._nesterov(matrix, group["betas"][0])) for matrix in matrices]
         updates = orthogonalise(torch.stack(directions).flatten(2), self._iterations)
         rate = group["lr"] * self._size * max(updates.shape[1:]) ** 0.5
         for matrix, update in zip(matrices, updates, strict=True):

@@ -66,7 +66,7 @@ def is_sharded(tensor: Tensor) -> bool:
     return hasattr(tensor, "device_mesh")
 
 
-def whole(tensor: Any) -> Tensor:
+def full_tensor(tensor: Any) -> Tensor:
     """All of a tensor that FSDP may have split. Call it on every rank."""
     return tensor.full_tensor() if is_sharded(tensor) else tensor
 

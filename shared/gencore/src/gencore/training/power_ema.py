@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from gencore.training.ema import EMA
-from gencore.training.parallel import whole
+from gencore.training.parallel import full_tensor
 
 WIDTHS = (0.05, 0.10)
 
@@ -78,9 +78,9 @@ class PostHocEMA:
         for width, state in self.state_dict().items():
             for name, value in state.items():
                 if name in self._trained:
-                    tensors[f"{width}/{name}"] = _halved(whole(value))
+                    tensors[f"{width}/{name}"] = _halved(full_tensor(value))
                 elif isinstance(value, Tensor):
-                    tensors[f"copied/{name}"] = whole(value).cpu()
+                    tensors[f"copied/{name}"] = full_tensor(value).cpu()
         return tensors
 
     def state_dict(self) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 from gencore.console import warn
 from gencore.errors import RunError
 from gencore.processes import World, gaudi
-from gencore.training.parallel import gradient_sync, is_sharded, shard_like, whole
+from gencore.training.parallel import full_tensor, gradient_sync, is_sharded, shard_like
 
 T = TypeVar("T")
 
@@ -79,7 +79,7 @@ class Updater:
             group.update(hyperparameters)
         self._scaler.unscale_(self.optimizer)
         gradients = [p.grad for p in self._parameters if p.grad is not None]
-        norm = whole(nn.utils.get_total_norm(gradients))
+        norm = full_tensor(nn.utils.get_total_norm(gradients))
         limit = self._max_grad_norm
         # A CPU can look at the norm for free, and spare a pass that would multiply by 1.
         if limit is not None and (self._world.kind != "cpu" or norm + 1e-6 > limit):
@@ -138,6 +138,19 @@ class Updater:
             self._scaler.load_state_dict(saved["scaler"])
         self.applied, self._skipped = saved["applied"], saved["skipped"]
         self._skipped_in_a_row = saved["skipped_in_a_row"]
+
+    def adopt(
+        self, model: nn.Module, states: Mapping[str, Mapping[str, Any]], applied: int
+    ) -> None:
+        """Go on from another program's optimizer, whose `states` are by parameter name."""
+        names = {parameter: name for name, parameter in model.named_parameters()}
+        state = {
+            # Cloned, since a file may be mapped into memory and its tensors share a storage.
+            index: {k: v.clone() if isinstance(v, Tensor) else v for k, v in entries.items()}
+            for index, parameter in enumerate(self._parameters)
+            if (entries := states.get(names[parameter]))
+        }
+        self.load_state_dict({**self.state_dict(), "state": state, "applied": applied})
 
     def _judge(self, is_finite: bool) -> bool:
         if is_finite:

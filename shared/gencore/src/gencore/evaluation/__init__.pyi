@@ -1,0 +1,6 @@
+from .distances import frechet_distance as frechet_distance
+from .features import Features as Features
+from .features import load_features as load_features
+from .reference import open_reference as open_reference
+from .scorer import ImageScorer as ImageScorer
+from .statistics import Means as Means

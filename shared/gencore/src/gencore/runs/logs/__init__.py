@@ -1,0 +1,1 @@
+"""What a run tells people: metrics.jsonl, dashboards and report.html."""

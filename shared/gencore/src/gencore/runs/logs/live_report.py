@@ -1,0 +1,32 @@
+"""Keeping a run's report.html fresh, without holding up the training."""
+
+import math
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+from gencore.console import warn
+from gencore.errors import UserError
+from gencore.runs.history import History, note_skipped
+from gencore.runs.logs.report import REFRESH_SECONDS, REPORT_NAME, write_report
+
+
+class LiveReport:
+    def __init__(self, folder: Path, *, enabled: bool) -> None:
+        self._folder, self._enabled = folder, enabled
+        self._next = -math.inf
+
+    def refresh(self, skipped: Mapping[str, str] | None = None, *, last: bool = False) -> None:
+        """Rewrite the page if it is time. Without `skipped`, the job has yet to take a step."""
+        start = time.monotonic()
+        if not self._enabled or (start < self._next and not last):
+            return
+        try:
+            note_skipped(self._folder, skipped or {})
+            history = History.read(self._folder, quiet=True)
+            write_report([history], self._folder / REPORT_NAME, live=not last)
+        except (OSError, UserError) as error:
+            warn(f"could not write {REPORT_NAME}: {getattr(error, 'strerror', error)}.")
+        if skipped is not None:
+            # The log of a long run takes seconds to read: spend at most 1% of the time on it.
+            self._next = start + max(REFRESH_SECONDS, 100 * (time.monotonic() - start))

@@ -1,0 +1,1 @@
+"""Trained models as files: ours, exports, and those of the original code."""

@@ -1,0 +1,108 @@
+"""The pages as a browser shows them. CHROMIUM names one that is not on the PATH."""
+
+import os
+import shlex
+import shutil
+
+import pytest
+import torch
+from toy_trainer import Crash, train
+
+from gencore.runs.history import History, note_skipped
+from gencore.runs.logs import live_report
+from gencore.runs.logs.report import write_report
+
+TEXT = "<img src=x onerror=\"document.title='run'\"><script>alert(1)< {x} & $(y) 猫"
+BROWSERS = (os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome")
+
+
+@pytest.fixture(scope="module")
+def browser():
+    path = next(filter(None, map(shutil.which, BROWSERS)), None)
+    if path is None and not os.environ.get("REQUIRE_BROWSER"):
+        pytest.skip("needs Chromium")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=["--disable-quic"])
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a file offline. The page may ask for nothing else, and may report no error."""
+    context = browser.new_context(offline=True, viewport={"width": 1200, "height": 800})
+    page, events = context.new_page(), []
+    page.on("request", lambda request: events.append(request.url))
+    page.on("console", lambda message: events.append(message.text))
+    page.on("dialog", lambda dialog: (events.append("dialog"), dialog.dismiss()))
+
+    def open_file(path):
+        events.clear()
+        page.goto(path.as_uri())
+        assert len([event for event in events if not event.startswith("data:")]) == 1, events
+        return page
+
+    yield open_file
+    context.close()
+
+
+def show(run, step):
+    run.log.scores({TEXT: step})
+    run.log.table(step, "examples", [TEXT, "plain"], {"sample": torch.rand(2, 3, 8, 8)})
+    note_skipped(run.folder, {f"{TEXT}.jpg": "it is <b>empty</b>"})
+    run.log.record(skipped_samples=step)
+
+
+def test_a_runs_page_shows_everything_and_users_text_as_text(visit, tmp_path):
+    folder = tmp_path / TEXT
+    train(folder, show, max_steps=12, wandb_name=TEXT)
+    page = visit(folder / "report.html")
+    assert page.title() == f"toy: {TEXT}"
+    assert page.locator("script, img[onerror], td b, meta[http-equiv=refresh]").count() == 0
+    for name in ("loss", TEXT, "samples_per_s"):
+        line = page.get_by_role("img", name=f"{name} by step").locator("polyline").bounding_box()
+        assert line["width"] > 200 and line["height"] > 100
+    pictures = page.locator("img").evaluate_all("all => all.map(i => [i.alt, i.naturalWidth])")
+    assert pictures == [[f"examples, step {step}", 288] for step in (12, 10, 8, 6, 4, 1)]
+    page.get_by_text("Captions, by row").click()
+    assert page.locator("li").all_inner_texts() == [TEXT, "plain"]
+    cells = page.locator("td").all_inner_texts()
+    assert cells == ["skipped samples", "12", f"{TEXT}.jpg", "it is <b>empty</b>"]
+    command, settings = page.locator("pre").all_text_contents()
+    assert shlex.split(command)[::2] == ["toy-train", str(folder / "config.yaml"), str(folder)]
+    assert settings == (folder / "config.yaml").read_text()
+    page.set_viewport_size({"width": 375, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 375
+
+
+def test_the_page_follows_the_training(visit, tmp_path, monkeypatch):
+    monkeypatch.setattr(live_report, "REFRESH_SECONDS", 0)
+    monkeypatch.setattr(live_report.time, "monotonic", lambda: 0)
+    copies = []
+
+    def during(run, step):
+        copies.append(shutil.copy(run.folder / "report.html", tmp_path / f"{step}.html"))
+        if step == 4:
+            raise Crash
+
+    with pytest.raises(Crash):
+        train(tmp_path / "run", during)
+    monkeypatch.undo()
+    for done, copy in enumerate(copies):
+        page = visit(copy)
+        assert page.locator("p").all_inner_texts()[0] == f"Step {done} of 6."
+        assert page.locator("meta[http-equiv=refresh]").count() == 1
+    assert "Not finished." in visit(tmp_path / "run" / "report.html").inner_text("body")
+
+
+def test_runs_are_compared(visit, tmp_path):
+    train(tmp_path / "a" / "run", show)
+    train(tmp_path / "b" / "run", lr=0.03, max_steps=4)
+    write_report([History.read(tmp_path / name / "run") for name in "ab"], tmp_path / "both.html")
+    page = visit(tmp_path / "both.html")
+    lines = page.get_by_role("img", name="loss by step").locator("polyline").all()
+    assert len({line.get_attribute("stroke") for line in lines}) == 2
+    assert lines[0].bounding_box()["width"] > 1.5 * lines[1].bounding_box()["width"]
+    rows = [row.split("\t") for row in page.locator("table").last.locator("tr").all_inner_texts()]
+    assert rows[0][1:] == ["a/run", "b/run"]
+    assert rows[1:] == [["max_steps", "6", "4"], ["lr", "0.01", "0.03"]]
