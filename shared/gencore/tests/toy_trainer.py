@@ -63,6 +63,7 @@ def train(folder, during=None, **settings):
 
 def train_in(world, config, during=None):
     with Run(config, world) as run:
+        config = run.config
         model = toy_model(config.model.width).to(world.device)
         ema = EMA(model, 0.5, start=2)
         post_hoc = run.post_hoc_ema(model)
