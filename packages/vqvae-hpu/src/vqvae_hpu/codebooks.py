@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gencore.processes import World
-from gencore.training.parallel import shard_like, whole
+from gencore.training.parallel import full_tensor, shard_like
 from vqvae_hpu.model import VQVAE
 from vqvae_hpu.quantizer import MultiScaleQuantizer
 
@@ -51,7 +51,7 @@ class Codebooks:
                 dist.all_reduce(fresh)
             weight = quantizer.embedding.weight
             dead = (quantizer.recent_hits == 0) & fresh.isfinite().all(1)
-            weight.copy_(shard_like(torch.where(dead[:, None], fresh, whole(weight)), weight))
+            weight.copy_(shard_like(torch.where(dead[:, None], fresh, full_tensor(weight)), weight))
             quantizer.recent_hits.zero_()
             moved.append(dead.sum())
         return torch.stack(moved).sum()

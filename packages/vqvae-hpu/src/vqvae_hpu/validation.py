@@ -6,7 +6,7 @@ from gencore.console import say
 from gencore.data import scan, to_device
 from gencore.processes import World
 from gencore.runs import Run
-from gencore.training.parallel import whole
+from gencore.training.parallel import full_tensor
 from vqvae_hpu.config import Config
 from vqvae_hpu.data import Dataset
 from vqvae_hpu.objective import VQGAN
@@ -52,7 +52,9 @@ class Validation:
             return
         vqvae, world = self._vqvae.eval(), self._world
         if vqvae is not self._gan.vqvae:
-            vqvae.load_state_dict({k: whole(v) for k, v in self._gan.vqvae.state_dict().items()})
+            vqvae.load_state_dict(
+                {k: full_tensor(v) for k, v in self._gan.vqvae.state_dict().items()}
+            )
         scores = Scores(vqvae, world, self._gan.perceptual, is_demo=self._is_demo)
         for batch in self._batches:
             scores.add(to_device(batch, world.device))

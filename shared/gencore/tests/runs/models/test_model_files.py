@@ -11,12 +11,12 @@ from gencore.runs import (
     SavedModel,
     export_path,
     load_weights,
-    model_files,
     read_model,
     read_torch_file,
     write_model,
     write_torch_file,
 )
+from gencore.runs.models import saved_model
 
 
 @pytest.fixture
@@ -50,7 +50,7 @@ def test_wrong_model_files_are_refused(export, monkeypatch):
     with pytest.raises(UserError, match="holds a toy model"):
         read_model(export, "other")
     with monkeypatch.context() as older, pytest.raises(UserError, match=r"format 1\. Upgrade"):
-        older.setattr(model_files, "FORMAT", 0)
+        older.setattr(saved_model, "FORMAT", 0)
         read_model(export, "toy")
     export.write_bytes(export.read_bytes()[:-4])
     with pytest.raises(UserError, match="damaged"):
