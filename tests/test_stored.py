@@ -6,8 +6,10 @@ import shutil
 import numpy as np
 import pytest
 from PIL import Image
-from store import STEPS, WIDTH, sampling
+from store import STEPS, WIDTH, losses, on_files, sampling
 from trainers import metrics, same_bits, weights
+
+from gencore.data import Cache
 
 
 @pytest.fixture
@@ -51,3 +53,21 @@ def test_stored_runs_resume(trainer, stored, call):
         assert not same_bits(weights(run_dir), weights(folder / "export"))
         summary = json.loads(call(["gencore", "inspect", run_dir, "--json"]).out)
         assert (summary["package"], summary["snapshots"]) == (trainer.name, [2, 4, 6])
+
+
+def test_stored_runs_on_files_go_on_as_they_would_have(trainer, stored, call):
+    for folder in (folder / "on-files" for folder in stored):
+        call(on_files(trainer, folder / "photos", folder / "run", STEPS + 2))
+        expected = json.loads((folder / "losses.json").read_text())["run"]
+        assert losses(folder / "run") == pytest.approx(expected, rel=1e-3)
+
+
+def test_stored_caches_and_shards_train_as_they_did(trainer, stored, call):
+    if f"{trainer.name}-prepare" not in trainer.scripts:
+        pytest.skip("it has no frozen encoder")
+    for folder in (folder / "on-files" for folder in stored):
+        if expected := json.loads((folder / "losses.json").read_text()).get("prepared"):
+            call(on_files(trainer, folder / "prepared", folder / "again", 2))
+            assert losses(folder / "again") == pytest.approx(expected, rel=1e-3)
+        else:
+            assert len(Cache(folder / "prepared")) == 10

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +14,7 @@ from scipy import linalg
 from scipy.spatial.distance import cdist
 from torch_fidelity.feature_extractor_inceptionv3 import FeatureExtractorInceptionV3
 
-from gencore.data import ImageTransform
+from gencore.data import ImageTransform, scan
 from gencore.demo import Scenes
 from gencore.errors import UserError
 from gencore.evaluation import (
@@ -276,3 +277,13 @@ def test_means_weigh_each_sample_alike():
     assert means.total(World()) == {"each": 4, "mean": 5, "sample_count": 4}
     with pytest.raises(UserError, match="None of the samples"):
         Means().total(World())
+
+
+def test_statistics_stored_by_the_first_release_are_still_used(tmp_path, capsys):
+    cache = shutil.copytree(Path(__file__).parent / "stored-0.1.0", tmp_path / "cache")
+    scenes = scan(Scenes(16, count=12, seed=1), ImageTransform(16), World(), batch_size=12)
+    samples = [batch["image"] for batch in scenes]
+    for reference in (Scenes(16, count=12), *cache.iterdir()):
+        judge = ImageScorer("demo", reference, World(), image_size=16, cache_dir=cache)
+        assert judge.score(samples)["fd_demo"] == pytest.approx(12.817, rel=1e-3)
+    assert "Computing" not in capsys.readouterr().err
