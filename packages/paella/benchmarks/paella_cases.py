@@ -14,11 +14,12 @@ from torch import Tensor
 
 from gencore.benchmarking import Bench, Case, Scale, Step
 from gencore.encoders import TextFeatures
+from gencore.layers import swap_in_cpu_kernels
 from gencore.training import Updater, distribute, fast_optimizer
-from paella.objective import denoising_loss
-from paella.sampler import sample_tokens
-from paella.unet import DenoiseUNet
-from paella.vqgan import GumbelVQGAN
+from paella.data.vqgan import GumbelVQGAN
+from paella.method.objective import denoising_loss
+from paella.method.sampler import sample_tokens
+from paella.method.unet import DenoiseUNet
 
 Rows = Callable[[], tuple[Tensor, TextFeatures]]
 _TEXT_LENGTH = 77
@@ -122,9 +123,9 @@ def cached_rows(size: Size, bench: Bench) -> Rows:
     from gencore.data import Batches, write_cache
     from gencore.demo import Scenes
     from paella.config import Config
-    from paella.examples import Examples, pixels
-    from paella.text import TextReader, TextRecipe
-    from paella.tokenizer import Tokenizer
+    from paella.data.examples import Examples, pixels
+    from paella.data.text import TextReader, TextRecipe
+    from paella.data.tokenizer import Tokenizer
 
     def encode(batch: dict[str, Any]) -> dict[str, Any]:
         tokens, pooled, sequence = random_rows(size, len(batch["key"]))
@@ -146,7 +147,7 @@ def our_step(size: Size, rows: Callable[[Size, Bench], Rows], bench: Bench) -> S
     """As in the preset `original`, there is no weight average."""
     world, next_rows = bench.world, rows(size, bench)
     with world.device:
-        model = DenoiseUNet(**size.unet)
+        model = swap_in_cpu_kernels(DenoiseUNet(**size.unet))
     net = distribute(model, world, bench.config, blocks=model.layers())
     optimizer = fast_optimizer(torch.optim.AdamW, model.parameters(), world)
     updater = Updater(net, optimizer, world, max_grad_norm=5.0)
@@ -214,6 +215,8 @@ def _text_encoders(size: Size) -> tuple[Any, Any]:
 def sampler(size: Size, network: type, sample: Callable[..., Tensor], bench: Bench) -> Step:
     with bench.world.device:
         model = network(**size.unet).eval().requires_grad_(False)
+    if network is DenoiseUNet:
+        swap_in_cpu_kernels(model)
     _, text = fixed_rows(size, bench)()
 
     def step() -> Tensor:

@@ -18,13 +18,13 @@ from gencore.data import Batches, Cache, DataOptions, Sample, scan
 from gencore.demo import Scenes
 from gencore.processes import World
 from gencore.testing import relative_error
-from paella import commands
-from paella.evaluate import evaluate
-from paella.examples import metadata_rule, open_captioned, pixels
-from paella.patches import PatchCodebook
-from paella.prepare import prepare
-from paella.text import TextReader, TextRecipe
-from paella.tokenizer import open_tokenizer
+from paella.commands import arguments
+from paella.commands.evaluate import evaluate
+from paella.commands.prepare import prepare
+from paella.data.examples import metadata_rule, open_captioned, pixels
+from paella.data.patches import PatchCodebook
+from paella.data.text import TextReader, TextRecipe
+from paella.data.tokenizer import open_tokenizer
 
 CHECKPOINTS = Path(__file__).parent / "checkpoints"
 VQGAN = CHECKPOINTS / "vqgan.model.ckpt"
@@ -141,7 +141,7 @@ def test_clip_is_joined_with_t5_and_scores_the_samples(train, photos, tmp_path):
     assert torch.allclose(pooled[:, 6:], sequence[..., 8:].mean(1), atol=1e-6)
 
     run_dir = train(data=photos, text_encoders=names[:1])
-    scores = evaluate(commands.Evaluate(model=str(run_dir), features="demo", device="cpu"))
+    scores = evaluate(arguments.Evaluate(model=str(run_dir), features="demo", device="cpu"))
     assert 0 <= scores["clip_score"] <= 100 and scores["fd_demo"] > 0
     assert (scores["examples"], scores["held_out"]) == (6, False)
     assert scores["perplexity"] == pytest.approx(np.exp(scores["loss"]))
@@ -155,7 +155,7 @@ def test_a_prepared_cache_trains_as_its_images_do(train, tmp_path, max_text_gb):
         scene.image().save(data / f"{index}.png")
         (data / f"{index}.txt").write_text(scene.captions[0])
     settings = {"preset": "demo", "image_size": 16, "num_codebook_vectors": 16}
-    prepare(commands.Prepare(data=str(data), out=str(out), max_text_gb=max_text_gb, **settings))
+    prepare(arguments.Prepare(data=str(data), out=str(out), max_text_gb=max_text_gb, **settings))
     assert ("sequence" in Cache(out).columns) == bool(max_text_gb)
     direct = train("direct", data=data)
     shutil.rmtree(data)
@@ -280,7 +280,9 @@ def test_two_ranks_prepare_and_evaluate_every_example(model_dir, photos, tmp_pat
     caches = [tmp_path / "one", tmp_path / "two"]
     for nproc, out in enumerate(caches, start=1):
         encoding = {"preset": "demo", "image_size": 16, "num_codebook_vectors": 16}
-        prepare(commands.Prepare(out=str(out), nproc=nproc, **encoding, **settings))
+        prepare(arguments.Prepare(out=str(out), nproc=nproc, **encoding, **settings))
     assert np.array_equal(*(Cache(out).rows("tokens", range(6)) for out in caches))
-    scores = evaluate(commands.Evaluate(model=str(model_dir), nproc=2, features="demo", **settings))
+    scores = evaluate(
+        arguments.Evaluate(model=str(model_dir), nproc=2, features="demo", **settings)
+    )
     assert scores["examples"] == scores["sample_count"] == 6

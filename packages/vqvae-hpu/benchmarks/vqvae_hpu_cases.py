@@ -11,13 +11,14 @@ from torch import Tensor, nn
 
 from gencore.benchmarking import Bench, Case, Scale, Step
 from gencore.training import Updater, distribute, fast_optimizer
-from vqvae_hpu.as_diffusers import vq_model_config
-from vqvae_hpu.codebooks import Codebooks
-from vqvae_hpu.discriminator import Judge
-from vqvae_hpu.layers import blocks_of
-from vqvae_hpu.model import VQVAE
-from vqvae_hpu.objective import VQGAN, reals_and_fakes
-from vqvae_hpu.scales import PUBLISHED
+from vqvae_hpu.compat.diffusers import vq_model_config
+from vqvae_hpu.compat.vqgan import VQGAN
+from vqvae_hpu.method.code_revival import Codebooks
+from vqvae_hpu.method.discriminator import DiscriminatorPass
+from vqvae_hpu.method.layers import blocks_of
+from vqvae_hpu.method.objective import reals_and_fakes
+from vqvae_hpu.method.scales import PUBLISHED
+from vqvae_hpu.method.vqvae import VQVAE
 
 
 @dataclass(frozen=True)
@@ -103,9 +104,9 @@ def make_gan(sizes: Sizes) -> VQGAN:
 def our_step(sizes: Sizes, t: int, bench: Bench) -> Step:
     world = bench.world
     gan, (images, masks) = make_gan(sizes).to(world.device), sizes.pictures(world.device)
-    codebooks = Codebooks(gan.vqvae, world)
+    codebooks = Codebooks(gan.vqvae)
     g_net = distribute(gan.vqvae, world, bench.config, blocks=blocks_of(gan.vqvae))
-    d_net = distribute(Judge(gan.discriminator), world, bench.config)
+    d_net = distribute(DiscriminatorPass(gan.discriminator), world, bench.config)
     adamw = partial(fast_optimizer, torch.optim.AdamW, world=world, weight_decay=1e-4)
     g_updater, d_updater = (Updater(n, adamw(n.parameters()), world) for n in (g_net, d_net))
 

@@ -13,9 +13,9 @@ from gencore.data import Batches, DataOptions
 from gencore.processes import World, on_every_rank, open_world
 from gencore.runs.checkpoints.rotation import Checkpoints, list_checkpoints
 from gencore.testing import relative_error
-from vqvae_hpu.codebooks import Codebooks
-from vqvae_hpu.data import open_dataset
-from vqvae_hpu.setup import describe
+from vqvae_hpu.build import describe
+from vqvae_hpu.data.open import open_dataset
+from vqvae_hpu.method.code_revival import Codebooks
 
 
 def flat(state, prefix=""):
@@ -64,10 +64,20 @@ def test_dead_codes_move_onto_the_data_and_live_ones_stay():
     before = codes.clone()
     model(torch.randn(2, 3, 16, 16))
     live = quantizer.recent_hits > 0
-    assert Codebooks(model, World()).revive(seed=0, step=1) == (~live).sum() >= 28
+    assert Codebooks(model).revive(seed=0, step=1) == (~live).sum() >= 28
     assert_same(codes[live], before[live])
-    assert (codes[~live, None] == quantizer.recent_queries).all(2).any(1).all()
+    gaps = torch.cdist(codes[~live], quantizer.recent_queries).amin(1)
+    assert (gaps < 0.2 * codes[~live].norm(dim=1)).all()
     assert not quantizer.recent_hits.any()
+
+
+def test_codes_revived_from_one_vector_do_not_tie():
+    """Between equal codes, rounding would choose, and it differs by sharding and processor."""
+    torch.manual_seed(0)
+    model = vqvae_hpu.VQVAE(**SHAPE)
+    model.quantize.recent_queries = torch.ones(1, 4)
+    assert Codebooks(model).revive(seed=0, step=1) == 32
+    assert torch.pdist(model.quantize.embedding.weight).min() > 0.01
 
 
 def test_revival_brings_a_collapsed_codebook_back(train):
@@ -82,6 +92,20 @@ def test_epochs_set_the_length_the_saves_and_the_validations(train, photos, caps
     assert list(list_checkpoints(run_dir / "checkpoints")) == [2, 4, 6]
     assert [row["step"] for row in metrics(run_dir) if "psnr" in row] == [4, 6]
     assert "Validating on training images" in capsys.readouterr().err
+
+
+def test_the_average_is_exported_and_validated_and_resumes_exactly(train):
+    settings = {"lr_scheduler": "constant", "lr": 0.01, "sample_every": 1, "val_samples": 2}
+    each = [weights(train("plain", max_steps=steps, **settings)) for steps in (1, 2)]
+    train("resumed", max_steps=1, ema_decay=0.1, **settings)
+    first = weights(train("first", max_steps=1, ema_decay=0.1, **settings))
+    runs = [train(name, max_steps=2, ema_decay=0.1, **settings) for name in ("resumed", "steady")]
+    assert_same(*map(weights, runs))
+    name = "decoder.conv_out.weight"
+    assert not torch.equal(first[name], each[0][name])
+    torch.testing.assert_close(weights(runs[1])[name], 0.1 * first[name] + 0.9 * each[1][name])
+    averaged, plain = metrics(runs[1])[-1], metrics(runs[1].with_name("plain"))[-1]
+    assert averaged["loss"] == plain["loss"] and averaged["psnr"] != plain["psnr"]
 
 
 def test_extending_a_run_keeps_its_discriminator_in_play(train):

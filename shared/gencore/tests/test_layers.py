@@ -1,36 +1,58 @@
+import copy
+
 import pytest
 import torch
+from torch import nn
 
-from gencore.layers import Conv3x3, convolve_doubled, is_tuned_for, winograd
+from gencore.layers import Conv3x3, convolve_doubled, is_tuned_for, swap_in_cpu_kernels
 from gencore.testing import assert_same_function
 
 
-@pytest.fixture(autouse=True)
-def seeded():
+@pytest.fixture
+def plain():
     torch.manual_seed(0)
+    return nn.Sequential(Conv3x3(3, 8), nn.Mish(), nn.GroupNorm(2, 8), Conv3x3(8, 4))
 
 
-@pytest.mark.parametrize("shape", [(1, 3, 4, 4), (3, 5, 8, 12), (3, 2, 48, 40), (2, 2, 80, 64)])
-@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_winograds_convolution_is_a_convolution(shape, layout):
-    x, conv = (
-        torch.randn(shape).to(memory_format=layout),
-        torch.nn.Conv2d(shape[1], 7, 3, padding=1),
+def test_a_swapped_model_computes_the_same_with_the_same_keys_and_hooks(plain):
+    fast, seen, x = copy.deepcopy(plain), [], torch.randn(2, 3, 8, 6)
+    fast[1].register_forward_hook(lambda _, inputs, output: seen.append(output))
+    fast = copy.deepcopy(swap_in_cpu_kernels(fast))  # as an EMA does
+    assert_same_function(fast, plain, x)
+    assert seen[0].is_contiguous(memory_format=torch.channels_last)
+    assert type(seen[0].grad_fn).__name__ == "_MishBackward"
+    torch.testing.assert_close(fast.state_dict(), plain.state_dict(), check_stride=True)
+
+
+def test_torch_func_works_on_a_swapped_model(plain):
+    x = torch.randn(2, 3, 4, 4)
+    fast, expected = (
+        (torch.func.grad(lambda x, m=m: m(x).square().sum())(x), torch.func.jvp(m, (x,), (x,)))
+        for m in (swap_in_cpu_kernels(copy.deepcopy(plain)), plain)
     )
-    parameters = conv.weight, conv.bias
-    assert_same_function(lambda x: winograd.Convolution.apply(x, *parameters), conv, x, *parameters)
+    torch.testing.assert_close(fast, expected)
 
 
-def test_the_layer_takes_the_fast_way_only_where_it_is_exact_and_pays():
-    layer, x = Conv3x3(64, 64), torch.randn(4, 64, 32, 32)
-    assert type(layer(x).grad_fn).__name__ == "ConvolutionBackward"
-    assert_same_function(layer, super(Conv3x3, layer).forward, x, *layer.parameters())
-    assert not any(map(is_tuned_for, (x[:1], x[..., 1:], x[:, :8], x.double(), x.to("meta"))))
+def test_mish_is_torchs_far_into_both_tails():
+    mish = swap_in_cpu_kernels(nn.Mish())
+    x = torch.cat([torch.linspace(-60, 60, 4001), torch.tensor([-1e30, 1e30])]).requires_grad_()
+    exact = x.detach().double().requires_grad_()
+    ours, expected = mish(x), nn.functional.mish(exact)
+    (ours.sum() + expected.sum()).backward()
+    torch.testing.assert_close(ours, expected.float(), rtol=1e-6, atol=1e-30)
+    torch.testing.assert_close(x.grad, exact.grad.float(), rtol=0, atol=5e-6)
+    assert torch.equal(mish(x.detach()), ours)
+
+
+def test_other_types_and_devices_keep_torchs_kernels():
+    x = torch.randn(4, 64, 32, 32)
+    assert is_tuned_for(x) and not any(map(is_tuned_for, (x.double(), x.to("meta"))))
     with torch.autocast("cpu"):
         assert not is_tuned_for(x)
 
 
 def test_convolving_doubled_pixels():
     conv, x = Conv3x3(4, 3), torch.randn(2, 4, 3, 5)
-    plain = torch.nn.Sequential(torch.nn.Upsample(scale_factor=2), conv)
-    assert_same_function(lambda x: convolve_doubled(conv, x), plain, x, *conv.parameters())
+    assert torch.equal(
+        convolve_doubled(conv, x), conv(x.repeat_interleave(2, 2).repeat_interleave(2, 3))
+    )

@@ -2,7 +2,7 @@
 
 from gencore.command import command, print_scores
 from gencore.settings import parse_flags, parse_training
-from paella import commands
+from paella.commands import arguments
 from paella.config import Config
 
 
@@ -16,31 +16,31 @@ def train() -> None:
 
 @command
 def sample() -> None:
-    arguments = parse_flags(commands.Sample, "paella-sample")
-    from paella.sample import sample
+    args = parse_flags(arguments.Sample, "paella-sample")
+    from paella.commands.sample import sample
 
-    sample(arguments)
+    sample(args)
 
 
 @command
 def evaluate() -> None:
-    arguments = parse_flags(commands.Evaluate, "paella-eval")
-    from paella.evaluate import evaluate
+    args = parse_flags(arguments.Evaluate, "paella-eval")
+    from paella.commands.evaluate import evaluate
 
-    print_scores(lambda: evaluate(arguments))
+    print_scores(lambda: evaluate(args))
 
 
 @command
 def export() -> None:
-    arguments = parse_flags(commands.Export, "paella-export")
-    from paella.export import export
+    args = parse_flags(arguments.Export, "paella-export")
+    from paella.commands.export import export
 
-    export(arguments)
+    export(args)
 
 
 @command
 def prepare() -> None:
-    arguments = parse_flags(commands.Prepare, "paella-prepare")
-    from paella.prepare import prepare
+    args = parse_flags(arguments.Prepare, "paella-prepare")
+    from paella.commands.prepare import prepare
 
-    prepare(arguments)
+    prepare(args)

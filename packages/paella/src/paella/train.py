@@ -9,12 +9,12 @@ from gencore.data import Cache, IndexedSource
 from gencore.processes import on_every_rank, open_world
 from gencore.runs import Run
 from gencore.training import EMA, Updater, distribute, fast_optimizer
+from paella.build import model_and_examples
 from paella.config import Config
-from paella.objective import denoising_loss, one_cycle
-from paella.preview import Preview
-from paella.setup import model_and_examples
-from paella.tokenizer import PREFIX
-from paella.trained import describe
+from paella.data.tokenizer import PREFIX
+from paella.method.objective import denoising_loss, one_cycle
+from paella.pipeline import describe
+from paella.scores.preview import Preview
 
 
 def train(config: Config) -> Path:
@@ -81,7 +81,9 @@ def train_rank(config: Config) -> Path:
                 run.log.record(loss=loss, accuracy=accuracy)
                 run.log.record_exp(perplexity=loss)
 
-            lr, beta1 = one_cycle(updater.applied, config.max_steps, config.lr, config.finetune)
+            lr, beta1 = one_cycle(
+                updater.applied, config.max_steps, config.lr, config.finetune, config.warmup_steps
+            )
             if updater.step(lr=lr, betas=(beta1, config.beta2)):
                 post_hoc.update()
                 if config.ema_decay:

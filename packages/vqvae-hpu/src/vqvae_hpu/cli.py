@@ -2,7 +2,7 @@
 
 from gencore.command import command, print_scores
 from gencore.settings import parse_flags, parse_training
-from vqvae_hpu import commands
+from vqvae_hpu.commands import arguments
 from vqvae_hpu.config import Config
 
 
@@ -16,31 +16,31 @@ def train() -> None:
 
 @command
 def reconstruct() -> None:
-    arguments = parse_flags(commands.Reconstruct, "vqvae-hpu-reconstruct")
-    from vqvae_hpu.reconstruct import reconstruct
+    args = parse_flags(arguments.Reconstruct, "vqvae-hpu-reconstruct")
+    from vqvae_hpu.commands.reconstruct import reconstruct
 
-    reconstruct(arguments)
+    reconstruct(args)
 
 
 @command
 def evaluate() -> None:
-    arguments = parse_flags(commands.Evaluate, "vqvae-hpu-eval")
-    from vqvae_hpu.evaluate import evaluate
+    args = parse_flags(arguments.Evaluate, "vqvae-hpu-eval")
+    from vqvae_hpu.commands.evaluate import evaluate
 
-    print_scores(lambda: evaluate(arguments))
+    print_scores(lambda: evaluate(args))
 
 
 @command
 def export() -> None:
-    arguments = parse_flags(commands.Export, "vqvae-hpu-export")
-    from vqvae_hpu.export import export
+    args = parse_flags(arguments.Export, "vqvae-hpu-export")
+    from vqvae_hpu.commands.export import export
 
-    export(arguments)
+    export(args)
 
 
 @command
 def prepare() -> None:
-    arguments = parse_flags(commands.Prepare, "vqvae-hpu-prepare")
-    from vqvae_hpu.prepare import prepare
+    args = parse_flags(arguments.Prepare, "vqvae-hpu-prepare")
+    from vqvae_hpu.commands.prepare import prepare
 
-    prepare(arguments)
+    prepare(args)

@@ -1,4 +1,4 @@
-"""The settings of training, and the three presets."""
+"""The settings of training."""
 
 import math
 import os
@@ -10,9 +10,10 @@ from typing import Any, ClassVar, Literal, Self
 from gencore import UserError
 from gencore.settings import Count, Fraction, NonNegative, Positive, PositiveCount, RunConfig
 from gencore.settings.schema import updated
-from vqvae_hpu import script_names
-from vqvae_hpu.scales import fit_scales
-from vqvae_hpu.schedule import Schedule
+from vqvae_hpu.compat import settings as script_names
+from vqvae_hpu.method.lr_schedule import Schedule
+from vqvae_hpu.method.scales import fit_scales
+from vqvae_hpu.presets import PRESETS
 
 DatasetName = Literal[
     "auto", "imagenet", "imagenetS", "imagenetM", "imagenetC", "coco", "SA1B", "entityS"
@@ -121,6 +122,8 @@ class Config(RunConfig):
     """Weight decay, on every parameter."""
     max_grad_norm: Positive | None = 1.0
     """Gradients are clipped to this norm."""
+    ema_decay: Fraction = 0.0
+    """Decay of a weight average, which is then what is validated and exported; 0 for none."""
 
     save_each_epoch: bool = False
     """Save after each epoch, in place of --save-every; the same as `--save_interval epoch`."""
@@ -132,51 +135,11 @@ class Config(RunConfig):
     """The most images to validate on."""
 
     PACKAGE: ClassVar[str] = "vqvae-hpu"
-    PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = {
-        "demo": {"max_steps": 1200, "global_batch_size": 8, "sample_every": 300, "save_every": 300},
-        "small": {
-            "model": {"ch_mult": (1, 1, 1), "vocab_size": 1024},
-            "revive_every": 50,
-            "perceptual_weight": 0.1,
-            "perceptual_net": "timm/resnet18.a1_in1k",
-            "max_steps": 1200,
-            "global_batch_size": 4,
-            "precision": "auto",
-            "tf32": True,
-            "source": {"fast_images": True},
-        },
-        "original": {
-            "model": {"ch": 160, "ch_mult": (1, 1, 2, 2, 4), "num_res_blocks": 2}
-            | {"vocab_size": 4096, "z_channels": 32},
-            "image_size": 256,
-            "mask_mode": "residual",
-            "code_std": 1.0,
-            "identity_init": False,
-            "revive_every": 0,
-            "pixel_loss": "l1",
-            "pixel_weight": 1.0,
-            "perceptual_weight": 1.0,
-            "disc_start": 20_000,
-            "disc_weight": 0.8,
-            "disc_ndf": 64,
-            "disc_num_layers": 3,
-            "num_epochs": 1000,
-            "global_batch_size": 32,
-            "device_batch_size": 4,
-            "lr": 1e-4,
-            "betas": (0.9, 0.999),
-            "max_grad_norm": None,
-            "seed": 42,
-            "workers": 8,
-            "log_every": 5,
-            "save_every": 5000,
-            "val_interval": 1,
-        },
-    }
+    PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = PRESETS
     FIXED: ClassVar[tuple[str, ...]] = (
         *RunConfig.FIXED,
         *("dataset_name", "image_size", "v_patch_nums", "single_scale", "mask_mode", "model"),
-        *("disc_ndf", "disc_num_layers", "optimizer"),
+        *("disc_ndf", "disc_num_layers", "optimizer", "ema_decay"),
     )
     ALIASES: ClassVar[Mapping[str, str]] = script_names.ALIASES
     IGNORED: ClassVar[tuple[str, ...]] = script_names.IGNORED

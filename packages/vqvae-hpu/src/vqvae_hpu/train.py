@@ -5,17 +5,17 @@ from pathlib import Path
 
 from gencore.processes import on_every_rank, open_world
 from gencore.runs import Run
-from gencore.training import distribute
-from vqvae_hpu.codebooks import Codebooks
+from gencore.training import EMA, distribute
+from vqvae_hpu.build import describe, make_updater, model_and_data
+from vqvae_hpu.compat.checkpoints import DISCRIMINATOR
 from vqvae_hpu.config import Config
-from vqvae_hpu.discriminator import Judge
-from vqvae_hpu.layers import blocks_of
-from vqvae_hpu.objective import reals_and_fakes
-from vqvae_hpu.schedule import in_steps, lr_factor
-from vqvae_hpu.setup import describe, make_updater, model_and_data
-from vqvae_hpu.trained import DISCRIMINATOR
-from vqvae_hpu.transforms import images_and_masks
-from vqvae_hpu.validation import Validation
+from vqvae_hpu.data.transforms import images_and_masks
+from vqvae_hpu.method.code_revival import Codebooks
+from vqvae_hpu.method.discriminator import DiscriminatorPass
+from vqvae_hpu.method.layers import blocks_of
+from vqvae_hpu.method.lr_schedule import in_steps, lr_factor
+from vqvae_hpu.method.objective import reals_and_fakes
+from vqvae_hpu.scores.monitor import Validation
 
 
 @on_every_rank
@@ -25,12 +25,13 @@ def train(config: Config) -> Path:
         gan, dataset, config = model_and_data(run, world)
         batches = run.batches(dataset.source, dataset.training_transform())
         validation = Validation(gan, dataset, config, world)
-        vqvae, judge = gan.vqvae, Judge(gan.discriminator)
-        codebooks = Codebooks(vqvae, world)
+        vqvae, d_pass = gan.vqvae, DiscriminatorPass(gan.discriminator)
+        codebooks = Codebooks(vqvae, world.rank, world.size)
         blocks, unused = blocks_of(vqvae), vqvae.quantize.has_unused_phi
+        ema = EMA(vqvae, config.ema_decay, warmup=True)  # never updated, it mirrors the weights
         post_hoc = run.post_hoc_ema(vqvae)
         g_net = distribute(vqvae, world, config, blocks=blocks, unused_parameters=unused)
-        d_net = distribute(judge, world, replace(config, sharding="ddp"))  # too small to split
+        d_net = distribute(d_pass, world, replace(config, sharding="ddp"))  # too small to split
         g_updater = make_updater(g_net, config, world)
         d_updater = make_updater(d_net, config, world)
 
@@ -42,9 +43,10 @@ def train(config: Config) -> Path:
                 "discriminator": gan.discriminator,
                 "d_updater": d_updater,
                 "data": batches,
+                **({"ema": ema} if config.ema_decay else {}),
             },
             description=describe(config),
-            export={"vqvae": "", "discriminator": DISCRIMINATOR},
+            export={"ema" if config.ema_decay else "vqvae": "", "discriminator": DISCRIMINATOR},
             config=config,
         )
         if d_updater.applied and config.disc_start < 1:  # extending a run must not send it away
@@ -56,13 +58,13 @@ def train(config: Config) -> Path:
         for step in run.steps():
             t = step - 1  # the schedule and `disc_start` count the steps before this one
             lr = config.lr * lr_factor(config.lr_scheduler, t, warmup, config.max_steps, config.lr)
-            to_judge = []
+            pairs = []
             for batch in g_updater.accumulate(next(batches)):
                 images, masks = images_and_masks(batch)  # (B, 3, S, S) in [-1, 1]
                 with world.autocast():
                     g = gan.generator_loss(images, masks, t, net=g_net)
                 g_updater.backward(g.total)
-                to_judge.append(reals_and_fakes(images, masks, g.output))
+                pairs.append(reals_and_fakes(images, masks, g.output))
                 run.log.record(loss=g.total, nll=g.nll, pixel=g.pixel, vq_loss=g.output.vq_loss)
                 if gan.perceptual:
                     run.log.record(perceptual=g.perceptual)
@@ -70,20 +72,22 @@ def train(config: Config) -> Path:
                     run.log.record(g_loss=g.g_loss, d_weight=g.d_weight)
             if g_updater.step(lr=lr):
                 post_hoc.update()
+                if config.ema_decay:
+                    ema.update()
 
             if gan.is_adversarial(t):
-                for reals, fakes in d_updater.accumulate(to_judge):
+                for reals, fakes in d_updater.accumulate(pairs):
                     with world.autocast():
                         d = gan.discriminator_loss(reals, fakes, t, net=d_net)
                     d_updater.backward(d.total)
                     run.log.record(d_loss=d.total, real=d.logits_real, fake=d.logits_fake)
                 if not d_updater.step(lr=lr):
-                    judge.forget_overflow()
+                    d_pass.forget_overflow()
 
             if config.revive_every and step % config.revive_every == 0:
                 run.log.record(revived=codebooks.revive(config.seed, step))
             run.log.record(lr=lr, grad_norm=g_updater.grad_norm, **codebooks.usage(len(images)))
-            validation.run_if_due(run, step)
+            validation.run_if_due(ema, run, step)
             run.end_step(step)  # logs and saves when due, and stops after a signal
         return run.finish()
 

@@ -11,6 +11,7 @@ import torch
 from gencore.errors import UserError
 from gencore.processes import gaudi
 from gencore.ranks import Placement
+from gencore.settings import MachineConfig
 
 BACKENDS = {"cpu": "gloo", "cuda": "nccl", "hpu": "hccl"}
 
@@ -39,10 +40,10 @@ def choose_kind(asked: str, placement: Placement) -> str:
     return asked
 
 
-def open_device(kind: str, placement: Placement, deterministic: bool, tf32: bool) -> torch.device:
+def open_device(kind: str, placement: Placement, config: MachineConfig) -> torch.device:
     if kind == "hpu":
         return gaudi.open_device(placement)
-    if kind == "cpu":
+    if kind == "cpu" and config.cpu_kernels:
         _keep_freed_memory()
     if kind != "cuda":
         return torch.device(kind)
@@ -52,9 +53,9 @@ def open_device(kind: str, placement: Placement, deterministic: bool, tf32: bool
     if index >= count:
         raise UserError(f"This machine has {count} GPUs. Start at most that many processes on it.")
     torch.cuda.set_device(index)
-    torch.backends.cuda.matmul.allow_tf32 = tf32
-    torch.backends.cudnn.benchmark = not deterministic
-    if deterministic:
+    torch.backends.cuda.matmul.allow_tf32 = config.tf32
+    torch.backends.cudnn.benchmark = not config.deterministic
+    if config.deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True, warn_only=True)
         torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]

@@ -29,7 +29,7 @@ def open_world(config: MachineConfig) -> Iterator[World]:
     if placement.size > 1:
         os.environ.update(placement.variables())  # Gaudi's plugin reads them when imported
     kind = devices.choose_kind(config.device, placement)
-    device = devices.open_device(kind, placement, config.deterministic, config.tf32)
+    device = devices.open_device(kind, placement, config)
     precision = devices.choose_precision(config.precision, kind)
     fused_adamw = isinstance(config, RunConfig) and config.fused_adamw
     if fused_adamw and kind != "hpu":

@@ -1,0 +1,1 @@
+"""Sampling, evaluating, exporting and preparing."""

@@ -1,0 +1,98 @@
+"""`paella-sample`: pictures for prompts."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gencore import UserError
+from gencore.console import say
+from gencore.files import decode_text, write_text
+from gencore.pictures import grid, save_picture, to_picture
+from gencore.processes import open_world
+from gencore.settings import MachineConfig
+from paella.commands.arguments import Sample
+from paella.commands.inpainting import starting_tokens
+from paella.method.objective import add_noise
+from paella.pipeline import TrainedPaella, load, seeded
+
+_MAX_SIDE = 4096
+
+
+def sample(args: Sample) -> None:
+    prompts, out = _prompts(args), Path(args.out).expanduser()
+    each = [prompt for prompt in prompts for _ in range(args.num)]
+    with open_world(MachineConfig(device=args.device)) as world:
+        paella = load(
+            args.model,
+            world.device,
+            tokenizer=args.tokenizer,
+            text_encoders=args.text_encoders,
+            ema_width=args.ema_width,
+        )
+        paella.sampling = replace(paella.sampling, **args.sampling())
+        images = _draw(paella, each, args)
+        if out.is_dir() or not out.suffix:
+            for index, (image, prompt) in enumerate(zip(images, each, strict=True)):
+                save_picture(to_picture(image), out / f"{index:06d}.png")
+                write_text(out / f"{index:06d}.txt", f"{prompt or ''}\n")
+        elif len(each) == 1:
+            save_picture(to_picture(next(images)), out)
+        elif len(prompts) == 1:
+            save_picture(grid(torch.stack(list(images))), out)
+        else:
+            labels = [prompt or "" for prompt in prompts]
+            save_picture(grid(torch.stack(list(images)), columns=args.num, row_labels=labels), out)
+    say(f"Wrote {out}.")
+
+
+def _prompts(args: Sample) -> Sequence[str | None]:
+    prompts = list(args.prompt)
+    if args.prompts_file is not None:
+        lines = decode_text(Path(args.prompts_file).expanduser().read_bytes()).splitlines()
+        if not any(map(str.strip, lines)):
+            raise UserError(f"{args.prompts_file} holds no prompt. Put one on each line.")
+        prompts += filter(None, map(str.strip, lines))
+    return prompts or [None]
+
+
+def _draw(paella: TrainedPaella, prompts: Sequence[str | None], args: Sample) -> Iterator[Tensor]:
+    size, stride = _size(paella, args), paella.tokenizer().stride
+    if args.image is None and (args.mask or args.offset):
+        raise UserError("--mask and --offset need --image, the picture to change.")
+    tokens, mask = starting_tokens(paella, args, size) if args.image else (None, None)
+    generator = seeded(args.seed, paella.device)
+    for start in range(0, len(prompts), args.batch_size):
+        batch = prompts[start : start + args.batch_size]
+        options: dict[str, Any] = {"size": [side // stride for side in size]} if size else {}
+        if tokens is not None:
+            options = {"tokens": tokens.expand(len(batch), -1, -1), "mask": mask}
+            if mask is None:
+                options = _redrawing(paella, options["tokens"], args, generator)
+        yield from paella.sample(batch, generator=generator, **options).cpu()
+
+
+def _redrawing(
+    paella: TrainedPaella, tokens: Tensor, args: Sample, generator: torch.Generator
+) -> dict[str, Any]:
+    """Join the sampler part of the way, with tokens as noisy as they would be there."""
+    steps = paella.sampling.steps
+    first = round(steps * (1 - args.strength))
+    r = torch.full((len(tokens),), first / steps, device=tokens.device)
+    drawing: dict[str, Any] = {"generator": generator, "device": generator.device}
+    uniform = torch.rand(tokens.shape, **drawing).to(tokens.device)
+    noise = torch.randint(paella.num_labels, tokens.shape, **drawing).to(tokens.device)
+    noised = add_noise(tokens, r, uniform, noise).tokens
+    return {"tokens": noised, "start_step": first, "renoise_mode": args.renoise_mode or "prev"}
+
+
+def _size(paella: TrainedPaella, args: Sample) -> tuple[int, int] | None:
+    if not args.size:
+        return None
+    if len(args.size) > 2 or max(args.size) > _MAX_SIDE:
+        raise UserError(f"--size takes a side, or a height and a width, of {_MAX_SIDE} at most.")
+    paella.require_grid(args.size[0], args.size[-1], paella.tokenizer().stride)
+    return args.size[0], args.size[-1]

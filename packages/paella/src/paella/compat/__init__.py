@@ -1,0 +1,1 @@
+"""The original's flags and checkpoints."""

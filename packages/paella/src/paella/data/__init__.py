@@ -1,0 +1,1 @@
+"""Captioned images as tokens and text features, and the frozen parts that make them."""

@@ -1,0 +1,197 @@
+"""Training examples: an image's tokens with its caption's features, cached or encoded as needed."""
+
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gencore import UserError
+from gencore.console import say
+from gencore.data import (
+    Cache,
+    DataOptions,
+    EveryCaption,
+    ImageTransform,
+    IndexedSource,
+    Sample,
+    Source,
+    Transform,
+    open_source,
+    scan,
+    write_cache,
+)
+from gencore.demo import Scenes
+from gencore.encoders import TextFeatures
+from gencore.processes import World
+from gencore.runs import SavedModel, write_model
+from paella.config import Config
+from paella.data.text import TextReader
+from paella.data.tokenizer import Tokenizer, open_tokenizer
+from paella.presets import ORIGINAL_COLUMNS
+
+Batch = dict[str, Any]
+
+CACHED_TOKENIZER = "tokenizer.safetensors"
+_FITTING_IMAGES = 720
+
+
+def open_captioned(
+    data: str | None,
+    options: DataOptions,
+    image_size: int,
+    split: Literal["train", "held_out"] = "train",
+) -> Source:
+    """`data` of None is the demo."""
+    if data is None:
+        return Scenes(image_size, split=split, count=options.max_samples or 20_000)
+    try:
+        source = open_source(data, options, need=("image", "caption"), split=split)
+    except UserError as error:
+        # The message lists the table's columns. These are the original data set's.
+        if "1600px" not in str(error) or options.image_column or options.caption_column:
+            raise
+        options = replace(options, **ORIGINAL_COLUMNS)  # type: ignore[arg-type]
+        return open_source(data, options, need=("image", "caption"), split=split)
+    if isinstance(source, Cache):
+        source.require(package="paella")
+    return source
+
+
+def pixels(image_size: int, *, random_crop: bool = False) -> ImageTransform:
+    return ImageTransform(image_size, random_crop, resample="lanczos", captions=True, crop_step=2)
+
+
+def metadata_rule(sample: Sample) -> str | None:
+    """The filter of the fork's `attn2` branch. A missing value fails its test."""
+    for key, low, high in (
+        ("width", 256, math.inf),
+        ("height", 256, math.inf),
+        ("punsafe", 0, 0.99),
+    ):
+        value = (sample.metadata or {}).get(key)
+        if not isinstance(value, int | float):
+            return f"filter_metadata (no {key} in the metadata)"
+        if not low <= value <= high:
+            return f"filter_metadata ({key})"
+    return None
+
+
+def new_tokenizer(config: Config, source: Source) -> Tokenizer:
+    """The one that the settings name. Every rank fits the same patch codebook."""
+    if config.tokenizer != "patches":
+        return open_tokenizer(config.tokenizer)
+    if config.image_size % config.patch_size:
+        raise UserError(f"--image-size must be a multiple of --patch-size {config.patch_size}.")
+    sizes = {"num_tokens": config.num_codebook_vectors or 512, "patch_size": config.patch_size}
+    tokenizer = Tokenizer("patches", sizes)
+    keep = metadata_rule if config.filter_metadata else None
+    count = min(_FITTING_IMAGES, 4 * sizes["num_tokens"])
+    batches = scan(source, pixels(config.image_size), batch_size=64, keep=keep, limit=count)
+    tokenizer.network.fit(torch.cat([batch["image"] for batch in batches]) / 255)
+    return tokenizer
+
+
+@dataclass
+class Examples:
+    source: Source
+    tokenizer: Tokenizer
+    read_text: TextReader
+    config: Config
+
+    def __post_init__(self) -> None:
+        wanted = self.config.num_codebook_vectors
+        if wanted not in (None, self.tokenizer.vocabulary):
+            raise UserError(
+                f"The tokenizer {self.config.tokenizer} has {self.tokenizer.vocabulary} tokens, "
+                f"but `num_codebook_vectors` is {wanted}. Set it to {self.tokenizer.vocabulary}, "
+                "or use the tokenizer that belongs to the model."
+            )
+        is_filtered = self.config.filter_metadata and not isinstance(self.source, Cache)
+        self.keep = metadata_rule if is_filtered else None
+
+    def transform(self, *, training: bool) -> Transform:
+        if isinstance(self.source, Cache):
+            return _cached_row
+        return pixels(self.config.image_size, random_crop=training)
+
+    def encode(self, batch: Batch, *, draw: bool = False) -> tuple[Tensor, TextFeatures]:
+        """Tokens (B, H, W) and text features, from whatever the batch does not hold already."""
+        if "tokens" in batch:
+            tokens = batch["tokens"].long()
+        else:
+            tokens = self.tokenizer.encode(batch["image"], draw=draw)
+        if "pooled" in batch:
+            return tokens, TextFeatures(batch["pooled"].float(), batch["sequence"].float())
+        return tokens, self.read_text(batch["caption"])
+
+    def cached(
+        self,
+        out: Path,
+        world: World,
+        part: Source | None = None,
+        *,
+        batch_size: int = 16,
+        crops: int = 1,
+        max_text_gb: float = 8,
+    ) -> "Examples":
+        """Encode everything, or `part` of it: the central crop, or several random ones."""
+        config = self.config
+        inner = pixels(config.image_size, random_crop=crops > 1)
+        transform = EveryCaption.fitting(self.source, inner)
+        with_text = self._text_fits(crops * transform.slots, max_text_gb)
+
+        def encode(batch: Batch) -> Batch:
+            captions, slots = transform.unpack(batch)
+            tokens = self.tokenizer.encode(batch["image"], draw=True)
+            small = torch.int16 if self.tokenizer.vocabulary <= 2**15 else torch.int32
+            columns = {"tokens": tokens.to(small), "captions": captions}
+            if with_text:
+                for name, rows in self.read_text(slots)._asdict().items():
+                    columns[name] = rows.unflatten(0, (len(tokens), -1)).half()
+            return columns
+
+        recipe = {key: getattr(config, key) for key in Config.ENCODING}
+        recipe |= {"package": "paella", "with_text": with_text}
+        recipe |= {"tokenizer_weights": self.tokenizer.fingerprint()}
+        recipe |= {"num_codebook_vectors": self.tokenizer.vocabulary}
+        cache = write_cache(
+            out,
+            part or self.source,
+            transform,
+            encode,
+            world,
+            recipe=recipe,
+            batch_size=batch_size,
+            workers=config.workers,
+            keep=self.keep,
+            seed=config.seed,
+            copies=crops,
+        )
+        return replace(self, source=cache)
+
+    def save_tokenizer(self, cache: Path) -> None:
+        """Tokens mean nothing without it, so a cache for other runs carries it."""
+        description = {"tokenizer": self.tokenizer.description}
+        saved = SavedModel("paella", self.tokenizer.tensors(), description)
+        write_model(saved, cache / CACHED_TOKENIZER)
+
+    def _text_fits(self, rows_per_sample: int, max_gb: float) -> bool:
+        if not isinstance(self.source, IndexedSource):
+            say("A stream's length is unknown, so only its tokens and captions are cached.")
+            return False
+        pooled, row = self.read_text.widths
+        each = 2 * (pooled + self.read_text.length * row)
+        gb = len(self.source) * rows_per_sample * each / 1e9
+        if gb > max_gb:
+            say(f"Text features would take {gb:,.1f} GB, over {max_gb:g}: they are left out.")
+        return gb <= max_gb
+
+
+def _cached_row(sample: Sample, rng: np.random.Generator) -> Batch:
+    choice, members = rng.integers(len(sample.captions)), sample.members
+    text = {name: members[name][choice] for name in ("pooled", "sequence") if name in members}
+    return {"tokens": members["tokens"], "caption": sample.captions[choice], **text}

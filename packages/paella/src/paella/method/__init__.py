@@ -1,0 +1,1 @@
+"""The paper in plain torch: the U-Net, its objective and its sampler."""

@@ -1,0 +1,152 @@
+"""The network that predicts every clean token from a grid in which some are random."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from gencore import UserError
+from paella.method.blocks import Block, on_planes
+from paella.method.objective import gamma
+from paella.method.transformer import KeyCache, Transformer
+
+_ATTENTION_LEVEL = 1
+
+
+class DenoiseUNet(nn.Module):
+    """Each level halves the grid and doubles the width, up to `c_hidden`.
+
+    As in the original, the top level has no blocks going up, so the last of `up_levels` is unused.
+    """
+
+    def __init__(
+        self,
+        num_labels: int = 8192,
+        c_hidden: int = 1280,
+        c_clip: int = 2048,
+        c_r: int = 64,
+        down_levels: Sequence[int] = (4, 8, 16, 32),
+        up_levels: Sequence[int] = (32, 16, 8, 4),
+        num_heads: int = 8,
+        transformer_depth: int = 1,
+        context_dim: int = 2048,
+    ) -> None:
+        super().__init__()
+        self.num_labels, self.c_r = num_labels, c_r
+        self.sizes: dict[str, Any] = {
+            "num_labels": num_labels,
+            "c_hidden": c_hidden,
+            "c_clip": c_clip,
+            "c_r": c_r,
+            "down_levels": list(down_levels),
+            "up_levels": list(up_levels),
+            "num_heads": num_heads,
+            "transformer_depth": transformer_depth,
+            "context_dim": context_dim,
+        }
+        """The arguments that build this network again."""
+        widths = [c_hidden >> halvings for halvings in reversed(range(len(down_levels)))]
+        condition = c_clip + c_r
+        self.embedding = nn.Embedding(num_labels, widths[0])
+
+        self.down_blocks = nn.ModuleList()
+        for level, (width, count) in enumerate(zip(widths, down_levels, strict=True)):
+            layers = nn.ModuleList([nn.Conv2d(widths[level - 1], width, 4, 2, 1)] if level else [])
+            for _ in range(count):
+                layers.append(Block(width, condition, 0, sum(down_levels) ** -0.5))
+                if level == _ATTENTION_LEVEL:
+                    layers.append(Transformer(width, context_dim, num_heads, transformer_depth))
+            self.down_blocks.append(layers)
+
+        self.up_blocks = nn.ModuleList()
+        for stage, level in enumerate(range(len(widths) - 1, 0, -1)):
+            width = widths[level]
+            layers = nn.ModuleList(
+                Block(width, condition, width if stage and not index else 0, sum(widths) ** -0.5)
+                for index in range(up_levels[stage])
+            )
+            layers.append(nn.ConvTranspose2d(width, widths[level - 1], 4, 2, 1))
+            self.up_blocks.append(layers)
+        self.clf = nn.Conv2d(widths[0], num_labels, 1)
+
+    def forward(self, tokens: Tensor, pooled: Tensor, r: Tensor, sequence: Tensor) -> Tensor:
+        """Logits (B, K, H, W). r (B,) is 0 for noise and 1 for clean tokens.
+
+        `pooled` is (B, c_clip) or a map (B, c_clip, h, w); `sequence` is (B, L, context_dim).
+        """
+        return self.classify(self.features(tokens, pooled, r, sequence)).permute(0, 3, 1, 2)
+
+    def classify(self, features: Tensor) -> Tensor:
+        """The last layer, which is linear: logits (B, H, W, K)."""
+        return on_planes(self.clf, features)
+
+    def features(
+        self,
+        tokens: Tensor,
+        pooled: Tensor,
+        r: Tensor,
+        sequence: Tensor,
+        cache: KeyCache | None = None,
+    ) -> Tensor:
+        """All but the last layer: (B, H, W, C). Passes that share `cache` must share `sequence`."""
+        self.require_grid(*tokens.shape[1:])
+        text = pooled[:, None, None] if pooled.ndim == 2 else pooled.permute(0, 2, 3, 1)
+        time = self.embed_time(r)[:, None, None].expand(*text.shape[:3], -1)
+        condition = torch.cat([text, time], dim=-1)
+
+        def through(layers: nn.Module, x: Tensor, skip: Tensor | None = None) -> Tensor:
+            for layer in cast(nn.ModuleList, layers):
+                if isinstance(layer, Block):
+                    x, skip = layer(x, condition, skip), None
+                elif isinstance(layer, Transformer):
+                    x = layer(x, sequence, cache)
+                else:
+                    x = on_planes(layer, x)
+            return x
+
+        x, skips = self.embedding(tokens), []
+        for layers in self.down_blocks:
+            x = through(layers, x)
+            skips.append(x)
+        for stage, layers in enumerate(self.up_blocks):
+            x = through(layers, x, skips[-1 - stage] if stage else None)
+        return x
+
+    def embed_time(self, r: Tensor) -> Tensor:
+        """Sines, then cosines. Angles reach 10,000, so they stay float32 under autocast."""
+        half = self.c_r // 2
+        exponents = torch.arange(half, device=r.device).float() * -(math.log(10_000) / (half - 1))
+        angles = (gamma(r.float()) * 10_000)[:, None] * exponents.exp()
+        return nn.functional.pad(torch.cat([angles.sin(), angles.cos()], dim=1), (0, self.c_r % 2))
+
+    @property
+    def grid_unit(self) -> int:
+        """A grid's sides must be multiples of this, and at least twice it."""
+        return 2 ** len(self.up_blocks)
+
+    def require_grid(self, height: int, width: int, stride: int = 1) -> None:
+        """Refuse a size that the levels cannot halve; with a `stride`, it is given in pixels."""
+        unit = self.grid_unit * stride
+        if height % unit or width % unit or min(height, width) < 2 * unit:
+            what = "An image" if stride > 1 else "A grid"
+            raise UserError(
+                f"{what} of {height} × {width} does not fit this U-Net of {len(self.down_blocks)} "
+                f"levels. Each side must be a multiple of {unit}, and at least {2 * unit}."
+            )
+
+    @torch.no_grad()
+    def start_fast(self) -> None:
+        """Other initial values, for shallow networks and short runs.
+
+        The original's blocks start almost switched off, which suits 116 of them and not 8.
+        """
+        self.embedding.weight.mul_(0.3)
+        for layer in self.modules():
+            if isinstance(layer, Block):
+                layer.start_open()
+
+    def layers(self) -> Iterator[nn.Module]:
+        """The units that FSDP gathers, and activation checkpointing repeats, one at a time."""
+        return (layer for layer in self.modules() if isinstance(layer, Block | Transformer))

@@ -1,0 +1,181 @@
+"""A trained U-Net with its tokenizer and text encoders, read from our files or the original's."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gencore import UserError
+from gencore.encoders import TextFeatures
+from gencore.layers import swap_in_cpu_kernels
+from gencore.pictures import to_uint8
+from gencore.runs import SavedModel, load_weights, read_model
+from gencore.settings.schema import updated
+from paella.compat.checkpoints import read_original
+from paella.config import Config, Sampling
+from paella.data.text import TextReader, TextRecipe
+from paella.data.tokenizer import PREFIX, Tokenizer, open_tokenizer
+from paella.method.sampler import sample_tokens
+from paella.method.unet import DenoiseUNet
+
+
+class TrainedPaella(DenoiseUNet):
+    """The U-Net, whose state dict it keeps. The frozen parts are loaded when first needed."""
+
+    image_size: int | None
+    """The side that it was trained on; the original's files do not say."""
+    sampling: Sampling
+    text_recipe: TextRecipe
+    _tokenizer: Tokenizer | None = None
+    _reader: TextReader | None = None
+
+    @property
+    def device(self) -> torch.device:
+        return self.clf.weight.device
+
+    def tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None:
+            if self.num_labels != 8192:
+                raise UserError("This model does not hold its tokenizer. Give it with --tokenizer.")
+            self._tokenizer = open_tokenizer("rudalle")
+        if self._tokenizer.vocabulary != self.num_labels:
+            raise UserError(
+                f"The tokenizer has {self._tokenizer.vocabulary} tokens, but the model "
+                f"{self.num_labels}. Give the tokenizer that it was trained with."
+            )
+        return self._tokenizer.to(self.device)
+
+    def text_reader(self) -> TextReader:
+        if not self.text_recipe.text_encoders:
+            raise UserError("This model does not record its text encoders. Give --text-encoders.")
+        if self._reader is None or self._reader.device != self.device:
+            reader = TextReader(self.text_recipe, self.device)
+            require_text_widths(self.sizes, reader)
+            self._reader = reader
+        return self._reader
+
+    def conditions(self, prompts: Sequence[str | None]) -> TextFeatures:
+        """Prompts that are all None get the zeros that stand for no text, and need no encoder."""
+        if any(prompt is not None for prompt in prompts):
+            return self.text_reader()([prompt or "" for prompt in prompts])
+        zeros = self.clf.weight.new_zeros
+        count, sizes = len(prompts), self.sizes
+        return TextFeatures(zeros(count, sizes["c_clip"]), zeros(count, 1, sizes["context_dim"]))
+
+    def side(self) -> int:
+        """The default side of a picture, in pixels."""
+        return self.image_size or 32 * self.tokenizer().stride
+
+    def sample(self, prompts: Sequence[str | None], *, seed: int = 0, **options: Any) -> Tensor:
+        """An image (B, 3, H, W) in [0, 1] for each prompt; `options` go to `sample_tokens`."""
+        tokenizer = self.tokenizer()
+        side = self.side() // tokenizer.stride
+        defaults = {"size": (side, side), "generator": seeded(seed, self.device)}
+        options = {**asdict(self.sampling), **defaults, **options}
+        return tokenizer.decode(sample_tokens(self, *self.conditions(prompts), **options))
+
+    def generate(
+        self,
+        prompts: str | Sequence[str | None] | None = None,
+        *,
+        num: int = 1,
+        steps: int | None = None,
+        guidance: float | None = None,
+        seed: int = 0,
+        batch_size: int = 16,
+    ) -> Tensor:
+        """`num` images for each prompt, uint8 (N, 3, H, W) on the CPU, as paella-sample draws.
+
+        `steps` and `guidance` default to the model's own. A guidance of 1 is none.
+        """
+        prompts = [prompts] if prompts is None or isinstance(prompts, str) else prompts
+        if not prompts or min(num, batch_size, 1 if steps is None else steps) < 1:
+            raise UserError("Give a prompt or None, and a num, steps and batch_size of 1 or more.")
+        each = [prompt for prompt in prompts for _ in range(num)]
+        given = {"steps": steps, "guidance": guidance, "generator": seeded(seed, self.device)}
+        options: dict[str, Any] = {name: x for name, x in given.items() if x is not None}
+        batches = (each[start : start + batch_size] for start in range(0, len(each), batch_size))
+        return torch.cat([to_uint8(self.sample(batch, **options)).cpu() for batch in batches])
+
+
+def load(
+    model: str | Path,
+    device: str | torch.device = "cpu",
+    *,
+    tokenizer: str | None = None,
+    text_encoders: Sequence[str] = (),
+    ema_width: float | None = None,
+    cpu_kernels: bool = True,
+) -> TrainedPaella:
+    """A run, an export, a Hub repository, or the original's model.pt with its frozen parts."""
+    return build(
+        read_paella(model, tokenizer, text_encoders, ema_width), model, device, cpu_kernels
+    )
+
+
+def read_paella(
+    model: str | Path,
+    tokenizer: str | None = None,
+    text_encoders: Sequence[str] = (),
+    ema_width: float | None = None,
+) -> SavedModel:
+    saved = read_model(model, "paella", ema_width) or read_original(Path(model).expanduser())
+    if "sizes" not in saved.description:
+        raise UserError(f"{model} holds only a tokenizer. Give a trained model.")
+    description, tensors = dict(saved.description), saved.tensors
+    if tokenizer is not None:
+        named = open_tokenizer(tokenizer)
+        description["tokenizer"], tensors = named.description, unet_weights(saved) | named.tensors()
+    if text_encoders:
+        description["text"] = {**description["text"], "text_encoders": list(text_encoders)}
+    return replace(saved, description=description, tensors=tensors)
+
+
+def build(
+    saved: SavedModel, origin: str | Path, device: str | torch.device, cpu_kernels: bool = True
+) -> TrainedPaella:
+    with torch.device("meta"):
+        paella = TrainedPaella(**saved.description["sizes"])
+    load_weights(paella.to_empty(device=device), unet_weights(saved), origin)
+    paella.image_size = saved.description["image_size"]
+    paella.sampling = updated(Sampling(), saved.description["sampling"])
+    paella.text_recipe = TextRecipe(**saved.description["text"])
+    paella._tokenizer = Tokenizer.from_saved(saved, origin)
+    if cpu_kernels and paella.device.type == "cpu":
+        swap_in_cpu_kernels(paella)
+    return paella.eval().requires_grad_(False)
+
+
+def describe(unet: DenoiseUNet, tokenizer: Tokenizer, config: Config) -> dict[str, Any]:
+    return {
+        "sizes": unet.sizes,
+        "tokenizer": tokenizer.description,
+        "text": asdict(text_recipe(config)),
+        "image_size": config.image_size,
+        "sampling": asdict(config.sampling),
+    }
+
+
+def text_recipe(config: Config) -> TextRecipe:
+    return TextRecipe(config.text_encoders, config.text_length, config.attend_to_padding)
+
+
+def unet_weights(saved: SavedModel) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in saved.tensors.items() if not name.startswith(PREFIX)}
+
+
+def require_text_widths(sizes: Mapping[str, Any], reader: TextReader) -> None:
+    if reader.widths != (sizes["c_clip"], sizes["context_dim"]):
+        raise UserError(
+            f"The model reads text features of widths {sizes['c_clip'], sizes['context_dim']}, "
+            f"but these encoders give {reader.widths}. Give the "
+            "--text-encoders that it was trained with."
+        )
+
+
+def seeded(seed: int, device: torch.device) -> torch.Generator:
+    """On the GPU where there is one: each step draws a number for every label at every place."""
+    return torch.Generator(device if device.type == "cuda" else "cpu").manual_seed(seed)

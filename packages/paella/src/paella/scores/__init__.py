@@ -1,0 +1,1 @@
+"""Evaluation, and pictures during training."""

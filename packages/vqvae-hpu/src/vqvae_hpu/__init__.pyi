@@ -1,0 +1,12 @@
+from .compat.vqgan import VQGAN as VQGAN
+from .config import Config as Config
+from .data.masks import instance_colors as instance_colors
+from .data.transforms import prepare_pair as prepare_pair
+from .method.discriminator import PatchDiscriminator as PatchDiscriminator
+from .method.lr_schedule import lr_factor as lr_factor
+from .method.quantizer import MultiScaleQuantizer as MultiScaleQuantizer
+from .method.vqvae import VQVAE as VQVAE
+from .pipeline import load as load
+from .train import train as train
+
+__version__: str

@@ -1,0 +1,131 @@
+"""What a run starts from: its data, its length, its networks and their optimizers."""
+
+from dataclasses import asdict, fields, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from gencore import UserError
+from gencore.console import say
+from gencore.data import IndexedSource
+from gencore.processes import World
+from gencore.runs import Run, SavedModel, load_weights
+from gencore.settings.schema import to_plain, updated
+from gencore.training import Updater, fast_optimizer
+from vqvae_hpu.compat.checkpoints import DISCRIMINATOR
+from vqvae_hpu.compat.vqgan import VQGAN
+from vqvae_hpu.config import Config, ModelConfig
+from vqvae_hpu.data.open import Dataset, open_dataset
+from vqvae_hpu.method.init import as_identity, initialise
+from vqvae_hpu.method.lr_schedule import in_steps
+from vqvae_hpu.pipeline import read_tokenizer, with_scales
+
+_LOSS_SETTINGS = (
+    *("disc_weight", "disc_factor", "disc_loss", "disc_ndf", "disc_num_layers", "codebook_weight"),
+    *("perceptual_weight", "perceptual_net", "pixel_loss", "pixel_weight"),
+)
+
+
+def model_and_data(run: Run[Config], world: World) -> tuple[VQGAN, Dataset, Config]:
+    """Also returns the settings, with what follows from the data or `init_from` filled in."""
+    config, start = run.config, None
+    if config.data is None and config.preset != "demo":
+        raise UserError(f"The preset {config.preset} needs --data. Without data, use the demo.")
+    if config.init_from and run.is_new:
+        config, start = _shaped_by_start(config, config.init_from)
+    dataset = open_data(config, config.data)
+    if config.num_epochs:
+        config = replace(config, max_steps=config.num_epochs * steps_per_epoch(dataset, config))
+    if config.save_each_epoch:
+        config = replace(config, save_every=steps_per_epoch(dataset, config))
+
+    world.seed(config.seed)
+    gan = VQGAN(
+        {**describe(config), "beta": config.beta, "entropy_weight": config.entropy_weight},
+        disc_start=in_steps(config.disc_start, config.max_steps),
+        **{name: getattr(config, name) for name in _LOSS_SETTINGS},
+    )
+    initialise(gan.vqvae, config.code_std, identity=config.identity_init)
+    if start is not None:
+        _take_weights(gan, start, str(config.init_from))
+    say(f"{sum(p.numel() for p in gan.vqvae.parameters()):,} parameters in the tokenizer.")
+    return gan.to(world.device), dataset, config
+
+
+def open_data(config: Config, data: str | None, *, held_out: bool = False) -> Dataset:
+    """`data` is the training data or, in a layout of its own, `val_data`."""
+    assert config.image_size is not None
+    options = replace(config.source, split=None, max_samples=None) if held_out else config.source
+    layout = {"dataset_name": config.dataset_name, "annotations": config.annotations}
+    given: dict[str, Any] = layout if data == config.data else {}
+    masks = config.mask_mode != "none"
+    return open_dataset(data, options, config.image_size, masks=masks, held_out=held_out, **given)
+
+
+def steps_per_epoch(dataset: Dataset, config: Config) -> int:
+    if not isinstance(dataset.source, IndexedSource):
+        raise UserError(
+            f"{dataset.source.name} is read as a stream, whose epochs have no known length. "
+            "Count in steps: --max-steps N --save-every N --val-interval 0."
+        )
+    return max(1, len(dataset.source) // config.global_batch_size)
+
+
+def describe(config: Config) -> dict[str, Any]:
+    """The arguments that rebuild the tokenizer."""
+    scales = to_plain(config.v_patch_nums)
+    return {**to_plain(config.model), "mask_mode": config.mask_mode, "v_patch_nums": scales}
+
+
+def make_updater(net: nn.Module, config: Config, world: World) -> Updater:
+    kind = {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam, "sgd": torch.optim.SGD}
+    settings: dict[str, Any] = {"betas": config.betas, "eps": config.eps}
+    if config.optimizer == "sgd":
+        settings = {"momentum": config.betas[0]}
+    optimizer = fast_optimizer(
+        kind[config.optimizer],
+        net.parameters(),
+        world,
+        weight_decay=config.weight_decay,
+        **settings,
+    )
+    limits: dict[str, Any] = {
+        "max_grad_norm": config.max_grad_norm,
+        "skip_nonfinite": config.skip_nonfinite,
+    }
+    return Updater(net, optimizer, world, **limits)
+
+
+def _shaped_by_start(config: Config, origin: str) -> tuple[Config, SavedModel]:
+    start = with_scales(read_tokenizer(origin), origin, config.image_size, config.v_patch_nums)
+    shape = start.description
+    sizes = {field.name: shape[field.name] for field in fields(ModelConfig)}
+    if not start.config:  # the original's files cannot tell these, so the settings must
+        sizes |= {name: asdict(config.model)[name] for name in ("using_znorm", "quant_resi")}
+    config = updated(config, {"model": sizes}).fitted(
+        tuple(shape["v_patch_nums"]), shape["mask_mode"]
+    )
+    say(f"Starting from {origin}, with its sizes, at {config.image_size} px.")
+    return config, start
+
+
+def _take_weights(gan: VQGAN, start: SavedModel, origin: str) -> None:
+    """Another mask mode drops what it does not use, and starts what it adds from the rest."""
+    wanted, saved = gan.vqvae.state_dict(), start.tensors
+    weights = {k: v for k, v in saved.items() if not k.startswith(DISCRIMINATOR)}
+    if gan.vqvae.mask_mode != start.description["mask_mode"]:
+        say(f"Changing mask_mode from {start.description['mask_mode']} to {gan.vqvae.mask_mode}.")
+        added = {f"mask_{k}": v for k, v in weights.items() if k.startswith("quantize.")}
+        if gan.vqvae.mask_mode == "filtered":
+            added |= as_identity(gan.vqvae.filter).state_dict(prefix="filter.")
+        weights = {k: v for k, v in (added | weights).items() if k in wanted}
+    load_weights(gan.vqvae, weights, origin)
+
+    theirs = {
+        k.removeprefix(DISCRIMINATOR): v for k, v in saved.items() if k.startswith(DISCRIMINATOR)
+    }
+    try:
+        load_weights(gan.discriminator, theirs, origin)
+    except UserError:
+        say(f"{origin} has no discriminator of this size, so a new one is trained.")

@@ -1,0 +1,1 @@
+"""Reconstructing, evaluating, exporting and preparing."""

@@ -1,0 +1,1 @@
+"""The originals' flags and checkpoints, and diffusers' `VQModel`."""

@@ -1,0 +1,1 @@
+"""Images with their masks, and the frozen perceptual networks."""

@@ -1,0 +1,1 @@
+"""The papers in plain torch: the tokenizer, its discriminator and their losses."""

@@ -1,0 +1,67 @@
+"""A trained tokenizer, read from our files, VAR's or ControlVAR's."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from gencore import UserError
+from gencore.runs import SavedModel, load_weights, read_model
+from vqvae_hpu.compat.checkpoints import DISCRIMINATOR, HITS, read_original
+from vqvae_hpu.method.scales import fit_scales
+from vqvae_hpu.method.vqvae import VQVAE
+
+PACKAGE = "vqvae-hpu"
+
+
+def load(
+    model: str | Path,
+    device: str | torch.device = "cpu",
+    *,
+    image_size: int | None = None,
+    v_patch_nums: Sequence[int] | None = None,
+    ema_width: float | None = None,
+) -> VQVAE:
+    """The tokenizer in a run, an export, a Hub repository, or a checkpoint of VAR or ControlVAR.
+
+    The weights also serve other resolutions: give the image size, or the scales themselves.
+    """
+    saved = with_scales(read_tokenizer(model, ema_width), model, image_size, v_patch_nums)
+    return build(saved, model).to(device)
+
+
+def read_tokenizer(model: str | Path, ema_width: float | None = None) -> SavedModel:
+    """Its `description` holds the arguments of `VQVAE`, where `v_patch_nums` may be None."""
+    saved = read_model(model, PACKAGE, ema_width) or read_original(model)
+    saved.description.setdefault("quant_conv_ks", 3)  # the first files of format 1 lack it
+    return saved
+
+
+def with_scales(
+    saved: SavedModel, origin: str | Path, image_size: int | None, scales: Sequence[int] | None
+) -> SavedModel:
+    """`saved` with its own scales or with others, and then with a fresh record of usage."""
+    shape, own = saved.description, saved.description["v_patch_nums"]
+    rows = len(saved.tensors[f"quantize.{HITS}"])
+    if own is None and scales is None:
+        raise UserError(
+            f"{origin} was trained with {rows} scales, but does not record their sides. "
+            "Give them with --v-patch-nums."
+        )
+    scales = fit_scales(scales, image_size, len(shape["ch_mult"]), own or ())
+    tensors = dict(saved.tensors)
+    if len(scales) != rows:
+        if shape["share_quant_resi"] == 0:
+            raise UserError(f"{origin} has weights for each of {rows} scales. Give that many.")
+        fresh = {name for name in tensors if name.endswith(HITS)}
+        tensors |= {name: torch.zeros(len(scales), shape["vocab_size"]) for name in fresh}
+    return replace(saved, tensors=tensors, description={**shape, "v_patch_nums": list(scales)})
+
+
+def build(saved: SavedModel, origin: str | Path) -> VQVAE:
+    with torch.random.fork_rng(devices=[]):
+        vqvae = VQVAE(**saved.description)
+    weights = {k: v for k, v in saved.tensors.items() if not k.startswith(DISCRIMINATOR)}
+    load_weights(vqvae, weights, origin)
+    return vqvae.eval().requires_grad_(False)
