@@ -95,6 +95,9 @@ def record_package(trainer):
         )
         for name in package.Config.PRESETS
     }
+    for settings in presets.values():
+        if str(settings["data"]).startswith("/"):  # derived from the working directory
+            del settings["data"]
     loaded = describe("load()", inspect.signature(package.load).return_annotation)
     del loaded["load()"]  # users never construct it
     return {

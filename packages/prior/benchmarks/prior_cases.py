@@ -14,10 +14,10 @@ from torch import Tensor
 
 from gencore.benchmarking import Bench, Case, Scale, Step
 from gencore.training import EMA, Updater, distribute, fast_optimizer
-from prior.model import PriorModel
-from prior.objective import prior_loss
-from prior.sampler import sample_embeddings
-from prior.space import Space
+from prior.data.embedding_space import EmbeddingSpace
+from prior.method.model import PriorModel
+from prior.method.objective import prior_loss
+from prior.method.sampler import sample_embeddings
 
 Pair = tuple[Tensor, Tensor]
 
@@ -94,7 +94,7 @@ def cached_rows(size: Size, bench: Bench) -> Callable[[], Pair]:
     """Random embeddings in a real cache, read through the loader that training uses."""
     from gencore.data import Batches, ImageTransform, write_cache
     from gencore.demo import Scenes
-    from prior.pairs import StoredPairs
+    from prior.data.pairs import StoredPairs
 
     def encode(batch: dict[str, Any]) -> dict[str, Any]:
         image, text = torch.randn(2, len(batch["key"]), size.prior["image_dim"]).half()
@@ -109,7 +109,7 @@ def cached_rows(size: Size, bench: Bench) -> Callable[[], Pair]:
         recipe={},
         batch_size=size.batch,
     )
-    pairs = StoredPairs(cache, Space())
+    pairs = StoredPairs(cache, EmbeddingSpace())
     transform = pairs.training_transform()
     batches = Batches(cache, transform, bench.world, global_batch_size=size.batch, seed=0)
     return lambda: pairs.embed(next(batches)[0])
@@ -125,7 +125,7 @@ def our_step(size: Size, rows: Callable[[Size, Bench], Callable[[], Pair]], benc
     updater = Updater(net, optimizer, world, max_grad_norm=5.0)
 
     def step() -> None:
-        image, text = map(Space().to_model, next_rows())
+        image, text = map(EmbeddingSpace().to_model, next_rows())
         t = 1 - torch.rand(len(image), device=world.device)
         drop_text = torch.rand(len(image), device=world.device) < 0.1
         with world.autocast():

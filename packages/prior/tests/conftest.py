@@ -18,7 +18,8 @@ def train(tmp_path):
 
     def train(name="run", **settings):
         tiny = {"preset": "demo", "max_steps": 4, "global_batch_size": 8, "sample_every": 0}
-        tiny |= {"model.hidden_dim": 16, "log_every": 1, "device": "cpu"}
+        tiny |= {"log_every": 1, "device": "cpu"}
+        tiny |= {} if "init_from" in settings else {"model.hidden_dim": 16}
         return prior.train(prior.Config.create(run_dir=tmp_path / name, **tiny | settings))
 
     return train

@@ -1,8 +1,10 @@
 """The five commands. Each parses its arguments before it imports torch."""
 
+import sys
+
 from gencore.command import command, print_scores
 from gencore.settings import parse_flags, parse_training
-from prior import commands
+from prior.commands import arguments
 from prior.config import Config
 
 
@@ -16,31 +18,31 @@ def train() -> None:
 
 @command
 def sample() -> None:
-    arguments = parse_flags(commands.Sample, "prior-sample")
-    from prior.sample import sample
+    args = parse_flags(arguments.Sample, "prior-sample")
+    from prior.commands.sample import sample
 
-    sample(arguments)
+    sample(args)
 
 
 @command
 def evaluate() -> None:
-    arguments = parse_flags(commands.Evaluate, "prior-eval")
-    from prior.evaluate import evaluate
+    args = parse_flags(arguments.Evaluate, "prior-eval")
+    from prior.commands.evaluate import evaluate
 
-    print_scores(lambda: evaluate(arguments))
+    print_scores(lambda: evaluate(args))
 
 
 @command
 def export() -> None:
-    arguments = parse_flags(commands.Export, "prior-export")
-    from prior.export import export
+    args = parse_flags(arguments.Export, "prior-export")
+    from prior.commands.export import export
 
-    export(arguments)
+    export(args)
 
 
 @command
 def prepare() -> None:
-    arguments = parse_flags(commands.Prepare, "prior-prepare")
-    from prior.prepare import prepare
+    args = arguments.parse_prepare(sys.argv[1:])
+    from prior.commands.prepare import prepare
 
-    prepare(arguments)
+    prepare(args)

@@ -1,17 +1,14 @@
-"""The settings of training, and the three presets."""
+"""The settings of training."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from gencore import UserError
 from gencore.settings import Count, Fraction, NonNegative, Positive, PositiveCount, RunConfig
-from prior.filters import Filter
-
-CLIP = "open_clip:ViT-H-14/laion2b_s32b_b79k"
-SMALL_TEXT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
-SMALL_IMAGE_ENCODER = "facebook/dinov2-small"
+from prior import presets
+from prior.compat import settings as original
+from prior.data.filters import Filter
 
 
 @dataclass(frozen=True)
@@ -69,82 +66,19 @@ class Config(RunConfig):
     """The first update that is averaged; until then the average equals the weights."""
 
     PACKAGE: ClassVar[str] = "prior"
-    PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = {
-        "demo": {"max_steps": 1500, "global_batch_size": 128, "log_every": 100},
-        "small": {
-            "model": {"hidden_dim": 448, "time_dim": 64, "num_blocks": 2},
-            "cache": True,
-            "normalize": True,
-            "max_steps": 3000,
-            "global_batch_size": 128,
-            "weight_decay": 0.1,
-            "ema_decay": 0.997,
-            "ema_start": 500,
-            "precision": "auto",
-            "tf32": True,
-            "source": {"fast_images": True},
-        },
-        "original": {
-            "model": {"hidden_dim": 1280, "time_dim": 64, "num_blocks": 48},
-            "filter": {
-                "min_size": 512,
-                "max_pwatermark": 0.5,
-                "aesthetic_threshold": 5.0,
-                "unsafe_threshold": 0.99,
-            },
-            "text_encoder": CLIP,
-            "image_encoder": CLIP,
-            "image_size": 224,
-            "max_steps": 500_000,
-            "global_batch_size": 512,
-            "lr": 3e-4,
-            "warmup_updates": 10_000,
-            "ema_decay": 0.999,
-            "ema_start": 5000,
-            "precision": "fp16",
-            "workers": 8,
-            "save_every": 500,
-            "keep_last": 2,
-            "sample_every": 5000,
-            "wandb_name": "prior_v1",
-        },
-    }
+    PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = presets.PRESETS
     FIXED: ClassVar[tuple[str, ...]] = (
         *RunConfig.FIXED,
         *("model", "filter", "text_encoder", "image_encoder", "image_size"),
         *("cache", "normalize", "embedding_scale"),
     )
-    ALIASES: ClassVar[Mapping[str, str]] = {
-        "updates": "max_steps",
-        "batch_size": "global_batch_size",
-        "grad_accum_steps": "accumulation",
-        "print_every": "save_every",
-        "dataset_path": "data",
-        "wandv_project": "wandb_project",
-        "wandv_entity": "wandb_entity",
-        "wandb_run_name": "wandb_name",
-        "min_size": "filter.min_size",
-        "max_pwatermark": "filter.max_pwatermark",
-        "aesthetic_threshold": "filter.aesthetic_threshold",
-        "unsafe_threshold": "filter.unsafe_threshold",
-        "clip_model_name": "clip_model_name",
-        "checkpoint_path": "checkpoint_path",
-    }
+    SHARED_NAMES: ClassVar[Mapping[str, str]] = {"warmup_steps": "warmup_updates"}
+    ALIASES: ClassVar[Mapping[str, str]] = original.ALIASES
+    LAYERED: ClassVar[tuple[str, ...]] = original.COMPOUND
 
     @classmethod
     def translate(cls, values: dict[str, Any]) -> dict[str, Any]:
-        values = super().translate(values)
-        if "clip_model_name" in values:
-            name = values.pop("clip_model_name")
-            parts = name if isinstance(name, list | tuple) else [name]
-            clip = "open_clip:" + "/".join(map(str, parts))
-            values = {"text_encoder": clip, "image_encoder": clip, **values}
-        if "checkpoint_path" in values:
-            # The original goes on from that file if it exists. Ours saves in a folder beside it.
-            path = Path(str(values.pop("checkpoint_path")))
-            start = {"init_from": str(path)} if path.is_file() else {}
-            values = {"run_dir": str(path.parent / path.stem), **start, **values}
-        return values
+        return original.with_compounds_split(super().translate(values))
 
     def resolved(self) -> Self:
         config = super().resolved()

@@ -7,11 +7,11 @@ import torch
 from gencore.processes import on_every_rank, open_world
 from gencore.runs import Run
 from gencore.training import EMA, Updater, distribute, fast_optimizer
+from prior.build import model_and_pairs
 from prior.config import Config
-from prior.objective import learning_rate, prior_loss
-from prior.preview import Preview
-from prior.setup import model_and_pairs
-from prior.trained import describe
+from prior.method.objective import learning_rate, prior_loss
+from prior.pipeline import describe
+from prior.scores.preview import Preview
 
 
 @on_every_rank

@@ -78,7 +78,8 @@ def fetch_file(repository: str, file: str) -> Path:
     try:
         with fetching(repository, "model"):
             name, revision = split_revision(repository)
-            return Path(download(name, file, revision=revision))
+            found = download(name, file, revision=revision) if revision else download(name, file)
+            return Path(found)
     except UserError as error:
         asked = f"{repository} is no path here, so the Hub was asked for its {file}"
         raise UserError(f"{asked}. {error}") from error

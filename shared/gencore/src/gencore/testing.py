@@ -9,7 +9,7 @@ import json
 import math
 import pkgutil
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 __all__: list[str] = []  # not part of the released interface
 
@@ -35,6 +36,34 @@ def assert_same_function(fast: Callable, slow: Callable, x: Tensor, *parameters:
     results = [[y, *torch.autograd.grad(y, inputs, grad)] for y in (actual, expected)]
     for pair in zip(*results, strict=True):
         assert relative_error(*pair) < 2e-5
+
+
+def assert_plain_torch(model: nn.Module, *inputs: Any, output: Callable = lambda y: y) -> None:
+    """A hook on each layer fires, and `torch.func`'s grad and jvp agree with autograd.
+
+    `output` takes a tensor from the model's result.
+    """
+    # Layers that start at zero would hide those before them.
+    weights = {k: v.detach() + 0.05 * torch.randn_like(v) for k, v in model.named_parameters()}
+    tangents = {name: torch.randn_like(weight) for name, weight in weights.items()}
+    layers = {m for m in model.modules() if not (m._modules or isinstance(m, nn.ModuleList))}
+    for layer in layers:
+        layer.register_forward_hook(lambda layer, *_: layers.discard(layer))
+
+    def loss(weights: dict[str, Tensor]) -> Tensor:
+        return output(torch.func.functional_call(model, weights, inputs)).square().mean()
+
+    def flat(tensors: Iterable[Tensor]) -> Tensor:
+        return torch.cat([tensor.flatten() for tensor in tensors])
+
+    leaves = {name: weight.clone().requires_grad_() for name, weight in weights.items()}
+    expected = flat(torch.autograd.grad(loss(leaves), [*leaves.values()], materialize_grads=True))
+    assert not layers, f"never called: {layers}"
+    assert expected.any()
+    assert relative_error(flat(torch.func.grad(loss)(weights).values()), expected) < 1e-4
+    with sdpa_kernel(SDPBackend.MATH):
+        derivative = torch.func.jvp(loss, (weights,), (tangents,))[1]
+    assert relative_error(derivative, expected @ flat(tangents.values())) < 1e-3
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from torch.nn import functional
 
 
 @dataclass(frozen=True)
-class Space:
+class EmbeddingSpace:
     """Stored with every model, so that prompts are treated as its training captions were."""
 
     text_encoder: str | None = None

@@ -1,7 +1,7 @@
 """Pairs of image and text embeddings, whether read from files or encoded as they are needed."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -27,11 +27,11 @@ from gencore.data import (
 from gencore.demo import Scenes
 from gencore.encoders import ImageEncoder, TextEncoder, load_encoder_pair
 from gencore.processes import World
-from gencore.settings.schema import to_plain
-from prior.clip_retrieval import EmbeddingFolder, is_embedding_folder
-from prior.config import SMALL_IMAGE_ENCODER, SMALL_TEXT_ENCODER
-from prior.filters import Filter
-from prior.space import Space
+from gencore.settings import to_plain
+from prior.data.clip_retrieval import EmbeddingFolder, is_embedding_folder
+from prior.data.embedding_space import EmbeddingSpace
+from prior.data.filters import Filter
+from prior.presets import SMALL_IMAGE_ENCODER, SMALL_TEXT_ENCODER
 
 Batch = dict[str, Any]
 
@@ -44,7 +44,7 @@ class Pairs(ABC):
     """A source with the means to turn its batches into embeddings, not yet scaled."""
 
     source: Source
-    space: Space
+    space: EmbeddingSpace
     keep: Filter | None
 
     @abstractmethod
@@ -62,11 +62,19 @@ class Pairs(ABC):
     def scan(self, world: World, limit: int | None, workers: int = 0) -> Iterator[Batch]:
         """One pass with "image", "text", "caption", "key" and, if there is one, "thumbnail"."""
 
+    def require_widths(self, sizes: Mapping[str, int]) -> None:
+        if self.widths() != (sizes["image_dim"], sizes["text_dim"]):
+            raise UserError(
+                f"The model works on image and text embeddings of widths {sizes['image_dim']} and "
+                f"{sizes['text_dim']}, but those of {self.source.name} have {self.widths()[0]} and "
+                f"{self.widths()[1]}. Name its encoders with --image-encoder and --text-encoder."
+            )
+
 
 def open_pairs(
     data: str | None,
     options: DataOptions,
-    space: Space,
+    space: EmbeddingSpace,
     world: World,
     *,
     keep: Filter = _NO_FILTER,
@@ -97,7 +105,7 @@ def open_pairs(
 class EncodedPairs(Pairs):
     """Images and captions, with the frozen encoders."""
 
-    def __init__(self, source: Source, space: Space, keep: Filter, world: World) -> None:
+    def __init__(self, source: Source, space: EmbeddingSpace, keep: Filter, world: World) -> None:
         self.source, self.keep, self._world = source, keep or None, world
         self._text_encoder, self._image_encoder = _load_encoders(space, world)
         self.space = replace(space, image_size=self._image_encoder.size)
@@ -179,7 +187,7 @@ class StoredPairs(Pairs):
     """A prepared cache, or clip-retrieval's files."""
 
     source: Cache | EmbeddingFolder
-    space: Space
+    space: EmbeddingSpace
     keep: Filter | None = None
 
     def widths(self) -> tuple[int, int]:
@@ -229,13 +237,13 @@ def _one_row(sample: Sample, rng: np.random.Generator) -> Batch:
     return {**row, "text": text, "caption": sample.captions[choice]}
 
 
-def _with_encoders(space: Space, text: str, image: str) -> Space:
+def _with_encoders(space: EmbeddingSpace, text: str, image: str) -> EmbeddingSpace:
     return replace(
         space, text_encoder=space.text_encoder or text, image_encoder=space.image_encoder or image
     )
 
 
-def _load_encoders(space: Space, world: World) -> tuple[TextEncoder, ImageEncoder]:
+def _load_encoders(space: EmbeddingSpace, world: World) -> tuple[TextEncoder, ImageEncoder]:
     assert space.text_encoder and space.image_encoder
     return load_encoder_pair(
         space.text_encoder, space.image_encoder, world.device, image_size=space.image_size

@@ -9,10 +9,10 @@ import torch
 import prior
 from gencore import UserError
 from gencore.testing import relative_error, replay_case
-from prior.commands import Export
-from prior.export import export
+from prior.commands.arguments import Export
+from prior.commands.export import export
 
-HERE = Path(__file__).parent
+HERE = Path(__file__).parents[1]
 CHECKPOINT = HERE / "checkpoints" / "prior_v1.pt"
 
 

@@ -7,7 +7,7 @@ import torch
 import prior
 from gencore.processes import World
 from gencore.settings import RunConfig
-from gencore.testing import relative_error
+from gencore.testing import assert_plain_torch, relative_error, saved_activations
 from gencore.training import distribute
 
 SIZES = {"image_dim": 12, "hidden_dim": 16, "time_dim": 8, "num_blocks": 3}
@@ -65,10 +65,10 @@ def test_training_compiles_to_one_graph(checkpointing):
 
 def test_activation_checkpointing_saves_less_for_the_same_gradients():
     def run(checkpointing):
-        model, saved = new_model(), []
+        model = new_model()
         config = RunConfig(activation_checkpointing=checkpointing)
         net = distribute(model, World(), config, blocks=model.blocks)
-        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        with saved_activations() as saved:
             loss = prior.prior_loss(net, *inputs(count=256)).loss
         loss.backward()
         return model, sum(tensor.numel() for tensor in saved)
@@ -91,3 +91,8 @@ def test_a_pass_is_counted_for_utilisation(capsys):
     weights = sum(parameter.numel() for parameter in model.parameters() if parameter.ndim == 2)
     assert world.flops == 6 * (6 * weights - 2 * 12 * 16)  # the input needs no gradient
     assert not capsys.readouterr().err
+
+
+def test_the_network_is_plain_torch():
+    image, text, t, _ = inputs()
+    assert_plain_torch(new_model(), image, t, text)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -11,9 +11,11 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from gencore.data import BadSample, decode_image, square_image
+from gencore.data import BadSample, DataOptions, decode_image, square_image
 from gencore.pictures import grid
-from prior.pairs import THUMBNAIL_SIZE, Batch
+from gencore.processes import World
+from prior.data.pairs import THUMBNAIL_SIZE, Batch, Pairs, open_pairs
+from prior.pipeline import TrainedPrior
 
 
 @dataclass
@@ -56,6 +58,22 @@ class Gallery:
             blank = torch.zeros(3, THUMBNAIL_SIZE, THUMBNAIL_SIZE, dtype=torch.uint8)
             tiles = torch.stack([blank if tile is None else tile for tile in files])
         return grid(tiles, columns=nearest.shape[1], row_labels=labels)
+
+
+def gallery_for(
+    prior: TrainedPrior,
+    data: str | None,
+    options: DataOptions,
+    world: World,
+    limit: int,
+    workers: int,
+) -> tuple[Gallery, Pairs]:
+    """Pairs in the model's space, from the held-out split where the data has one."""
+    if data is None:
+        options = replace(options, max_samples=limit)  # the first scenes cover every caption
+    pairs = open_pairs(data, options, prior.space, world, split="held_out")
+    pairs.require_widths(prior.sizes())
+    return Gallery.collect(pairs.scan(world, limit, workers)), pairs
 
 
 def _read_thumbnail(key: str) -> Tensor | None:

@@ -1,13 +1,23 @@
 """The arguments of every command but training."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 import tyro
 
 from gencore.data import DataOptions
-from gencore.settings import Count, MachineConfig, ModelChoice, PositiveCount
-from prior.filters import Filter
+from gencore.settings import (
+    Count,
+    DeviceChoice,
+    ExportFlags,
+    ModelChoice,
+    PositiveCount,
+    PrepareFlags,
+    parse_flags,
+)
+from prior.data.filters import Filter
+from prior.presets import PRESETS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,15 +33,13 @@ class Sampling:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _UsingModel(Sampling, ModelChoice):
+class _UsingModel(DeviceChoice, Sampling, ModelChoice):
     source: DataOptions = field(default_factory=DataOptions)
     """How --data is read."""
     text_encoder: str | None = None
     """The text encoder, for a model that does not record it."""
     image_encoder: str | None = None
     """The image encoder, for a model that does not record it."""
-    device: Literal["auto", "cpu", "cuda", "mps", "hpu"] = "auto"
-    """The kind of device; auto takes the best one present."""
     workers: Count = 0
     """Data loading processes."""
 
@@ -69,28 +77,19 @@ class Evaluate(_UsingModel):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Export(ModelChoice):
+class Export(ExportFlags):
     """Write a prior's averaged weights to one file."""
 
-    out: str
-    """The file to write, with its model card beside it; or a folder, as in my-model/, for
-    model.safetensors and README.md."""
     format: Literal["safetensors", "original"] = "safetensors"
     """safetensors carries the settings; original is the bare state dict of the published files."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Prepare(MachineConfig):
-    """Encode captioned images once, into a cache for --data. Run it again to go on after a stop."""
+class Prepare(PrepareFlags):
+    """Encode captioned images once, into a cache for --data."""
 
-    data: str
-    """Path or address of the images and captions."""
-    out: str
-    """The cache's folder."""
     preset: Literal["demo", "small", "original"] = "small"
     """Whose encoders and filter to use where the flags below are not given."""
-    source: DataOptions = field(default_factory=DataOptions)
-    """How the data is read."""
     filter: Filter = field(default_factory=Filter)
     text_encoder: str | None = None
     """A transformers name or folder, open_clip:ARCHITECTURE/WEIGHTS, or demo."""
@@ -106,3 +105,10 @@ class Prepare(MachineConfig):
     """Images encoded at once on each device."""
     seed: Count = 0
     """Decides the random crops."""
+
+
+def parse_prepare(argv: Sequence[str]) -> Prepare:
+    """The preset's filter goes before the flags, so that any typed rule wins, even None."""
+    preset = PRESETS[parse_flags(Prepare, "prior-prepare", argv).preset]
+    rules = [f"--filter.{name}={bound}" for name, bound in preset.get("filter", {}).items()]
+    return parse_flags(Prepare, "prior-prepare", [*rules, *argv])

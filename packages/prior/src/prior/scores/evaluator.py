@@ -5,17 +5,17 @@ from torch import Tensor
 from torch.nn.functional import cosine_similarity, normalize
 
 from gencore.demo import oracle_accuracy
-from prior.commands import Sampling
-from prior.gallery import Gallery
-from prior.model import PriorModel
-from prior.objective import prior_loss
-from prior.sampler import sample_embeddings
-from prior.space import Space
+from prior.commands.arguments import Sampling
+from prior.data.embedding_space import EmbeddingSpace
+from prior.method.model import PriorModel
+from prior.method.objective import prior_loss
+from prior.method.sampler import sample_embeddings
+from prior.scores.gallery import Gallery
 
 _BATCH = 256
 
 
-def draw(model: PriorModel, space: Space, text: Tensor, sampling: Sampling) -> Tensor:
+def draw(model: PriorModel, space: EmbeddingSpace, text: Tensor, sampling: Sampling) -> Tensor:
     """One embedding for each row of `text`, on the CPU. Training's generator is left alone."""
     device = next(model.parameters()).device
     generator = torch.Generator().manual_seed(sampling.seed)
@@ -36,7 +36,7 @@ def draw(model: PriorModel, space: Space, text: Tensor, sampling: Sampling) -> T
 
 def score(
     model: PriorModel,
-    space: Space,
+    space: EmbeddingSpace,
     pairs: Gallery,
     sampling: Sampling,
     *,
@@ -80,7 +80,9 @@ def _closeness(samples: Tensor, pairs: Gallery, is_demo: bool) -> dict[str, floa
 
 
 @torch.no_grad()
-def _loss(model: PriorModel, space: Space, image: Tensor, text: Tensor, seed: int) -> float:
+def _loss(
+    model: PriorModel, space: EmbeddingSpace, image: Tensor, text: Tensor, seed: int
+) -> float:
     generator = torch.Generator().manual_seed(seed)
     t = (torch.randperm(len(image), generator=generator) + 0.5) / len(image)  # evenly spread
     noise = torch.randn(image.shape, generator=generator)

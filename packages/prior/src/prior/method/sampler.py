@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from prior.objective import alpha_bar
+from prior.method.objective import alpha_bar
 
 
 @torch.no_grad()
@@ -30,10 +30,10 @@ def sample_embeddings(
     negative = torch.zeros_like(text) if negative_text is None else negative_text
     # The first point is left out: at t = 1 the clamped schedule gives artefacts.
     times = torch.linspace(t_start, t_end, steps + 2)[1:]
-    signals = alpha_bar(times).tolist()
+    alpha_bars = alpha_bar(times).tolist()
     x = noise
     for i, t in enumerate(times[:-1].tolist()):
-        now, then = signals[i], signals[i + 1]
+        now, then = alpha_bars[i], alpha_bars[i + 1]
         predicted = _guided_noise(model, x, t, text, negative, guidance)
         if sampler == "ddim":
             clean = (x - (1 - now) ** 0.5 * predicted) / now**0.5

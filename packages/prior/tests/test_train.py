@@ -14,12 +14,12 @@ from gencore.data import Batches, DataOptions
 from gencore.processes import World
 from gencore.runs import SavedModel, write_model
 from gencore.testing import relative_error
-from prior import commands
-from prior.evaluate import evaluate
-from prior.export import export
-from prior.pairs import open_pairs
-from prior.space import Space
-from prior.trained import describe
+from prior.commands import arguments
+from prior.commands.evaluate import evaluate
+from prior.commands.export import export
+from prior.data.embedding_space import EmbeddingSpace
+from prior.data.pairs import open_pairs
+from prior.pipeline import describe
 
 CHECKPOINT = Path(__file__).parent / "checkpoints" / "prior_v1.pt"
 
@@ -29,7 +29,7 @@ def test_the_loop_equals_a_plain_one(train):
     run_dir = train(max_steps=6, max_grad_norm=0.3, text_dropout=0.5, **settings)
 
     world = World()
-    pairs = open_pairs(None, DataOptions(), Space(), world)
+    pairs = open_pairs(None, DataOptions(), EmbeddingSpace(), world)
     batches = Batches(pairs.source, pairs.training_transform(), world, global_batch_size=8, seed=0)
     world.seed(0)
     model = prior.PriorModel(*pairs.widths(), hidden_dim=16, time_dim=32, num_blocks=3)
@@ -56,7 +56,7 @@ def test_the_loop_equals_a_plain_one(train):
 def test_the_demo_learns_to_follow_its_captions(train):
     settings = {"model.hidden_dim": 128, "global_batch_size": 128, "source.max_samples": 1300}
     run_dir = train(max_steps=400, log_every=400, cache=True, **settings)
-    scores = evaluate(commands.Evaluate(model=str(run_dir), num=300, steps=20))
+    scores = evaluate(arguments.Evaluate(model=str(run_dir), num=300, steps=20))
     assert scores["oracle_accuracy"] > 0.9 > 0.05 > scores["oracle_accuracy_baseline"]
     assert scores["loss"] < scores["loss_baseline"]
     assert scores["cosine"] > 0.8 > 0.3 > max(scores["cosine_baseline"], scores["cosine_of_mean"])
@@ -92,8 +92,14 @@ def test_init_from_takes_the_originals_weights_and_sizes(train, tmp_path):
     for name in ("img_emb", "text_emb"):
         (tmp_path / "data" / name).mkdir(parents=True)
         np.save(tmp_path / "data" / name / f"{name}_0.npy", np.eye(32))
+    for typed, conflict in [
+        ({"normalize": True}, "False, not True"),
+        ({"model.time_dim": 32}, "32"),
+    ]:
+        with pytest.raises(UserError, match=f"{next(iter(typed))}`.*{conflict}"):
+            train(init_from=CHECKPOINT, **typed)
     with pytest.raises(UserError, match="raw embeddings"):
-        train(data=tmp_path / "data", normalize=True, init_from=CHECKPOINT)
+        train(data=tmp_path / "data", preset="small", init_from=CHECKPOINT)
     with pytest.raises(UserError, match="widths 32 and 32"):
         train(init_from=CHECKPOINT)
 
@@ -109,11 +115,12 @@ def test_init_from_takes_the_originals_weights_and_sizes(train, tmp_path):
 def test_unequal_widths_cannot_be_exported_for_the_original(tmp_path):
     model = prior.PriorModel(8, 6, 16, 4, 1)
     write_model(
-        SavedModel("prior", model.state_dict(), describe(model.sizes(), Space())), tmp_path / "m"
+        SavedModel("prior", model.state_dict(), describe(model.sizes(), EmbeddingSpace())),
+        tmp_path / "m",
     )
     with pytest.raises(UserError, match="one width"):
         export(
-            commands.Export(model=str(tmp_path / "m"), out=str(tmp_path / "x"), format="original")
+            arguments.Export(model=str(tmp_path / "m"), out=str(tmp_path / "x"), format="original")
         )
 
 

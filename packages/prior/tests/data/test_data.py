@@ -15,16 +15,16 @@ from gencore import UserError
 from gencore.data import BadSample, Cache, DataOptions, Sample
 from gencore.demo import Scenes
 from gencore.processes import World
-from prior import commands
-from prior.evaluate import evaluate
-from prior.filters import Filter
-from prior.gallery import Gallery
-from prior.pairs import open_pairs
-from prior.prepare import prepare
-from prior.sample import sample
-from prior.space import Space
+from prior.commands import arguments
+from prior.commands.evaluate import evaluate
+from prior.commands.prepare import prepare
+from prior.commands.sample import sample
+from prior.data.embedding_space import EmbeddingSpace
+from prior.data.filters import Filter
+from prior.data.pairs import open_pairs
+from prior.scores.gallery import Gallery
 
-DEMO = Space("demo", "demo")
+DEMO = EmbeddingSpace("demo", "demo")
 
 
 def last_line(run_dir):
@@ -86,11 +86,11 @@ def test_training_from_a_cache_draws_every_caption_of_an_image(tmp_path):
 def test_a_prepared_cache_brings_its_encoders_and_refuses_others(train, shard, tmp_path):
     out = tmp_path / "cache"
     settings = {"data": str(shard), "out": str(out), "preset": "demo", "crops": 2}
-    prepare(commands.Prepare(**settings, filter=Filter(min_size=512), nproc=2, device="cpu"))
+    prepare(arguments.Prepare(**settings, filter=Filter(min_size=512), nproc=2, device="cpu"))
     assert len(Cache(out)) == 2 * 8
     run_dir = train(data=out, preset="small")
-    assert prior.load(run_dir).space == Space("demo", "demo", 32, normalize=True)
-    assert evaluate(commands.Evaluate(model=str(run_dir), steps=2))["held_out"] is False
+    assert prior.load(run_dir).space == EmbeddingSpace("demo", "demo", 32, normalize=True)
+    assert evaluate(arguments.Evaluate(model=str(run_dir), steps=2))["held_out"] is False
     with pytest.raises(UserError, match="text_encoder"):
         train("other", data=out, text_encoder="google-t5/t5-small")
     with pytest.raises(UserError, match="min_size"):
@@ -116,7 +116,9 @@ def embeddings(tmp_path):
 
 def test_clip_retrieval_rows_are_paired_and_filtered(embeddings):
     keep = Filter(unsafe_threshold=0.55)
-    pairs = open_pairs(str(embeddings), DataOptions(), Space(normalize=True), World(), keep=keep)
+    pairs = open_pairs(
+        str(embeddings), DataOptions(), EmbeddingSpace(normalize=True), World(), keep=keep
+    )
     found = Gallery.collect(pairs.scan(World(), None))
     assert found.image[:, 0].tolist() == found.text[:, 0].tolist() == list(range(6))
     assert found.captions == list("012345")
@@ -127,10 +129,10 @@ def test_clip_retrieval_trains_and_samples(train, embeddings, tmp_path):
     np.save(tmp_path / "text.npy", np.ones((2, 32)))
     out = tmp_path / "out.npy"
     common = {"model": str(run_dir), "out": str(out), "steps": 2, "data": str(embeddings)}
-    sample(commands.Sample(**common, text_embeddings=str(tmp_path / "text.npy"), num=3))
+    sample(arguments.Sample(**common, text_embeddings=str(tmp_path / "text.npy"), num=3))
     assert np.load(out).shape == (6, 32)
     with pytest.raises(UserError, match="does not record its text encoder"):
-        sample(commands.Sample(**common, prompt=("a cat",)))
+        sample(arguments.Sample(**common, prompt=("a cat",)))
 
 
 def test_clip_retrieval_faults_are_named(train, embeddings):
@@ -145,17 +147,22 @@ def test_clip_retrieval_faults_are_named(train, embeddings):
 
 
 def test_normalised_embeddings_have_unit_entries_and_come_back():
-    space, raw = Space(normalize=True), torch.tensor([[3.0, 0, 4, 0], [0, 0, 0, 0]])
+    space, raw = EmbeddingSpace(normalize=True), torch.tensor([[3.0, 0, 4, 0], [0, 0, 0, 0]])
     assert torch.allclose(space.to_model(raw), 2 * raw / 5)
     assert torch.allclose(space.from_model(space.to_model(raw)), raw / 5)
-    assert torch.equal(Space().to_model(raw), raw)
+    assert torch.equal(EmbeddingSpace().to_model(raw), raw)
 
 
 def test_the_small_preset_with_its_real_encoders(train, shard, tmp_path):
     run_dir = train(data=shard, preset="small", image_size=28)
     out = tmp_path / "x.npy"
     sample(
-        commands.Sample(model=str(run_dir), out=str(out), prompt=("a",), data=str(shard), steps=2)
+        arguments.Sample(model=str(run_dir), out=str(out), prompt=("a",), data=str(shard), steps=2)
     )
     assert np.load(out).shape == (1, 384)
     assert Image.open(tmp_path / "x.png").width > 5 * 28
+
+
+def test_a_typed_rule_switches_off_the_presets():
+    flags = ["--data", "a", "--out", "b", "--preset", "original", "--filter.min-size", "None"]
+    assert arguments.parse_prepare(flags).filter == Filter(None, 0.5, 5.0, 0.99)

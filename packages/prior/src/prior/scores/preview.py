@@ -3,12 +3,12 @@
 from gencore.demo import CAPTIONS, oracle_accuracy
 from gencore.processes import World
 from gencore.runs import Log
-from prior.commands import Sampling
+from prior.commands.arguments import Sampling
 from prior.config import Config
-from prior.gallery import Gallery
-from prior.model import PriorModel
-from prior.pairs import Pairs, StoredPairs, open_pairs
-from prior.scores import draw
+from prior.data.pairs import Pairs, StoredPairs, open_pairs
+from prior.method.model import PriorModel
+from prior.scores.evaluator import draw
+from prior.scores.gallery import Gallery
 
 _ROWS, _NEIGHBOURS = 8, 5
 
@@ -20,7 +20,7 @@ class Preview:
         self._space, self._is_demo = pairs.space, config.data is None
         self._gallery = None
         if world.is_main and config.sample_every:
-            alone = World(device=world.device, kind=world.kind)
+            alone = world.alone()
             count = 1000 if isinstance(pairs, StoredPairs) else 128
             if self._is_demo:
                 pairs = open_pairs(None, config.source, pairs.space, alone, split="held_out")

@@ -8,55 +8,50 @@ from torch import Tensor
 
 from gencore import UserError
 from gencore.console import say, warn
-from gencore.files import replacing
+from gencore.outputs import output_kind, save_array
 from gencore.pictures import save_picture
 from gencore.processes import World, open_world
-from gencore.settings import MachineConfig
-from prior.commands import Sample
-from prior.evaluate import gallery_for
-from prior.trained import TrainedPrior, build, read_prior
+from prior.commands.arguments import Sample
+from prior.pipeline import TrainedPrior, read_prior, restore
+from prior.scores.gallery import gallery_for
 
 _MAX_ROWS_SHOWN = 64
 
 
 def sample(args: Sample) -> None:
-    array_path, picture_path = _output_paths(Path(args.out).expanduser())
+    array_path, picture_path = _output_paths(args.out)
     saved = read_prior(args.model, args.ema_width)
     is_demo = saved.config.get("data", "") is None
     if picture_path.name == Path(args.out).name and not (args.data or is_demo):
         raise UserError("A picture shows the nearest real images, so it needs --data.")
-    with open_world(MachineConfig(device=args.device)) as world:
+    with open_world(args.machine()) as world:
         names = {"text_encoder": args.text_encoder, "image_encoder": args.image_encoder}
-        prior = build(saved, args.model, world.device, **names)
+        prior = restore(saved, args.model, world.device, **names)
         text, labels = _conditions(prior, args)
-        text = text.repeat_interleave(args.num, dim=0)
         negative = None
         if args.negative_prompt is not None:
-            negative = prior.scaled_text([args.negative_prompt]).expand(len(text), -1)
-        embeddings = prior.sample(
+            negative = prior.scaled_text([args.negative_prompt]).expand(len(text) * args.num, -1)
+        embeddings = prior.generate(
             text,
+            num=args.num,
             seed=args.seed,
             steps=args.steps,
             guidance=args.guidance,
             sampler=args.sampler,
             negative_text=negative,
         ).cpu()
-        with replacing(array_path) as aside, aside.open("wb") as file:
-            np.save(file, embeddings.numpy())
+        save_array(embeddings, array_path)
         say(f"Wrote {array_path}: {len(embeddings)} × {prior.image_dim}.")
         if args.data or is_demo:
             labels = [label for label in labels for _ in range(args.num)]
             _show_nearest(prior, embeddings, labels, args, world, picture_path)
 
 
-def _output_paths(out: Path) -> tuple[Path, Path]:
-    if out.is_dir() or not out.suffix:
+def _output_paths(name: str) -> tuple[Path, Path]:
+    out, kind = Path(name).expanduser(), output_kind(name, arrays=True)
+    if kind == "folder":
         return out / "embeddings.npy", out / "nearest.png"
-    if out.suffix.lower() == ".npy":
-        return out, out.with_suffix(".png")
-    if out.suffix.lower() in (".png", ".jpg", ".jpeg", ".webp"):
-        return out.with_suffix(".npy"), out
-    raise UserError(f"--out {out} must end in .npy or .png, or be a folder.")
+    return (out, out.with_suffix(".png")) if kind == "array" else (out.with_suffix(".npy"), out)
 
 
 def _conditions(prior: TrainedPrior, args: Sample) -> tuple[Tensor, list[str]]:

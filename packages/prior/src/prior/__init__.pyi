@@ -1,0 +1,10 @@
+from .config import Config as Config
+from .data.filters import passes_filter as passes_filter
+from .method.model import PriorModel as PriorModel
+from .method.objective import add_noise as add_noise
+from .method.objective import alpha_bar as alpha_bar
+from .method.objective import learning_rate as learning_rate
+from .method.objective import prior_loss as prior_loss
+from .method.sampler import sample_embeddings as sample_embeddings
+from .pipeline import load as load
+from .train import train as train

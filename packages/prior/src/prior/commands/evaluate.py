@@ -1,0 +1,28 @@
+"""`prior-eval`: scores on held-out pairs."""
+
+from typing import Any
+
+from gencore.encoders import share_space
+from gencore.processes import open_world
+from gencore.runs import check_held_out, evaluation_data
+from prior.commands.arguments import Evaluate
+from prior.pipeline import read_prior, restore
+from prior.scores.evaluator import score
+from prior.scores.gallery import gallery_for
+
+
+def evaluate(args: Evaluate) -> dict[str, Any]:
+    saved = read_prior(args.model, args.ema_width)
+    data, options = evaluation_data(saved, args.data, args.source)
+    with open_world(args.machine()) as world:
+        names = {"text_encoder": args.text_encoder, "image_encoder": args.image_encoder}
+        prior = restore(saved, args.model, world.device, **names)
+        gallery, pairs = gallery_for(prior, data, options, world, args.num, args.workers)
+        text_name, image_name = pairs.space.text_encoder, pairs.space.image_encoder
+        shared = bool(text_name and image_name and share_space(text_name, image_name))
+        scores = score(prior, prior.space, gallery, args, is_demo=data is None, shared_space=shared)
+
+    held_out = check_held_out(saved, data, pairs.source)
+    about = {"data": pairs.source.name, "held_out": held_out, "pairs": len(gallery.keys)}
+    sampling = {"sample_count": len(gallery.keys), "steps": args.steps, "guidance": args.guidance}
+    return {**scores, **about, "model": args.model, **saved.about(), **sampling}

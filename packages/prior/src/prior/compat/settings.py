@@ -1,0 +1,35 @@
+"""The constants of the original script, as our settings."""
+
+from pathlib import Path
+from typing import Any
+
+ALIASES = {
+    "updates": "max_steps",
+    "batch_size": "global_batch_size",
+    "grad_accum_steps": "accumulation",
+    "print_every": "save_every",
+    "dataset_path": "data",
+    "wandv_project": "wandb_project",
+    "wandv_entity": "wandb_entity",
+    "wandb_run_name": "wandb_name",
+    "min_size": "filter.min_size",
+    "max_pwatermark": "filter.max_pwatermark",
+    "aesthetic_threshold": "filter.aesthetic_threshold",
+    "unsafe_threshold": "filter.unsafe_threshold",
+}
+COMPOUND = ("clip_model_name", "checkpoint_path")
+
+
+def with_compounds_split(values: dict[str, Any]) -> dict[str, Any]:
+    """Each of `COMPOUND` stands for two of our settings."""
+    if "clip_model_name" in values:
+        name = values.pop("clip_model_name")
+        parts = name if isinstance(name, list | tuple) else [name]
+        clip = "open_clip:" + "/".join(map(str, parts))
+        values = {"text_encoder": clip, "image_encoder": clip, **values}
+    if "checkpoint_path" in values:
+        # The original goes on from that file if it exists. Ours saves in a folder beside it.
+        path = Path(str(values.pop("checkpoint_path")))
+        start = {"init_from": str(path)} if path.is_file() else {}
+        values = {"run_dir": str(path.parent / path.stem), **start, **values}
+    return values

@@ -1,0 +1,1 @@
+"""The method in plain torch: the network, its objective and its sampler."""
