@@ -17,7 +17,8 @@ PROJECTS = {"gencore": ROOT / "shared/gencore", **PACKAGES}
 TORCH_ENVIRONMENT = ROOT / ".nox" / "torch"
 # Two test processes with a thread each are faster than one with two.
 PYTEST = ["python", "-m", "pytest", "-n", "2", "--dist", "loadgroup", "--durations", "5"]
-ONE_THREAD = {"OMP_NUM_THREADS": "1"}
+# The tests start hundreds of processes, which should not each compile the libraries again.
+TEST_ENV = {"OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": ""}
 
 nox.options.sessions = ["ruff", "mypy", "actionlint", "tests", "bare", "contract"]
 nox.options.default_venv_backend = "venv"
@@ -59,7 +60,7 @@ def tests(session: nox.Session, name: str) -> None:
         declared = tomllib.loads((folder / "pyproject.toml").read_text())["project"]
         extras = [extra for extra in declared["optional-dependencies"] if extra != "hpu"]
     install_beside_torch(session, "pytest-xdist", f"{folder}[{','.join(extras)}]")
-    session.run(*PYTEST, str(folder / "tests"), *session.posargs, env=ONE_THREAD)
+    session.run(*PYTEST, str(folder / "tests"), *session.posargs, env=TEST_ENV)
 
 
 @nox.session
@@ -68,7 +69,7 @@ def contract(session: nox.Session) -> None:
     share_torch(session)
     tools = ["pytest", "pytest-xdist", "accelerate"]
     session.install("--no-compile", *tools, *map(str, PACKAGES.values()))
-    session.run(*PYTEST, "tests", *session.posargs, env=ONE_THREAD)
+    session.run(*PYTEST, "tests", *session.posargs, env=TEST_ENV)
 
 
 @nox.session
@@ -76,9 +77,14 @@ def soak(session: nox.Session) -> None:
     """The long form of the fault tests. It prints the figures in docs/reliability.md."""
     share_torch(session)
     session.install("--no-compile", "pytest", *map(str, PACKAGES.values()))
-    session.run(
-        "python", "-m", "pytest", "tests/soak", "-q", "-s", *session.posargs, env=ONE_THREAD
-    )
+    session.run("python", "-m", "pytest", "tests/soak", "-q", "-s", *session.posargs, env=TEST_ENV)
+
+
+@nox.session
+def demo(session: nox.Session) -> None:
+    """Train each whole demo, check its oracle, and print its time. One: `-- --project prior`."""
+    install_beside_torch(session, "pytest", *map(str, PACKAGES.values()))
+    session.run("python", "-m", "pytest", "tests/demos", "-q", "-s", *session.posargs)
 
 
 @nox.session(reuse_venv=True)
@@ -92,7 +98,7 @@ def bench(session: nox.Session) -> None:
 def bare(session: nox.Session) -> None:
     """Every benchmark at a tiny size, with only torch, torchvision, lazy_loader and tyro."""
     flags = ["--scale", "tiny", "--rounds", "1", "--no-compile", *session.posargs]
-    session.run(install_torch(session), "benchmarks/run.py", *flags, env=ONE_THREAD, silent=True)
+    session.run(install_torch(session), "benchmarks/run.py", *flags, env=TEST_ENV, silent=True)
 
 
 @nox.session(reuse_venv=True)

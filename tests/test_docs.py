@@ -1,12 +1,19 @@
 """The commands in the READMEs run, those in other pages parse, and `--help` explains every flag."""
 
 import itertools
+import json
 import re
 import shlex
+from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 import tyro
-from trainers import BIN, ENV, ROOT, TRAINERS, picture_folder, run
+from PIL import Image
+from trainers import BIN, ENV, ROOT, TRAINERS, metrics, picture_folder, run
+
+from gencore.runs import read_model
 
 SCRIPTS = {script: trainer for trainer in TRAINERS for script in trainer.scripts}
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("*/*/README.md")]
@@ -43,9 +50,39 @@ def at_home(tmp_path, monkeypatch):
 def run_all(commands, call, home):
     for command in commands:
         output = call(made_tiny(command))
-        for flag, path in itertools.pairwise(command):
-            assert flag not in ("--out", "--run-dir") or (home / path).exists()
-        assert output.out or output.err
+        script, first, *_ = [*command, None]
+        verb = first if script == "gencore" else script.rpartition("-")[2]
+        flags = dict(itertools.pairwise(command))
+        out = home / flags.get("--out", "comparison.html")
+        if "--dry-run" in command:
+            assert re.search(r"^time .* for 2 steps", output.out, re.MULTILINE)
+        elif verb == "train":
+            run_dir = home / flags.get("--run-dir", f"runs/{SCRIPTS[script].name}")
+            assert (
+                read_model(run_dir, SCRIPTS[script].name).step == metrics(run_dir)[-1]["step"] == 2
+            )
+        elif verb == "eval":
+            scores = json.loads(output.out)
+            assert scores["step"] == 2 and scores["sample_count"] > 1 and len(scores) > 4
+        elif verb == "inspect":
+            assert re.search(r"\b24\b", output.out)
+        elif verb == "report":
+            assert all(Path(name).name in out.read_text() for name in command[2:])
+        else:
+            assert_holds_a_result(out)
+
+
+def assert_holds_a_result(out):
+    if out.is_dir():
+        assert any(path.is_file() and path.stat().st_size for path in out.rglob("*"))
+    elif out.suffix == ".npy":
+        assert np.load(out).std() > 0
+    elif out.suffix == ".png":
+        assert np.asarray(Image.open(out)).std() > 0
+    elif out.suffix == ".safetensors":
+        assert read_model(out, None).step == 2
+    else:
+        assert torch.load(out, weights_only=True)
 
 
 @pytest.mark.projects("prior", "paella")

@@ -1,20 +1,92 @@
-"""Packages stand alone, and gencore knows none of them."""
+"""Packages stand alone and look alike, and gencore knows none of them."""
 
 import ast
 import importlib
+import sys
 
 from trainers import ROOT, TRAINERS
 
+GENCORE = ROOT / "shared" / "gencore" / "src" / "gencore"
+# Each part may import those in earlier rows, and itself.
+GENCORE_ORDER = [
+    "errors console installed lazy secrets",
+    "files locks ranks",
+    "command hub picture_files",
+    "settings pictures",
+    "processes outputs layers sampling",
+    "training data benchmarking testing",
+    "demo",
+    "encoders",
+    "evaluation",
+    "runs",
+    "tools",
+]
 
-def imported_packages(folder):
-    names = set()
-    for path in folder.rglob("*.py"):
+
+def imports(folder):
+    """(file, module, name) for each import below `folder`; `import x` has None as its name."""
+    for path in sorted(folder.rglob("*.py")):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Import):
-                names |= {alias.name.partition(".")[0] for alias in node.names}
-            elif isinstance(node, ast.ImportFrom) and not node.level:
-                names.add(node.module.partition(".")[0])
-    return names
+                yield from ((path, alias.name, None) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                assert not node.level, f"{path} has a relative import, which these tests would miss"
+                yield from ((path, node.module, alias.name) for alias in node.names)
+
+
+def imported_packages(folder):
+    return {module.partition(".")[0] for _, module, _ in imports(folder)}
+
+
+def source_of(trainer):
+    return trainer.folder / "src" / trainer.module
+
+
+def test_every_package_has_the_same_layout(trainer):
+    source = source_of(trainer)
+    files = {path.name for path in source.iterdir() if path.is_file()}
+    assert {"train.py", "config.py", "presets.py", "cli.py", "build.py", "pipeline.py"} <= files
+    assert len(files) <= 9
+    folders = {path.parent.name for path in source.glob("*/__init__.py")}
+    assert folders == {"method", "data", "scores", "commands", "compat"}
+    tested = {path.parent.name for path in trainer.folder.glob("tests/*/test_*.py")}
+    assert "method" in tested and tested <= folders
+
+
+def test_the_method_is_plain_torch(trainer):
+    allowed = {*sys.stdlib_module_names, "torch", "numpy"} - {"os", "pathlib"}
+    beyond = [
+        (path.name, module, name)
+        for path, module, name in imports(source_of(trainer) / "method")
+        if module.partition(".")[0] not in allowed
+        and not f"{module}.".startswith(f"{trainer.module}.method.")
+        and (module, name) != ("gencore", "UserError")
+    ]
+    assert beyond == []
+
+
+def test_a_package_imports_only_what_gencore_publishes(trainer):
+    private = [
+        (path.name, module, name)
+        for path, module, name in imports(source_of(trainer))
+        if module.partition(".")[0] == "gencore"
+        and name not in getattr(importlib.import_module(module), "__all__", ())
+    ]
+    assert private == []
+
+
+def test_gencores_parts_import_one_way():
+    rows = {part: row for row, parts in enumerate(GENCORE_ORDER) for part in parts.split()}
+    backward = []
+    for path, module, name in imports(GENCORE):
+        own = path.relative_to(GENCORE).parts[0].removesuffix(".py")
+        package, _, inner = module.partition(".")
+        used = inner.partition(".")[0] or (name if name in rows else "errors")
+        # Messages and errors are below everything, and a row's parts are apart from each other.
+        is_allowed = used in (own, "errors", "console") or own == "__init__"
+        if package == "gencore" and not is_allowed and rows[used] >= rows[own]:
+            backward.append((str(path.relative_to(GENCORE)), module))
+    assert backward == []
 
 
 def test_a_package_imports_no_other(trainer):

@@ -48,6 +48,21 @@ def test_eval_prints_one_object_and_fails_an_untrained_model(trainer, finished):
     assert 0 <= json.loads(result.stdout)["oracle_accuracy"] < 0.3
 
 
+def test_evals_score_is_the_share_that_the_oracle_accepts(trainer, finished, call, monkeypatch):
+    oracle, verdicts = importlib.import_module("gencore.demo.oracle"), []
+    read = oracle._read
+
+    def accept_three_in_four(cells):
+        given = [(len(verdicts) + row) % 4 > 0 for row in range(len(cells))]
+        verdicts.extend(given)
+        return torch.tensor(given), read(cells)[1]
+
+    monkeypatch.setattr(oracle, "_read", accept_three_in_four)
+    monkeypatch.setattr(oracle, "_named_attributes", lambda text: [oracle._ANY] * 5)
+    scores = json.loads(call(trainer.command("eval", finished, *trainer.flags("eval"))).out)
+    assert verdicts and scores["oracle_accuracy"] == 0.75
+
+
 def test_a_missing_or_foreign_model_is_refused(trainer, tmp_path):
     refused(trainer.command("eval", tmp_path / "absent"), tmp_path / "absent")
     (tmp_path / "notes.pt").write_text("not a checkpoint")
