@@ -13,6 +13,7 @@ import torch
 from PIL import Image
 
 import paella
+import paella.build
 from gencore import UserError
 from gencore.data import Batches, Cache, DataOptions, Sample, scan
 from gencore.demo import Scenes
@@ -162,7 +163,7 @@ def test_a_prepared_cache_trains_as_its_images_do(train, tmp_path, max_text_gb):
     cached = train("cached", data=out, sample_every=3)
     assert losses(cached) == pytest.approx(losses(direct), rel=1e-3)
     with pytest.raises(UserError, match="image_size"):
-        train("other", data=out, image_size=48)
+        train("other", data=out, image_size=32)  # typed, though it is the default
     with pytest.raises(UserError, match="tokenizer_weights"):
         train("other", data=out, init_from=train("scenes"))
 
@@ -231,10 +232,48 @@ def test_init_from_the_originals_format(train, tmp_path):
     torch.manual_seed(0)
     start = paella.DenoiseUNet(24, 32, 64, 64, (1, 2), (2, 1), 8, 1, 64).state_dict()
     torch.save({f"module.{name}": value for name, value in start.items()}, tmp_path / "model.pt")
+    sizes = {"unet": {"num_heads": 2}, "num_codebook_vectors": None}
     with pytest.raises(UserError, match="does not hold its tokenizer"):
         train(init_from=tmp_path / "model.pt")
-    run_dir = train(init_from=tmp_path / "model.pt", tokenizer=VQGAN, lr=0)
+    run_dir = train(init_from=tmp_path / "model.pt", tokenizer=VQGAN, lr=0, **sizes)
     assert all(map(torch.equal, paella.load(run_dir).state_dict().values(), start.values()))
+    assert paella.load(run_dir).sizes["num_heads"] == 2  # the file cannot tell, so it is as typed
+
+
+@pytest.mark.parametrize(
+    ("typed", "message"),
+    [
+        ({"unet": {"c_hidden": 128}}, "`unet.c_hidden` 32, not 128"),  # the default
+        ({"num_codebook_vectors": 256}, "`num_codebook_vectors` 16, not 256"),  # the preset's
+        ({"patch_size": 2}, "`patch_size` 4, not 2"),
+        ({"tokenizer": VQGAN}, "`tokenizer` patches, not .*vqgan"),
+    ],
+)
+def test_init_from_refuses_typed_settings_that_its_weights_forbid(train, model_dir, typed, message):
+    with pytest.raises(UserError, match=message):
+        train(init_from=model_dir, **typed)
+
+
+def test_init_from_obeys_typed_settings_that_its_weights_allow(train, model_dir, capsys):
+    typed = {"image_size": 32, "text_length": 9, "tokenizer": model_dir, "fast_init": True}
+    model = paella.load(train(init_from=model_dir, unet={}, max_steps=1, **typed))
+    assert (model.side(), model.text_recipe.text_length, model.sizes["c_hidden"]) == (32, 9, 32)
+    assert "`fast_init` has no effect with --init-from" in capsys.readouterr().err
+
+
+def test_epochs_and_the_warm_up_shape_the_schedule(train, photos):
+    run_dir = train(data=photos, epochs=2, global_batch_size=2, warmup_steps=4, lr=1e-3)
+    lines = (run_dir / "metrics.jsonl").read_text().splitlines()
+    rates = [json.loads(line)["lr"] * 25e3 for line in lines]
+    assert rates == pytest.approx([1, 9, 17, 25, 25, 25])
+
+
+def test_cpu_kernels_change_only_the_rounding(train, monkeypatch):
+    swapped, swap = [], paella.build.swap_in_cpu_kernels
+    monkeypatch.setattr("paella.build.swap_in_cpu_kernels", lambda m: swapped.append(swap(m)))
+    plain = losses(train("plain", cpu_kernels=False))
+    assert not swapped
+    assert losses(train("fast")) == pytest.approx(plain, rel=1e-4) and swapped
 
 
 @pytest.mark.parametrize(
@@ -245,6 +284,8 @@ def test_init_from_the_originals_format(train, tmp_path):
         ({"image_size": 18}, "multiple of --patch-size 4"),
         ({"unet": {"c_hidden": 48}}, "multiple of 32"),
         ({"unet": {"down_levels": (1, 1)}}, "one length"),
+        ({"finetune": True, "warmup_steps": 5}, "no warm-up"),
+        ({"devices": (0, 1), "nproc": 3}, "Leave out --nproc"),
         ({"text_encoders": ()}, "one or two"),
         ({"tokenizer": CHECKPOINTS / "model.pt"}, "not a Gumbel VQGAN"),
         ({"data": "pipe:echo no credentials >&2; exit 3"}, "no credentials"),

@@ -2,15 +2,14 @@
 
 from dataclasses import asdict, fields, replace
 from pathlib import Path
-from typing import Any
 
 from gencore import UserError
-from gencore.console import say
-from gencore.data import Cache
+from gencore.console import say, warn
+from gencore.data import Cache, IndexedSource, Source
 from gencore.layers import swap_in_cpu_kernels
 from gencore.processes import World
 from gencore.runs import Run, SavedModel, load_weights
-from gencore.settings.schema import to_plain, updated
+from gencore.settings import updated
 from paella.config import Config, UNetConfig
 from paella.data.examples import CACHED_TOKENIZER, Examples, new_tokenizer, open_captioned
 from paella.data.text import TextReader
@@ -22,8 +21,7 @@ from paella.pipeline import read_paella, require_text_widths, text_recipe, unet_
 def model_and_examples(run: Run[Config], world: World) -> tuple[DenoiseUNet, Examples]:
     """`examples.config` has the settings that came from `init_from` or from a cache filled in."""
     config = run.config
-    if config.data is None and config.preset != "demo":
-        raise UserError(f"The preset {config.preset} needs --data. Without data, use the demo.")
+    config.require_data()
     start, tokenizer = None, None
     if run.saved_description is not None:
         tokenizer = Tokenizer(**run.saved_description["tokenizer"])
@@ -31,11 +29,14 @@ def model_and_examples(run: Run[Config], world: World) -> tuple[DenoiseUNet, Exa
     elif config.init_from:
         start = read_paella(config.init_from)
         tokenizer = Tokenizer.from_saved(start, config.init_from)
-        config = _as_in_model(config, start)
+        config = _as_in_model(config, start, tokenizer)
 
     source = open_captioned(config.data, config.source, config.image_size)
     if isinstance(source, Cache):
-        config, tokenizer = _as_in_cache(config, source, tokenizer)
+        config, tokenizer = _as_in_cache(config, source, tokenizer, start)
+    config = config.with_length(len(source) if isinstance(source, IndexedSource) else None)
+    if run.is_new:
+        _warn_of_unused(config, source)
     read_text = TextReader(text_recipe(config), world.device)
     if start is not None:
         require_text_widths(start.description["sizes"], read_text)
@@ -53,34 +54,54 @@ def model_and_examples(run: Run[Config], world: World) -> tuple[DenoiseUNet, Exa
         load_weights(model, unet_weights(start), str(config.init_from))
     elif config.fast_init:
         model.start_fast()
-    if world.kind == "cpu":
+    if world.kind == "cpu" and config.cpu_kernels:
         swap_in_cpu_kernels(model)
     say(f"{sum(p.numel() for p in model.parameters()):,} parameters.")
     return model.to(world.device), examples
 
 
-def _as_in_model(config: Config, start: SavedModel) -> Config:
-    sizes, text = start.description["sizes"], start.description["text"]
-    changes = {"unet": {field.name: sizes[field.name] for field in fields(UNetConfig)}}
-    changes["num_codebook_vectors"] = sizes["num_labels"]
+def _as_in_model(config: Config, start: SavedModel, tokenizer: Tokenizer | None) -> Config:
+    """Typed text settings and image sizes are obeyed. The weights decide the rest."""
+    origin, sizes, text = (
+        str(config.init_from),
+        start.description["sizes"],
+        start.description["text"],
+    )
+    values = {f"unet.{field.name}": sizes[field.name] for field in fields(UNetConfig)}
+    values["num_codebook_vectors"] = sizes["num_labels"]
+    if not start.config and config.is_typed("unet.num_heads"):  # the original's files cannot tell
+        del values["unet.num_heads"]
     if text["text_encoders"]:
-        changes |= {k: v for k, v in text.items() if k not in _chosen(config)}
-    if start.description["tokenizer"] is not None:
-        changes |= {k: start.config[k] for k in ("tokenizer", "patch_size") if k in start.config}
+        values |= {key: value for key, value in text.items() if not config.is_typed(key)}
+    if tokenizer is not None:
+        values["tokenizer"] = start.config.get("tokenizer", origin)
+        if values["tokenizer"] == "patches":
+            values["patch_size"] = tokenizer.stride
+        if (
+            config.is_typed("tokenizer")
+            and config.tokenizer not in ("patches", values["tokenizer"])
+            and open_tokenizer(config.tokenizer).fingerprint() == tokenizer.fingerprint()
+        ):
+            del values["tokenizer"]  # the same one under another name
     elif config.tokenizer == "patches":
         raise UserError(
-            f"{config.init_from} does not hold its tokenizer, and a new codebook would not match "
+            f"{origin} does not hold its tokenizer, and a new codebook would not match "
             "its tokens. Give --tokenizer rudalle, or the tokenizer's file."
         )
-    say(f"Starting from {config.init_from}, with its sizes and the frozen parts that it records.")
-    return updated(config, changes)
+    config = config.adopt(values, origin)
+    config.unet.check()
+    say(f"Starting from {origin}, with its sizes and the frozen parts that it records.")
+    return config
 
 
 def _as_in_cache(
-    config: Config, cache: Cache, tokenizer: Tokenizer | None
+    config: Config, cache: Cache, tokenizer: Tokenizer | None, start: SavedModel | None
 ) -> tuple[Config, Tokenizer]:
-    """A cache brings its own encoding. What was chosen otherwise, or a model's own, must agree."""
-    cache.require(**_chosen(config))
+    """A cache brings its own encoding. What was typed, and a model's own, must agree with it."""
+    text = start.description["text"] if start else {}
+    wanted = [*config.typed_keys(), *(text if text.get("text_encoders") else ())]
+    settings = {key: value for key, value in config.flat().items() if value is not None}
+    cache.require(**{k: settings[k] for k in wanted if k in Config.ENCODING and k in settings})
     if tokenizer is None:
         file = Path(cache.name, CACHED_TOKENIZER)
         if not file.exists():
@@ -90,7 +111,13 @@ def _as_in_cache(
     return updated(config, {key: cache.recipe[key] for key in Config.ENCODING}), tokenizer
 
 
-def _chosen(config: Config) -> dict[str, Any]:
-    """The settings of the encoding that differ from the preset's."""
-    preset, now = to_plain(Config.from_layers({"preset": config.preset})), to_plain(config)
-    return {key: now[key] for key in Config.ENCODING if now[key] != preset[key]}
+def _warn_of_unused(config: Config, source: Source) -> None:
+    """These are not refused, since a run's config.yaml names every setting."""
+    for key, is_unused, reason in (
+        ("patch_size", config.tokenizer != "patches", f"the tokenizer {config.tokenizer}"),
+        ("fast_init", config.init_from, "--init-from"),
+        ("warmup_steps", config.finetune and config.warmup_steps, "--finetune"),
+        ("cache", config.cache and not isinstance(source, IndexedSource), "a stream"),
+    ):
+        if is_unused and config.is_typed(key):
+            warn(f"`{key}` has no effect with {reason}.")

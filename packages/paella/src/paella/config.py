@@ -6,6 +6,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from gencore import UserError
 from gencore.settings import Count, Fraction, NonNegative, Positive, PositiveCount, RunConfig
+from paella.compat import settings as original
 from paella.presets import ORIGINAL_COLUMNS, ORIGINAL_DATA, PRESETS
 
 
@@ -128,37 +129,24 @@ class Config(RunConfig):
     )
     """The settings that decide what the data turns into."""
     FIXED: ClassVar[tuple[str, ...]] = (*RunConfig.FIXED, *ENCODING, "unet", "cache", "ema_decay")
-    ALIASES: ClassVar[Mapping[str, str]] = {
-        "total_steps": "max_steps",
-        "batch_size": "per_device_batch_size",
-        "accum_grad": "accumulation",
-        "num_workers": "workers",
-        "extra_ckpt": "keep_every",
-        "n_nodes": "nnodes",
-        "node_id": "node_rank",
-        "dataset_path": "data",
-        "log_period": "log_period",
-        "run_name": "run_name",
-    }
-    IGNORED: ClassVar[tuple[str, ...]] = ("model", "dataset_type")
+    ALIASES: ClassVar[Mapping[str, str]] = original.ALIASES
+    IGNORED: ClassVar[tuple[str, ...]] = original.IGNORED
+    LAYERED: ClassVar[tuple[str, ...]] = original.LAYERED
 
     @classmethod
     def translate(cls, values: dict[str, Any]) -> dict[str, Any]:
-        values = super().translate(values)
-        if "log_period" in values:
-            period = values.pop("log_period")
-            values = {"save_every": period, "sample_every": period, **values}
-        if "run_name" in values:
-            name = values.pop("run_name")
-            values = {"run_dir": f"runs/{name}", "wandb_name": name, **values}
-        return values
+        return original.with_our_keys(super().translate(values))
 
     def resolved(self) -> Self:
+        if self.devices and self.nproc not in (1, len(self.devices)):
+            raise UserError("--devices starts a process for each GPU. Leave out --nproc.")
         config = replace(self, nproc=len(self.devices)) if self.devices else self
         config = super(Config, config).resolved()
         config.unet.check()
         if len(config.text_encoders) not in (1, 2):
             raise UserError("`text_encoders` takes one or two names.")
+        if config.finetune and config.warmup_steps not in (0, Config.warmup_steps):
+            raise UserError("--finetune has no warm-up. Leave out it or --warmup-steps.")
         if config.beta2 == 1:
             raise UserError("`beta2` must be below 1.")
         if config.data == ORIGINAL_DATA:

@@ -12,8 +12,8 @@ from gencore import UserError
 from gencore.encoders import TextFeatures
 from gencore.layers import swap_in_cpu_kernels
 from gencore.pictures import to_uint8
-from gencore.runs import SavedModel, load_weights, read_model
-from gencore.settings.schema import updated
+from gencore.runs import SavedModel, load_into, read_model
+from gencore.settings import updated
 from paella.compat.checkpoints import read_original
 from paella.config import Config, Sampling
 from paella.data.text import TextReader, TextRecipe
@@ -137,16 +137,13 @@ def read_paella(
 def build(
     saved: SavedModel, origin: str | Path, device: str | torch.device, cpu_kernels: bool = True
 ) -> TrainedPaella:
-    with torch.device("meta"):
-        paella = TrainedPaella(**saved.description["sizes"])
-    load_weights(paella.to_empty(device=device), unet_weights(saved), origin)
+    sizes = saved.description["sizes"]
+    paella = load_into(lambda: TrainedPaella(**sizes), unet_weights(saved), origin, device)
     paella.image_size = saved.description["image_size"]
     paella.sampling = updated(Sampling(), saved.description["sampling"])
     paella.text_recipe = TextRecipe(**saved.description["text"])
     paella._tokenizer = Tokenizer.from_saved(saved, origin)
-    if cpu_kernels and paella.device.type == "cpu":
-        swap_in_cpu_kernels(paella)
-    return paella.eval().requires_grad_(False)
+    return swap_in_cpu_kernels(paella) if cpu_kernels and paella.device.type == "cpu" else paella
 
 
 def describe(unet: DenoiseUNet, tokenizer: Tokenizer, config: Config) -> dict[str, Any]:

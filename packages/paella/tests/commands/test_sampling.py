@@ -101,6 +101,10 @@ def test_bad_requests_are_refused(draw, scene, tmp_path):
         ({"image": scene, "mask": tmp_path / "black.png"}, "no white"),
         ({"image": scene, "mask": tmp_path / "tall.png"}, "image's shape"),
         ({"image": scene, "size": (24,), "offset": (12, 0)}, "does not fit"),
+        ({"image": scene, "offset": (4, 0)}, "needs --size"),
+        ({"image": scene, "size": (16,), "offset": (4, 0)}, "does not fit"),
+        ({"strength": 0.5}, "needs --image alone"),
+        ({"image": scene, "size": (24,), "strength": 2 / 3}, "needs --image alone"),
         ({"temperature": (1.0, 1.0, 1.0)}, "one value or two"),
     ]:
         with pytest.raises(UserError, match=message):

@@ -1,17 +1,16 @@
 """What a run starts from: its data, its length, its networks and their optimizers."""
 
-from dataclasses import asdict, fields, replace
+from dataclasses import fields, replace
 from typing import Any
 
 import torch
 from torch import nn
 
 from gencore import UserError
-from gencore.console import say
-from gencore.data import IndexedSource
+from gencore.console import say, warn
 from gencore.processes import World
 from gencore.runs import Run, SavedModel, load_weights
-from gencore.settings.schema import to_plain, updated
+from gencore.settings import to_plain
 from gencore.training import Updater, fast_optimizer
 from vqvae_hpu.compat.checkpoints import DISCRIMINATOR
 from vqvae_hpu.compat.vqgan import VQGAN
@@ -30,13 +29,11 @@ _LOSS_SETTINGS = (
 def model_and_data(run: Run[Config], world: World) -> tuple[VQGAN, Dataset, Config]:
     """Also returns the settings, with what follows from the data or `init_from` filled in."""
     config, start = run.config, None
-    if config.data is None and config.preset != "demo":
-        raise UserError(f"The preset {config.preset} needs --data. Without data, use the demo.")
+    config.require_data()
     if config.init_from and run.is_new:
         config, start = _shaped_by_start(config, config.init_from)
     dataset = open_data(config, config.data)
-    if config.num_epochs:
-        config = replace(config, max_steps=config.num_epochs * steps_per_epoch(dataset, config))
+    config = replace(config, epochs=config.epochs or config.num_epochs).with_length(dataset.length)
     if config.save_each_epoch:
         config = replace(config, save_every=steps_per_epoch(dataset, config))
 
@@ -64,12 +61,12 @@ def open_data(config: Config, data: str | None, *, held_out: bool = False) -> Da
 
 
 def steps_per_epoch(dataset: Dataset, config: Config) -> int:
-    if not isinstance(dataset.source, IndexedSource):
+    if dataset.length is None:
         raise UserError(
             f"{dataset.source.name} is read as a stream, whose epochs have no known length. "
             "Count in steps: --max-steps N --save-every N --val-interval 0."
         )
-    return max(1, len(dataset.source) // config.global_batch_size)
+    return config.steps_per_epoch(dataset.length)
 
 
 def describe(config: Config) -> dict[str, Any]:
@@ -100,12 +97,13 @@ def make_updater(net: nn.Module, config: Config, world: World) -> Updater:
 def _shaped_by_start(config: Config, origin: str) -> tuple[Config, SavedModel]:
     start = with_scales(read_tokenizer(origin), origin, config.image_size, config.v_patch_nums)
     shape = start.description
-    sizes = {field.name: shape[field.name] for field in fields(ModelConfig)}
-    if not start.config:  # the original's files cannot tell these, so the settings must
-        sizes |= {name: asdict(config.model)[name] for name in ("using_znorm", "quant_resi")}
-    config = updated(config, {"model": sizes}).fitted(
-        tuple(shape["v_patch_nums"]), shape["mask_mode"]
-    )
+    # The original's files cannot tell these two, so the settings must.
+    unknown = () if start.config else ("using_znorm", "quant_resi")
+    sizes = {f.name: shape[f.name] for f in fields(ModelConfig) if f.name not in unknown}
+    config = config.adopt({"model": sizes}, origin)
+    config = config.fitted(tuple(shape["v_patch_nums"]), shape["mask_mode"])
+    for key in filter(config.is_typed, ("code_std", "identity_init")):
+        warn(f"`{key}` has no effect with --init-from.")  # a run's config.yaml names it too
     say(f"Starting from {origin}, with its sizes, at {config.image_size} px.")
     return config, start
 

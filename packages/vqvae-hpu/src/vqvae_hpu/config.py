@@ -8,9 +8,17 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 from gencore import UserError
-from gencore.settings import Count, Fraction, NonNegative, Positive, PositiveCount, RunConfig
-from gencore.settings.schema import updated
-from vqvae_hpu.compat import settings as script_names
+from gencore.settings import (
+    Count,
+    Fraction,
+    Implied,
+    NonNegative,
+    Positive,
+    PositiveCount,
+    RunConfig,
+    updated,
+)
+from vqvae_hpu.compat import settings as original
 from vqvae_hpu.method.lr_schedule import Schedule
 from vqvae_hpu.method.scales import fit_scales
 from vqvae_hpu.presets import PRESETS
@@ -105,7 +113,7 @@ class Config(RunConfig):
     """How often the discriminator halves the resolution."""
 
     num_epochs: PositiveCount | None = None
-    """The run's length in passes over the data, in place of --max-steps."""
+    """The original's name for --epochs."""
     optimizer: Literal["adamw", "adam", "sgd"] = "adamw"
     """For the tokenizer and the discriminator. sgd takes the first of --betas as its momentum."""
     lr: NonNegative = 4e-4
@@ -113,7 +121,7 @@ class Config(RunConfig):
     lr_scheduler: Schedule = "linear"
     """The schedule of both, by its name in transformers."""
     lr_warmup_steps: NonNegative = 0.03
-    """Steps over which the rate rises from 0; below 1, a share of the run."""
+    """Steps over which the rate rises from 0; below 1, a share of the run. Also --warmup-steps."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.95)
     """Adam's decay rates."""
     eps: Positive = 1e-8
@@ -141,16 +149,14 @@ class Config(RunConfig):
         *("dataset_name", "image_size", "v_patch_nums", "single_scale", "mask_mode", "model"),
         *("disc_ndf", "disc_num_layers", "optimizer", "ema_decay"),
     )
-    ALIASES: ClassVar[Mapping[str, str]] = script_names.ALIASES
-    IGNORED: ClassVar[tuple[str, ...]] = script_names.IGNORED
-    LAYERED: ClassVar[tuple[str, ...]] = (
-        *("v_patch_nums", "dataset_name", "mask_mode", "precision", "init_from"),
-        *("max_steps", "num_epochs", "save_every", "run_dir", "single_scale"),
-    )
+    ALIASES: ClassVar[Mapping[str, str]] = original.ALIASES
+    SHARED_NAMES: ClassVar[Mapping[str, str]] = {"warmup_steps": "lr_warmup_steps"}
+    IGNORED: ClassVar[tuple[str, ...]] = original.IGNORED
+    LAYERED: ClassVar[tuple[str, ...]] = original.LAYERED
 
     @classmethod
     def translate(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return script_names.with_our_values(super().translate(script_names.with_implied(values)))
+        return original.with_our_values(super().translate(original.with_implied(values)))
 
     @classmethod
     def from_layers(cls, *layers: Mapping[str, Any]) -> Self:
@@ -165,7 +171,7 @@ class Config(RunConfig):
             )
         if config.single_scale and config.preset == "demo":
             implied.append({"model": {"ch_mult": (1, 1, 1)}, "global_batch_size": 4})
-        return super().from_layers(*implied, *layers)
+        return super().from_layers(*map(Implied, implied), *layers)
 
     def resolved(self) -> Self:
         if self.global_batch_size == 0 and self.device_batch_size is None:

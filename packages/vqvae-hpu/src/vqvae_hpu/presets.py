@@ -30,6 +30,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "disc_weight": 0.8,
         "disc_ndf": 64,
         "disc_num_layers": 3,
+        "epochs": 1000,
         "num_epochs": 1000,
         "global_batch_size": 32,
         "device_batch_size": 4,

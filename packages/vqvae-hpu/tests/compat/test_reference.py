@@ -82,6 +82,9 @@ def test_both_scripts_checkpoints_load_once_their_scales_are_given(tmp_path, sha
 
 def test_published_weights_are_fine_tuned_on_a_plain_folder(published, photos, train):
     settings = {"data": photos, "vqvae_pretrained_path": published, "image_size": 32}
+    with pytest.raises(UserError, match=r"`model\.vocab_size` 16, not 256"):  # the default
+        train(**settings, **{"model.vocab_size": 256})
+    settings |= {"model.ch_mult": (1, 1, 2, 2, 4), "model.vocab_size": 16}
     run_dir = train(**settings, max_steps=1, lr_warmup_steps=5)  # the first rate is 0
     tuned, start = weights(run_dir), torch.load(published)
     assert all(torch.equal(tuned[k], v) for k, v in start.items() if "hit" not in k)

@@ -65,6 +65,13 @@ def test_a_file_of_the_original_works_and_flags_beat_it(tmp_path, capsys):
     assert c.run_dir == "mine"
 
 
+def test_the_shared_names_set_the_originals():
+    c = parse("--preset original --epochs 3 --warmup-steps 7")
+    assert (c.epochs, c.num_epochs, c.lr_warmup_steps) == (3, 3, 7)
+    assert parse("--num_epochs 4").epochs == 4
+    assert parse("--preset original --max-steps 4").epochs is None
+
+
 def test_the_originals_coco_block_works():
     block = {"annotation_path": "a.json", "img_dir": "images", "image_size": 128}
     c = Config.create(dataset_name="coco", data=block)
@@ -98,6 +105,8 @@ def test_fine_tuning_is_gentle_unless_told_otherwise():
         ("--precision fp8", "fp8 is not available"),
         ("--ch 48", "multiple of 32"),
         ("--disc-num-layers 4", "too small for a discriminator"),
+        ("--epochs 2 --num_epochs 3", "one setting"),
+        ("--run-dir a --run_name b", "Drop --run-dir"),
         ("--save_interval often", "save_every"),
     ],
 )

@@ -9,12 +9,15 @@ from gencore import UserError
 from gencore.data import DataOptions
 from gencore.settings import (
     Count,
+    DeviceChoice,
+    ExportFlags,
     Fraction,
     MachineConfig,
     ModelChoice,
     NonNegative,
     Positive,
     PositiveCount,
+    PrepareFlags,
 )
 from paella.config import Sampling
 
@@ -61,7 +64,7 @@ class _Drawing(_Model):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sample(_Drawing):
+class Sample(DeviceChoice, _Drawing):
     """Draw pictures for prompts, or repaint or extend a picture."""
 
     out: str
@@ -80,10 +83,8 @@ class Sample(_Drawing):
     """A picture of the same shape, white where --image is to be repainted."""
     offset: tuple[Count, Count] | None = None
     """Top and left of --image on the canvas, in pixels; central if unset."""
-    strength: Fraction = 2 / 3
-    """With --image alone: the share of the steps through which it is redrawn."""
-    device: Literal["auto", "cpu", "cuda", "mps", "hpu"] = "auto"
-    """The kind of device; auto takes the best one present."""
+    strength: Fraction | None = None
+    """With --image alone: the share of the steps through which it is redrawn; 2/3 if unset."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,26 +107,17 @@ class Evaluate(MachineConfig, _Drawing):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Export(_Model):
+class Export(_Model, ExportFlags):
     """Write a model's averaged weights to one file."""
 
-    out: str
-    """The file to write, with its model card beside it; or a folder, as in my-model/, for
-    model.safetensors and README.md."""
     format: Literal["safetensors", "original"] = "safetensors"
     """safetensors carries the tokenizer and the settings; original is the U-Net's model.pt."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Prepare(MachineConfig):
+class Prepare(PrepareFlags):
     """Encode captioned images once, into a cache for --data. Run it again to go on after a stop."""
 
-    data: str
-    """Path or address of the images and captions."""
-    out: str
-    """The cache's folder."""
-    source: DataOptions = field(default_factory=DataOptions)
-    """How the data is read."""
     preset: Literal["demo", "small", "original"] = "small"
     """Whose values the next eight flags take when unset. paella-train --help explains them."""
     image_size: PositiveCount | None = None

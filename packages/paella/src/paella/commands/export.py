@@ -1,7 +1,7 @@
 """`paella-export`: the averaged weights as one file."""
 
 from gencore.console import say, warn
-from gencore.runs import export_model, export_path, write_card, write_torch_file
+from gencore.runs import export_model, export_torch
 from paella.commands.arguments import Export
 from paella.pipeline import build, read_paella
 
@@ -19,7 +19,5 @@ def export(args: Export) -> None:
                 "this format cannot record c_r and num_heads, and its readers assume 64 and 8. "
                 f"Build the U-Net with {paella.sizes}."
             )
-        out = export_path(args.out, args.model)
-        write_torch_file(paella.state_dict(), out)
-        write_card(saved, out, args.model)
+        out = export_torch(paella.state_dict(), saved, args.out, args.model)
     say(f"Wrote {out}.")

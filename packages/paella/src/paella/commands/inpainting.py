@@ -37,7 +37,7 @@ def starting_tokens(
         mask = functional.max_pool2d(white, stride).bool().to(paella.device)
         if not mask.any():
             raise UserError(f"{args.mask} has no white area. Paint white what is to be repainted.")
-    if size in (None, (height, width)):
+    if size in (None, (height, width)) and not any(args.offset or ()):
         return tokens, None if args.mask is None else mask
 
     assert size is not None

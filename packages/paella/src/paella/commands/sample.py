@@ -10,14 +10,13 @@ from torch import Tensor
 
 from gencore import UserError
 from gencore.console import say
-from gencore.files import decode_text, write_text
-from gencore.pictures import grid, save_picture, to_picture
+from gencore.files import decode_text
+from gencore.outputs import output_kind, save_grid, save_image
 from gencore.processes import open_world
-from gencore.settings import MachineConfig
 from paella.commands.arguments import Sample
 from paella.commands.inpainting import starting_tokens
 from paella.method.objective import add_noise
-from paella.pipeline import TrainedPaella, load, seeded
+from paella.pipeline import TrainedPaella, build, read_paella, seeded
 
 _MAX_SIDE = 4096
 
@@ -25,27 +24,19 @@ _MAX_SIDE = 4096
 def sample(args: Sample) -> None:
     prompts, out = _prompts(args), Path(args.out).expanduser()
     each = [prompt for prompt in prompts for _ in range(args.num)]
-    with open_world(MachineConfig(device=args.device)) as world:
-        paella = load(
-            args.model,
-            world.device,
-            tokenizer=args.tokenizer,
-            text_encoders=args.text_encoders,
-            ema_width=args.ema_width,
-        )
+    kind = output_kind(args.out, len(each))
+    with open_world(args.machine()) as world:
+        saved = read_paella(args.model, args.tokenizer, args.text_encoders, args.ema_width)
+        paella = build(saved, args.model, world.device, args.cpu_kernels)
         paella.sampling = replace(paella.sampling, **args.sampling())
         images = _draw(paella, each, args)
-        if out.is_dir() or not out.suffix:
+        if kind == "folder":
             for index, (image, prompt) in enumerate(zip(images, each, strict=True)):
-                save_picture(to_picture(image), out / f"{index:06d}.png")
-                write_text(out / f"{index:06d}.txt", f"{prompt or ''}\n")
+                save_image(image, out / f"{index:06d}.png", prompt or "")
         elif len(each) == 1:
-            save_picture(to_picture(next(images)), out)
-        elif len(prompts) == 1:
-            save_picture(grid(torch.stack(list(images))), out)
+            save_image(next(images), out)
         else:
-            labels = [prompt or "" for prompt in prompts]
-            save_picture(grid(torch.stack(list(images)), columns=args.num, row_labels=labels), out)
+            save_grid(torch.stack(list(images)), out, [prompt or "" for prompt in prompts])
     say(f"Wrote {out}.")
 
 
@@ -63,7 +54,11 @@ def _draw(paella: TrainedPaella, prompts: Sequence[str | None], args: Sample) ->
     size, stride = _size(paella, args), paella.tokenizer().stride
     if args.image is None and (args.mask or args.offset):
         raise UserError("--mask and --offset need --image, the picture to change.")
+    if args.offset and not size:
+        raise UserError("--offset needs --size, the canvas on which to place --image.")
     tokens, mask = starting_tokens(paella, args, size) if args.image else (None, None)
+    if args.strength is not None and (tokens is None or mask is not None):
+        raise UserError("--strength needs --image alone, without --mask or a larger --size.")
     generator = seeded(args.seed, paella.device)
     for start in range(0, len(prompts), args.batch_size):
         batch = prompts[start : start + args.batch_size]
@@ -80,7 +75,7 @@ def _redrawing(
 ) -> dict[str, Any]:
     """Join the sampler part of the way, with tokens as noisy as they would be there."""
     steps = paella.sampling.steps
-    first = round(steps * (1 - args.strength))
+    first = round(steps * (1 - (2 / 3 if args.strength is None else args.strength)))
     r = torch.full((len(tokens),), first / steps, device=tokens.device)
     drawing: dict[str, Any] = {"generator": generator, "device": generator.device}
     uniform = torch.rand(tokens.shape, **drawing).to(tokens.device)

@@ -30,7 +30,7 @@ class Preview:
         self._captions: list[str] = []
         if not (world.is_main and examples.config.sample_every):
             return
-        alone, source = World(device=world.device, kind=world.kind), _with_images(examples)
+        alone, source = world.alone(), _with_images(examples)
         size, keep = examples.config.image_size, examples.keep
         transform = (
             examples.transform(training=False) if isinstance(source, Cache) else pixels(size)

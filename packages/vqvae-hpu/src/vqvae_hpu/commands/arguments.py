@@ -4,7 +4,14 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from gencore.data import DataOptions
-from gencore.settings import Count, MachineConfig, ModelChoice, PositiveCount
+from gencore.settings import (
+    Count,
+    DeviceChoice,
+    MachineConfig,
+    ModelChoice,
+    PositiveCount,
+    PrepareFlags,
+)
 from vqvae_hpu.config import DatasetName
 
 
@@ -31,7 +38,7 @@ class UsingData(_UsingModel):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reconstruct(UsingData):
+class Reconstruct(DeviceChoice, UsingData):
     """Draw images beside their reconstructions, from the coarsest scale to the finest."""
 
     out: str
@@ -44,8 +51,6 @@ class Reconstruct(UsingData):
     """Decides which images."""
     whole: bool = False
     """Keep each image whole, at its own size, by coding it in tiles. Otherwise it is cropped."""
-    device: Literal["auto", "cpu", "cuda", "mps", "hpu"] = "auto"
-    """The kind of device; auto takes the best one present."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,10 +82,8 @@ class Export(_UsingModel):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Prepare(MachineConfig, UsingData):
+class Prepare(PrepareFlags, UsingData):
     """Write the tokens of a data set into a cache. Run it again to go on after a stop."""
 
     data: str = field()
     """Path or address of the images. Of several splits, train is read."""
-    out: str
-    """The cache's folder."""

@@ -10,7 +10,7 @@ from safetensors.torch import save
 from gencore import UserError
 from gencore.console import say, warn
 from gencore.files import replacing, write_text
-from gencore.runs import SavedModel, export_model, export_path, write_card, write_torch_file
+from gencore.runs import SavedModel, export_model, export_torch, write_card
 from vqvae_hpu.commands.arguments import Export
 from vqvae_hpu.compat.diffusers import vq_model_config, vq_model_weights
 from vqvae_hpu.config import beyond_single_scale
@@ -40,9 +40,7 @@ def export(args: Export) -> None:
             f"VAR's class cannot hold a model with {misfits}. Train with --preset original "
             "--mask-mode none, or from VAR's weights; or use --format original or safetensors."
         )
-    out = export_path(args.out, args.model)
-    write_torch_file(vqvae.state_dict(), out)
-    write_card(saved, out, args.model)
+    out = export_torch(vqvae.state_dict(), saved, args.out, args.model)
     if unrecorded := _differences(shape, _UNRECORDED):
         warn(f"this format cannot record {unrecorded}. Whoever loads it must be told.")
     arguments = ", ".join(f"{k}={v}" for k, v in shape.items() if k not in _FIXED_IN_VAR)

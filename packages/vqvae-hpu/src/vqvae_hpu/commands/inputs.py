@@ -22,6 +22,6 @@ def dataset_for(vqvae: VQVAE, saved: SavedModel, args: UsingData, *, held_out: b
     if args.data is None:
         data = saved.config["val_data"] or data
         if data == saved.config["data"]:
-            layout = {name: saved.config[name] for name in layout}
+            layout = {k: saved.config[k] if v in (None, "auto") else v for k, v in layout.items()}
     masks = vqvae.mask_mode == "residual"
     return open_dataset(data, options, vqvae.image_size, masks=masks, held_out=held_out, **layout)

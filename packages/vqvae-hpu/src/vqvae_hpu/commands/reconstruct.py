@@ -20,9 +20,9 @@ from gencore.data import (
     draw_samples,
 )
 from gencore.data.formats import is_image
+from gencore.outputs import output_kind
 from gencore.pictures import save_picture
 from gencore.processes import open_world
-from gencore.settings import MachineConfig
 from vqvae_hpu.commands.arguments import Reconstruct
 from vqvae_hpu.commands.inputs import dataset_for, open_model
 from vqvae_hpu.data.transforms import PairTransform
@@ -35,7 +35,7 @@ _SPARE_SAMPLES = 256  # tried in place of bad ones; on a stream, also what the s
 
 def reconstruct(args: Reconstruct) -> None:
     out = Path(args.out).expanduser()
-    out = out / "reconstructions.png" if out.is_dir() or not out.suffix else out
+    out = out / "reconstructions.png" if output_kind(args.out) == "folder" else out
     vqvae, saved = open_model(args)
     file = Path(args.data or "").expanduser()
     if file.is_file() and is_image(file.name):
@@ -61,7 +61,7 @@ def reconstruct(args: Reconstruct) -> None:
             )
     if not given:
         raise UserError(f"No image in {args.data or 'the data'} could be read. Give others.")
-    with open_world(MachineConfig(device=args.device)) as world:
+    with open_world(args.machine()) as world:
         rows = [_in_tiles(vqvae.to(world.device), one, args.batch_size) for one in given]
     padded = [F.pad(r, (0, width - r.shape[3], 0, height - r.shape[2]), value=255) for r in rows]
     save_picture(picture(torch.stack(padded)), out)

@@ -29,6 +29,10 @@ IGNORED = (
     *("drop_rate", "attn_drop_rate", "drop_path_rate", "mask_type", "condition_model"),
     *("num_classes", "cond_drop_rate", "uncond", "multi_cond", "weight_decay_end"),
 )
+LAYERED = (
+    *("v_patch_nums", "dataset_name", "mask_mode", "precision", "init_from", "num_epochs"),
+    *("save_every", "run_dir", "output_dir", "run_name", "single_scale"),
+)
 
 
 def with_implied(values: dict[str, Any]) -> dict[str, Any]:
@@ -66,9 +70,14 @@ def with_our_values(values: dict[str, Any]) -> dict[str, Any]:
         values["model.vocab_size"] = size[0]
     if "v_patch_nums" in values:
         values["v_patch_nums"] = _scales(values["v_patch_nums"])
-    if "max_steps" in values:
-        values.setdefault("num_epochs", None)
+    if values.keys() & {"epochs", "num_epochs"}:
+        epochs, theirs = values.get("epochs"), values.get("num_epochs")
+        if epochs and theirs and str(epochs) != str(theirs):
+            raise UserError("`epochs` and `num_epochs` are one setting. Give only one of them.")
+        values["epochs"] = values["num_epochs"] = theirs if epochs is None else epochs
     if "run_dir" in values:
+        if values.get("output_dir") or values.get("run_name"):
+            raise UserError("--output_dir and --run_name make the run's folder. Drop --run-dir.")
         values = {"output_dir": None, "run_name": None, **values}
     return values
 

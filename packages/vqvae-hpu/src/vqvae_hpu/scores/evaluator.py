@@ -1,14 +1,13 @@
 """Reconstructing images from their tokens, and scoring the result over all ranks."""
 
-from collections import defaultdict
 from typing import Any
 
 import torch
 from PIL import Image
 from torch import Tensor
 
-from gencore import UserError
 from gencore.demo import judge
+from gencore.evaluation import Means
 from gencore.pictures import grid, to_uint8
 from gencore.processes import World
 from vqvae_hpu.data.perceptual import Perceptual
@@ -41,8 +40,7 @@ class Scores:
         self, vqvae: VQVAE, world: World, perceptual: Perceptual | None, *, is_demo: bool
     ) -> None:
         self._vqvae, self._world, self._perceptual = vqvae, world, perceptual
-        self._is_demo = is_demo
-        self._sums: dict[str, float] = defaultdict(float)
+        self._is_demo, self._means = is_demo, Means()
         shape = (len(vqvae.v_patch_nums), vqvae.quantize.vocab_size)
         self._counts = {prefix: torch.zeros(shape).double() for prefix in quantizers(vqvae)}
 
@@ -60,26 +58,18 @@ class Scores:
             each["oracle_accuracy"] = judge(
                 decoded.cpu(), captions=[one for (one,) in batch["captions"]]
             )
-        for name, values in {**each, "images": torch.ones(len(images))}.items():
-            self._sums[name] += float(values.sum())
+        self._means.add(len(images), **each)
         for counts, maps in zip(self._counts.values(), tokens, strict=False):
             for row, codes in zip(counts, maps or (), strict=True):
                 row += codes.cpu().flatten().bincount(minlength=len(row))
         return decoded
 
     def total(self) -> dict[str, Any]:
-        sums: dict[str, float] = defaultdict(float)
-        for of_rank in self._world.gather(self._sums):
-            for name, value in of_rank.items():
-                sums[name] += value
-        count = int(sums.pop("images", 0))
-        if not count:
-            raise UserError("None of the images to score could be read. Ask for more of them.")
-        scores: dict[str, Any] = {name: value / count for name, value in sums.items()}
+        scores: dict[str, Any] = self._means.total(self._world)
         for prefix, own in self._counts.items():
             counts = self._world.sum(own)
             entropy = torch.special.entr(counts.sum(0) / counts.sum()).sum()
             scores[f"{prefix}codebook_usage"] = float(counts.any(0).double().mean())
             scores[f"{prefix}codebook_perplexity"] = float(entropy.exp())
             scores[f"{prefix}codebook_usage_by_scale"] = (counts > 0).double().mean(1).tolist()
-        return {**scores, "images": count}
+        return {**scores, "images": scores["sample_count"]}
