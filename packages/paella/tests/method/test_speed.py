@@ -8,7 +8,7 @@ import paella
 from gencore.layers import swap_in_cpu_kernels
 from gencore.processes import World
 from gencore.settings import RunConfig
-from gencore.testing import relative_error
+from gencore.testing import relative_error, saved_activations
 from gencore.training import distribute
 from gencore.training.flops import counting_flops
 
@@ -88,10 +88,10 @@ def test_training_compiles_to_one_graph(checkpointing):
 
 def test_activation_checkpointing_saves_less_for_the_same_gradients():
     def run(checkpointing):
-        model, saved = new_model(), []
+        model = new_model()
         config = RunConfig(activation_checkpointing=checkpointing)
         net = distribute(model, World(), config, blocks=model.layers())
-        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        with saved_activations() as saved:
             loss = loss_of(net, *inputs(grid=32))
         loss.backward()
         return model, sum(tensor.numel() for tensor in saved)

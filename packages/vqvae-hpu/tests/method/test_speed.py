@@ -13,7 +13,7 @@ from vqvae_hpu_cases import SIZES, Peer, make_gan
 
 from gencore.processes import World
 from gencore.settings import RunConfig
-from gencore.testing import relative_error
+from gencore.testing import relative_error, saved_activations
 from gencore.training import distribute
 from vqvae_hpu import VQGAN, VQVAE, Config
 from vqvae_hpu.build import describe
@@ -120,17 +120,13 @@ def test_activation_checkpointing_saves_less_for_the_same_gradients():
     start = make_gan(WIDE)
 
     def step(**settings):
-        gan, sizes = copy.deepcopy(start), []
+        gan = copy.deepcopy(start)
         net = distribute(gan.vqvae, World(), RunConfig(**settings), blocks=blocks_of(gan.vqvae))
-
-        def note(x):
-            sizes.append(x.numel() * (x.shape[:1] in [(4,), (8,)]))  # activations, not weights
-            return x
-
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda x: x):
+        with saved_activations() as saved:
             loss = gan.generator_loss(*WIDE.pictures(CPU), 1, net=net).total
         loss.backward()
-        return sum(sizes), gradients(gan.vqvae)
+        activations = [x for x in saved if x.shape[:1] in [(4,), (8,)]]  # not the weights
+        return sum(x.numel() for x in activations), gradients(gan.vqvae)
 
     (saved, actual), (usual, expected) = step(activation_checkpointing=True), step()
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)

@@ -56,7 +56,7 @@ def evaluate(args: Evaluate) -> dict[str, Any]:
             unseen = demo_captions("unseen", min(72, args.num))
             drawn = paella.sample(unseen, seed=args.seed)
             scores["oracle_accuracy_unseen"] = oracle_accuracy(drawn, captions=unseen)
-    about = {"data": source.name, "held_out": held_out, **saved.about()}
+    about = {"model": args.model, "data": source.name, "held_out": held_out, **saved.about()}
     return {**scores, **distances, **about, "sampling": asdict(paella.sampling)}
 
 
