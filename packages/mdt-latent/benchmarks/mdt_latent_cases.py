@@ -12,9 +12,9 @@ from torch import Tensor
 from gencore.benchmarking import Bench, Case, Scale, Side, Step
 from gencore.training import EMA, Updater, distribute
 from mdt_latent import Config, DiT, edm_loss, heun_sample, sample_latents, training_sigmas
-from mdt_latent.optimizers import make_optimizer
-from mdt_latent.shapes import default_route
-from mdt_latent.tokens import TokenDropping
+from mdt_latent.build import make_optimizer
+from mdt_latent.method.sizes import default_route
+from mdt_latent.method.token_dropping import TokenDropping
 
 _GUIDANCE, _HEUN_STEPS = 1.5, 2
 
@@ -101,9 +101,9 @@ def peer(size: Size) -> Any:
 
 
 def _batch(size: Size, bench: Bench) -> tuple[Tensor, Tensor]:
-    dice = torch.Generator().manual_seed(0)
-    moments = torch.randn(size.batch, 8, size.side, size.side, generator=dice)
-    labels = torch.randint(1000, (size.batch,), generator=dice)
+    generators = torch.Generator().manual_seed(0)
+    moments = torch.randn(size.batch, 8, size.side, size.side, generator=generators)
+    labels = torch.randint(1000, (size.batch,), generator=generators)
     return moments.to(bench.world.device), labels.to(bench.world.device)
 
 

@@ -24,7 +24,9 @@ def train(tmp_path):
     """Train a tiny model; returns its run folder."""
 
     def train(name="run", **settings):
-        config = mdt_latent.Config.create(run_dir=tmp_path / name, **TINY | settings)
+        has_sizes = settings.keys() & {"init_from", "load_ckpt"}
+        tiny = {k: v for k, v in TINY.items() if not (has_sizes and k.startswith("model."))}
+        config = mdt_latent.Config.create(run_dir=tmp_path / name, **tiny | settings)
         return mdt_latent.train(config)
 
     return train
@@ -51,11 +53,11 @@ def write_shard(tmp_path):
 @pytest.fixture
 def photos(tmp_path):
     """Ten dark pictures and ten light ones, in a folder for each class."""
-    dice = np.random.default_rng(0)
+    generators = np.random.default_rng(0)
     for name, level in (("dark_night", 0), ("light day", 190)):
         (tmp_path / "photos" / name).mkdir(parents=True)
         for index in range(10):
-            pixels = dice.integers(level, level + 60, (20, 26, 3), dtype=np.uint8)
+            pixels = generators.integers(level, level + 60, (20, 26, 3), dtype=np.uint8)
             Image.fromarray(pixels).save(tmp_path / "photos" / name / f"{index}.png")
     return tmp_path / "photos"
 

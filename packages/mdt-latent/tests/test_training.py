@@ -14,15 +14,16 @@ import mdt_latent
 from gencore import UserError
 from gencore.data import open_source
 from gencore.processes import World
+from gencore.settings import read_yaml
 from mdt_latent import cli
-from mdt_latent.codecs import Codec
-from mdt_latent.commands import Evaluate
-from mdt_latent.eval_config import EvalConfig
-from mdt_latent.evaluate import evaluate
-from mdt_latent.generating import Generator
-from mdt_latent.probe import Probe
-from mdt_latent.rows import CentreCrop
-from mdt_latent.space import Space
+from mdt_latent.commands.arguments import Evaluate
+from mdt_latent.commands.evaluate import evaluate
+from mdt_latent.config import EvalConfig
+from mdt_latent.data.codecs import Codec
+from mdt_latent.data.latent_space import LatentSpace
+from mdt_latent.data.transforms import CentreCrop
+from mdt_latent.pipeline import ImageGenerator
+from mdt_latent.scores.linear_probe import LinearProbe
 
 
 def lines(run):
@@ -50,7 +51,7 @@ def test_a_masked_run_resumes_exactly_and_evaluating_changes_nothing(train):
 
 def test_unmasked_tuning_keeps_the_decoder_on_two_ranks(train):
     masked = train("masked", mode="masked")
-    settings = {"init_from": masked, "mask_ratio": 0, "model.hidden_size": 32}
+    settings = {"init_from": masked, "mask_ratio": 0}
     train("tuned", max_steps=2, **settings)
     scored = {"eval.every": 5, "eval.reference_count": 8, "eval.save_images": True}
     tuned = train("tuned", max_steps=5, nproc=2, sample_every=5, **settings, **scored)
@@ -61,6 +62,22 @@ def test_unmasked_tuning_keeps_the_decoder_on_two_ranks(train):
     assert len(list(tuned.glob("fid/*unguided/*.png"))) == lines(tuned)[-1]["sample_count"] == 6
     alone = evaluate(Evaluate(model=str(tuned)))
     assert alone["fd_demo_cfg2"] == pytest.approx(lines(tuned)[-1]["fd_demo_cfg2"], rel=1e-3)
+
+
+def test_a_typed_setting_is_obeyed_or_refused(train):
+    first = train("first", image_size=20, sigma_data=0.3, max_steps=1)
+    for settings, message in [
+        ({"image_size": 16}, "--image-size 16 cannot"),  # both are the preset's own values
+        ({"sigma_data": 0.15}, "`sigma_data` 0.3, not 0.15"),
+        ({"model.hidden_size": 32}, "`model.hidden_size` 16, not 32"),
+        ({"mode": "plain", "routes": [[0.5, 1, 1]]}, "no routes"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            train(init_from=first, **settings)
+    recorded = read_yaml(train(init_from=first, max_steps=1) / "config.yaml")
+    assert (recorded["image_size"], recorded["sigma_data"]) == (20, 0.3)
+    with pytest.raises(UserError, match="records 2 as its `num_heads`"):
+        mdt_latent.load(first, num_heads=4)
 
 
 def test_each_evaluation_scores_only_its_own_images(train, tmp_path):
@@ -82,9 +99,7 @@ def test_each_evaluation_scores_only_its_own_images(train, tmp_path):
 def test_eval_takes_statistics_files_and_keeps_its_folder_clean(train, tmp_path):
     run = train(**{"eval.every": 3, "eval.reference_count": 8})
     (statistics,) = run.glob("cache/*.npz")
-    args = Evaluate(
-        model=str(run), data=str(statistics), out=str(tmp_path / "out"), cfg_scales=(2,)
-    )
+    args = Evaluate(model=str(run), data=str(statistics), out=str(tmp_path / "out"), guidance=(2,))
     assert evaluate(args)["fd_demo_cfg2"] == pytest.approx(lines(run)[-1]["fd_demo_cfg2"])
     assert len(list(tmp_path.glob("out/cfg2/*.png"))) == 6 and (tmp_path / "out/cfg2.png").exists()
     with pytest.raises(UserError, match="in use"):
@@ -95,15 +110,17 @@ def test_a_seed_draws_its_noise_then_its_class_then_its_churn():
     torch.manual_seed(0)
     model = mdt_latent.DiT(4, 2, 3, 8, 1, 2, num_classes=1500, zero_init=False)
     options = EvalConfig(num_steps=3, churn=1.0, batch_size=2)
-    *_, batch = Generator(Space(), None, options, World()).batches(
+    *_, batch = ImageGenerator(LatentSpace(), None, options, World()).batches(
         model, [1, 2, 2**32 + 7], None, 2
     )
-    dice = torch.Generator().manual_seed(7)
+    generators = torch.Generator().manual_seed(7)
     noise, label = (
-        torch.randn(1, 3, 4, 4, generator=dice),
-        torch.randint(1500, (1,), generator=dice),
+        torch.randn(1, 3, 4, 4, generator=generators),
+        torch.randint(1500, (1,), generator=generators),
     )
-    churn = torch.stack([torch.randn(1, 3, 4, 4, generator=dice, dtype=float) for _ in range(3)])
+    churn = torch.stack(
+        [torch.randn(1, 3, 4, 4, generator=generators, dtype=float) for _ in range(3)]
+    )
     expected = mdt_latent.heun_sample(
         model, noise, label, num_steps=3, cfg_scale=2, churn=1, churn_noise=churn
     )
@@ -111,9 +128,9 @@ def test_a_seed_draws_its_noise_then_its_class_then_its_churn():
 
 
 def test_the_probe_tells_real_classes_apart(photos, train):
-    generator = Generator(Space(), Codec(), EvalConfig(), World())
+    generator = ImageGenerator(LatentSpace(), Codec(), EvalConfig(), World())
     source, crop = open_source(str(photos)), CentreCrop(16)
-    probe = Probe(source, crop, 2, generator)
+    probe = LinearProbe(source, crop, 2, generator)
     assert probe.held_out_accuracy == 1
     shades = torch.tensor(np.stack([crop(source[index], None)["image"] for index in (19, 0)]))
     assert probe.classify(shades).tolist() == [1, 0]
@@ -121,7 +138,7 @@ def test_the_probe_tells_real_classes_apart(photos, train):
     args = Evaluate(
         model=str(train(data=photos, lr=0, **{"model.zero_init": True})),
         probe=True,
-        cfg_scales=(1,),
+        guidance=(1,),
         class_idx=0,
     )
     shares = [evaluate(replace(args, class_idx=label))["probe_accuracy"] for label in (0, 1)]
@@ -134,12 +151,15 @@ def test_data_without_classes_trains_an_unconditional_model(photos, train):
     assert model.y_embedder is None and "fd_demo" in lines(run)[-1]
     with pytest.raises(UserError, match="no classes"):
         model.sample([0])
+    with pytest.raises(UserError, match="no classes to guide by"):
+        model.generate(guidance=2)
 
 
 def test_too_few_classes_and_max_epochs(photos, train):
     with pytest.raises(UserError, match="has 2 classes"):
         train(data=photos, num_classes=1)
     assert len(lines(train(data=photos, max_epochs=2, max_steps=99))) == 10
+    assert len(lines(train("short", data=photos, max_epochs=2, epochs=1))) == 5
 
 
 def test_sampling_by_name_and_number(train, tmp_path, monkeypatch, capsys):
@@ -152,13 +172,15 @@ def test_sampling_by_name_and_number(train, tmp_path, monkeypatch, capsys):
         return tmp_path / out
 
     by_name = np.load(sample("a.npy", "--class", "Green_Square", "--cfg-scale", 3))
-    assert np.array_equal(by_name, np.load(sample("b.npy", "--class=5", "--cfg-scale", 3)))
+    assert np.array_equal(by_name, np.load(sample("b.npy", "--class=5", "--guidance", 3)))
     assert not np.array_equal(by_name, np.load(sample("c.npy", "--class", 5)))
     folder = sample("many", "--class", 5, "--class", 0, "--seed", 10)
     assert [Path(p).stem for p in sorted(folder.iterdir())][1:3] == [
         "000011-class5",
         "000012-class0",
     ]
+    images = mdt_latent.load(run).generate([5, 0], num=2, seed=10).permute(0, 2, 3, 1)
+    assert np.array_equal(images, [Image.open(path) for path in sorted(folder.iterdir())])
     for name in ("gren square", 24):
         with pytest.raises(SystemExit, match="2"):
             sample("d.png", "--class", name)

@@ -11,12 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gencore.benchmarking import Bench, Case, Scale, Step
+from gencore.layers import swap_in_cpu_kernels
 from gencore.training import Updater, distribute
 from seqaware_ddpm import Config, antithetic_timesteps, beta_schedule, sample_images
-from seqaware_ddpm.ddpm import DDPM
-from seqaware_ddpm.objective import sequence_losses
-from seqaware_ddpm.optimizers import make_average, make_optimizer
-from seqaware_ddpm.schedule import alpha_bars
+from seqaware_ddpm.build import make_average, make_optimizer
+from seqaware_ddpm.method.noise_schedule import alpha_bars
+from seqaware_ddpm.method.objective import sequence_losses
+from seqaware_ddpm.pipeline import DDPM
 
 _DDIM_STEPS = 5
 # Changes to the CIFAR-10 model, and the batch. cpu has a quarter of the widths and of the groups.
@@ -80,7 +81,7 @@ def original_unet(config: Config) -> baseline.UNet:
 def peer(config: Config) -> Any:
     from diffusers import UNet2DModel
 
-    from seqaware_ddpm.diffusers_files import network_settings
+    from seqaware_ddpm.compat.diffusers import network_settings
 
     return UNet2DModel.from_config(network_settings(config.model))
 
@@ -97,7 +98,7 @@ def _images(config: Config, bench: Bench) -> Tensor:
 
 def _ours(config: Config, passes: int, bench: Bench) -> Step:
     world = bench.world
-    model = DDPM(config.design()).to(world.device)
+    model = swap_in_cpu_kernels(DDPM(config.design())).to(world.device)
     ema = make_average(model, config)
     net = distribute(model, world, bench.config, blocks=model.blocks())
     optimizer = make_optimizer(model.parameters(), config.optim, world)
@@ -151,7 +152,7 @@ def _diffusers(config: Config, bench: Bench) -> Step:
 
 
 def _our_sampler(config: Config, bench: Bench) -> Step:
-    model = DDPM(config.design()).to(bench.world.device).eval()
+    model = swap_in_cpu_kernels(DDPM(config.design())).to(bench.world.device).eval()
 
     def step() -> Tensor:
         noise = torch.randn(_shape(config), device=bench.world.device)

@@ -15,7 +15,7 @@ from gencore.data import DataOptions
 from gencore.runs.checkpoints.format import read_part
 from gencore.settings import parse_training
 from seqaware_ddpm import Config, load
-from seqaware_ddpm.images import Squares, open_images
+from seqaware_ddpm.data.images import Squares, open_images
 
 
 def metrics(folder):
@@ -44,6 +44,7 @@ def noise(*shape):
         ("--model.image-size 30", "cannot halve"),
         ("--model.num-groups 5", "multiple of `num_groups`"),
         ("--pixels.logit-transform", "exclude"),
+        ("--optim.amsgrad", "variant of Adam"),
         ("--config cifar100", "celebahq"),
         ("--dataset LSUN", "category"),
         ("--data.channels 1 --model.in_channels 3", "must be equal"),
@@ -110,6 +111,13 @@ def test_fine_tuning_lowers_the_rate_unless_one_is_given():
     assert Config.create(init_from="a").optim.lr == 1e-4
     assert Config.create(init_from="a", optim={"lr": 0.5}).optim.lr == 0.5
     assert Config.create(init_from="a", preset="original").optim.lr == 2e-4
+
+
+def test_fine_tuning_refuses_a_typed_size_that_the_model_lacks(train, run_dir):
+    with pytest.raises(UserError, match=r"`model\.image_size` 16, not 32"):
+        train(f"--init-from {run_dir} --image-size 32")
+    tuned = load(train(f"--init-from {run_dir} --image-size 16 --model.dropout 0.5 --max-steps 1"))
+    assert tuned.design.model.dropout == 0.5
 
 
 def test_celeba_is_cropped_and_partitioned(tmp_path):

@@ -6,8 +6,8 @@ import sys
 from gencore.command import command, print_scores
 from gencore.console import say
 from gencore.settings import parse_flags
-from mdt_latent import commands
-from mdt_latent.arguments import parse_jobs
+from mdt_latent.commands import arguments as flags
+from mdt_latent.compat.command_line import parse_jobs
 
 
 @command
@@ -25,31 +25,31 @@ def train() -> None:
 def sample() -> None:
     # No field can be called `class`.
     argv = [re.sub(r"^--class(?==|$)", "--classes", word) for word in sys.argv[1:]]
-    arguments = parse_flags(commands.Sample, "mdt-latent-sample", argv)
-    from mdt_latent.sample import sample
+    arguments = parse_flags(flags.Sample, "mdt-latent-sample", argv)
+    from mdt_latent.commands.sample import sample
 
     sample(arguments)
 
 
 @command
 def evaluate() -> None:
-    arguments = parse_flags(commands.Evaluate, "mdt-latent-eval")
-    from mdt_latent.evaluate import evaluate
+    arguments = parse_flags(flags.Evaluate, "mdt-latent-eval")
+    from mdt_latent.commands.evaluate import evaluate
 
     print_scores(lambda: evaluate(arguments))
 
 
 @command
 def export() -> None:
-    arguments = parse_flags(commands.Export, "mdt-latent-export")
-    from mdt_latent.export import export
+    arguments = parse_flags(flags.Export, "mdt-latent-export")
+    from mdt_latent.commands.export import export
 
     export(arguments)
 
 
 @command
 def prepare() -> None:
-    arguments = parse_flags(commands.Prepare, "mdt-latent-prepare")
-    from mdt_latent.prepare import prepare
+    arguments = parse_flags(flags.Prepare, "mdt-latent-prepare")
+    from mdt_latent.commands.prepare import prepare
 
     prepare(arguments)

@@ -1,14 +1,27 @@
-"""The settings of training."""
+"""The settings of training, and of the sampling and scoring that a model keeps as defaults."""
 
+import itertools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, Self
 
 from gencore import UserError
-from gencore.settings import Count, Fraction, NonNegative, Positive, PositiveCount, RunConfig
-from mdt_latent import original_keys, presets
-from mdt_latent.eval_config import EvalConfig
-from mdt_latent.shapes import Route, check_routes, check_width, default_route
+from gencore.settings import (
+    Count,
+    Fraction,
+    NonNegative,
+    Positive,
+    PositiveCount,
+    RunConfig,
+    parse_seeds,
+    updated,
+)
+from mdt_latent import presets
+from mdt_latent.compat import settings as original_keys
+from mdt_latent.method.sizes import Route, check_routes, check_width, default_route
+
+_MAX_SAMPLES = 10_000_000
 
 
 @dataclass(frozen=True)
@@ -33,6 +46,66 @@ class ModelConfig:
     """The decoder's attention heads."""
     zero_init: bool = False
     """adaLN-Zero: each block starts as the identity. TREAD's code starts without it."""
+
+
+@dataclass(frozen=True)
+class EvalConfig:
+    """Sampling, and the distance to real images."""
+
+    every: Count = 0
+    """Steps between distances, also measured at the last step; 0 for none."""
+    cfg_scales: tuple[float | None, ...] = (1.3,)
+    """Guidance scales, each with its own pictures and scores. None and 1 are unguided. The last
+    one is the model's default for sampling."""
+    num_samples: PositiveCount = 240
+    """Images to generate for each scale."""
+    seeds: str = "100000-149999"
+    """One for each image, such as 1,2,5-10. The first num_samples are used."""
+    class_idx: Count | None = None
+    """Generate this class only, not random ones."""
+    num_steps: PositiveCount = 128
+    """Steps of the Heun sampler; all but the last call the model twice."""
+    churn: NonNegative = 128.0
+    """EDM's S_churn: how much fresh noise the sampler adds."""
+    batch_size: PositiveCount = 100
+    """Images generated at once on each device."""
+    reference: str | None = None
+    """Real images, or an .npz file with their mu and sigma. Unset: the training images."""
+    reference_count: PositiveCount | None = 1000
+    """The most real images to use; None for all."""
+    features: str = "demo"
+    """inception, inception:PATH, dinov2, or another image encoder."""
+    feature_size: PositiveCount | None = None
+    """Side of that encoder's input, if not its own. Smaller is faster."""
+    feature_batch_size: PositiveCount = 64
+    """Images that it reads at once."""
+    save_images: bool = False
+    """Keep each evaluation's images, in a folder of their own under fid/."""
+    subdirs: bool = False
+    """Put those in a folder for each thousand seeds."""
+
+    def changed(self, **values: Any) -> Self:
+        """With each value that is not None, checked."""
+        return updated(self, {key: value for key, value in values.items() if value is not None})
+
+    def seed_list(self) -> list[int]:
+        ranges = parse_seeds(self.seeds)
+        if self.num_samples > _MAX_SAMPLES:
+            raise UserError(f"`num_samples` may be at most {_MAX_SAMPLES:,}.")
+        seeds = list(dict.fromkeys(itertools.islice(itertools.chain(*ranges), self.num_samples)))
+        if len(seeds) < self.num_samples:
+            raise UserError(
+                f"`num_samples` is {self.num_samples}, but `seeds` ({self.seeds}) gives "
+                f"{len(seeds)} different ones. Widen the range, without repeats, or ask for fewer."
+            )
+        return seeds
+
+    def scales(self) -> list[float]:
+        """Each once, with 1 for unguided."""
+        scales = [1.0 if scale is None else scale for scale in self.cfg_scales]
+        if not scales or not all(map(math.isfinite, scales)):
+            raise UserError("`cfg_scales` needs one finite number or more; 1 is unguided.")
+        return list(dict.fromkeys(scales))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +138,7 @@ class Config(RunConfig):
     latent_scale: Positive | None = None
     """Latents are multiplied by this. Unset: the codec's own factor."""
     image_size: PositiveCount = 16
-    """Images are scaled and cropped to this side, unless --input-size decides it."""
+    """Images are scaled and cropped to this side, unless shards or --input-size decide it."""
     input_size: PositiveCount | None = None
     """Side of the latents. Unset: as the data and the codec give it."""
     in_channels: PositiveCount | None = None
@@ -120,7 +193,7 @@ class Config(RunConfig):
         *("model", "mode", "mask_ratio", "routes", "codec", "latent_scale", "sigma_data"),
         *("image_size", "input_size", "in_channels", "num_classes", "bold_positions", "optimizer"),
     )
-    ALIASES: ClassVar[Mapping[str, str]] = {key: key for key in ("backbone", *original_keys.KEYS)}
+    LAYERED: ClassVar[tuple[str, ...]] = ("backbone", *original_keys.KEYS)
 
     @classmethod
     def translate(cls, values: dict[str, Any]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mdt_latent.shapes import backbone_sizes
+from mdt_latent.method.sizes import backbone_sizes
 
 SD_VAE = "stabilityai/sd-vae-ft-ema"
 

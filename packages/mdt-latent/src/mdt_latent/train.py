@@ -7,11 +7,10 @@ import torch
 from gencore.processes import on_every_rank, open_world
 from gencore.runs import Run
 from gencore.training import EMA, Updater, distribute
+from mdt_latent.build import make_optimizer, set_up
 from mdt_latent.config import Config
-from mdt_latent.monitor import Monitor
-from mdt_latent.objective import edm_loss, training_sigmas
-from mdt_latent.optimizers import make_optimizer
-from mdt_latent.setup import set_up
+from mdt_latent.method.objective import edm_loss, training_sigmas
+from mdt_latent.scores.monitor import Monitor
 
 
 @on_every_rank
@@ -20,7 +19,7 @@ def train(config: Config) -> Path:
     with open_world(config) as world, Run(config, world) as run:
         setup = set_up(run, world)
         config, data, model, dropping = setup.config, setup.data, setup.model, setup.dropping
-        batches = run.batches(data.source, data.rows)
+        batches = run.batches(data.source, data.transform)
         monitor = Monitor(model, data, config, world, run.folder)
         ema = EMA(model, config.ema_decay, warmup=config.ema_warmup)
         post_hoc = run.post_hoc_ema(model)

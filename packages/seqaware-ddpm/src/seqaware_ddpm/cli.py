@@ -4,7 +4,7 @@ import sys
 
 from gencore.command import command, print_scores
 from gencore.settings import parse_flags, parse_training
-from seqaware_ddpm import commands
+from seqaware_ddpm.commands import arguments as flags
 from seqaware_ddpm.config import Config
 
 
@@ -18,24 +18,24 @@ def train() -> None:
 
 @command
 def sample() -> None:
-    argv = commands.in_our_words(sys.argv[1:])
-    arguments = parse_flags(commands.Sample, "seqaware-ddpm-sample", argv)
-    from seqaware_ddpm.sample import sample
+    argv = flags.in_our_words(sys.argv[1:])
+    arguments = parse_flags(flags.Sample, "seqaware-ddpm-sample", argv)
+    from seqaware_ddpm.commands.sample import sample
 
     sample(arguments)
 
 
 @command
 def evaluate() -> None:
-    arguments = parse_flags(commands.Evaluate, "seqaware-ddpm-eval")
-    from seqaware_ddpm.evaluate import evaluate
+    arguments = parse_flags(flags.Evaluate, "seqaware-ddpm-eval")
+    from seqaware_ddpm.commands.evaluate import evaluate
 
     print_scores(lambda: evaluate(arguments))
 
 
 @command
 def export() -> None:
-    arguments = parse_flags(commands.Export, "seqaware-ddpm-export")
-    from seqaware_ddpm.export import export
+    arguments = parse_flags(flags.Export, "seqaware-ddpm-export")
+    from seqaware_ddpm.commands.export import export
 
     export(arguments)

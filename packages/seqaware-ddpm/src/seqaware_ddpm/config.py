@@ -1,15 +1,135 @@
-"""The settings of training."""
+"""Every setting: first those that a model file stores, then those of training."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 from gencore import UserError
-from gencore.settings import Count, Fraction, NonNegative, Positive, PositiveCount, RunConfig
-from seqaware_ddpm import original_settings, presets
-from seqaware_ddpm.checks import check_objective
-from seqaware_ddpm.design import Architecture, Design, Diffusion, Pixels, Sampling
+from gencore.settings import (
+    Count,
+    Fraction,
+    Implied,
+    NonNegative,
+    Positive,
+    PositiveCount,
+    RunConfig,
+)
+from seqaware_ddpm import presets
+from seqaware_ddpm.compat import settings as original_settings
+from seqaware_ddpm.method.checks import check_architecture, check_objective, check_transform
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """The UNet."""
+
+    image_size: PositiveCount = 16
+    """Side of the images. Each level but the last halves it."""
+    channels: Literal[1, 3] = 3
+    """3 for colour, 1 for grey."""
+    ch: PositiveCount = 16
+    """Base width."""
+    ch_mult: tuple[PositiveCount, ...] = (1, 2, 2)
+    """Each level's width, as a multiple of the base."""
+    num_res_blocks: PositiveCount = 1
+    """Residual blocks in a level on the way down; the way up has one more."""
+    attn_resolutions: tuple[PositiveCount, ...] = ()
+    """Sides at which a level has attention. The middle always has."""
+    dropout: Fraction = 0.0
+    """Dropout inside residual blocks."""
+    resamp_with_conv: bool = True
+    """Change resolution with convolutions, not by pooling and repeating alone."""
+    num_groups: PositiveCount = 4
+    """Groups of each norm. A block with one channel in a group cannot see the time."""
+
+    def arguments(self) -> dict[str, Any]:
+        """The keywords of `UNet`."""
+        sizes = asdict(self)
+        channels = sizes.pop("channels")
+        return {"in_channels": channels, "out_ch": channels, **sizes}
+
+
+@dataclass(frozen=True)
+class Diffusion:
+    """The noise schedule."""
+
+    beta_schedule: Literal["linear", "quad", "const", "jsd", "sigmoid"] = "linear"
+    """How β runs from --diffusion.beta-start to --diffusion.beta-end."""
+    beta_start: Fraction = 0.2
+    """The first β; const and jsd ignore it."""
+    beta_end: Fraction = 0.26
+    """The last β; jsd ignores it."""
+    num_diffusion_timesteps: PositiveCount = 12
+    """T, the number of timesteps."""
+    trained_betas: tuple[Fraction, ...] | None = None
+    """All T values of β, in place of a named schedule, as some diffusers models have them."""
+    prediction_type: Literal["epsilon", "sample", "v_prediction"] = "sample"
+    """What the UNet puts out: the noise, as in the original, the clean image, or v. The loss is
+    always on the noise that follows from it."""
+
+
+@dataclass(frozen=True)
+class Pixels:
+    """What the model sees of an image in [0, 1]."""
+
+    rescaled: bool = True
+    """Map to [-1, 1]."""
+    logit_transform: bool = False
+    """Take logits instead; needs --pixels.no-rescaled."""
+    uniform_dequantization: bool = False
+    """In training, spread each of the 256 levels over its bin."""
+    gaussian_dequantization: bool = False
+    """In training, add normal noise with a deviation of 0.01."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The sampler for pictures and scores, and the default of the other commands."""
+
+    sample_type: Literal["generalized", "ddpm_noisy", "renoise"] = "renoise"
+    """generalized is DDIM and ddpm_noisy is DDPM's sampler. renoise puts all new noise on each
+    estimate of the image, which gives cleaner and less varied samples."""
+    skip_type: Literal["uniform", "quad"] = "uniform"
+    """How the steps are spread over the timesteps."""
+    timesteps: PositiveCount = 48
+    """Denoising steps; fewer if the schedule has fewer, except for renoise."""
+    eta: NonNegative = 0.0
+    """Noise added by DDIM's steps: 0 is none, 1 is as in DDPM."""
+    batch_size: PositiveCount = 64
+    """Images sampled at once on each device."""
+
+
+@dataclass(frozen=True)
+class DDPMConfig:
+    """All that sampling needs beside the weights."""
+
+    model: Architecture = field(default_factory=Architecture)
+    diffusion: Diffusion = field(default_factory=Diffusion)
+    pixels: Pixels = field(default_factory=Pixels)
+    sampling: Sampling = field(default_factory=Sampling)
+
+    def check(self) -> None:
+        model, diffusion = self.model, self.diffusion
+        check_architecture(model.image_size, model.ch, model.ch_mult, model.num_groups)
+        check_transform(self.pixels.rescaled, self.pixels.logit_transform)
+        given = diffusion.trained_betas
+        if given is not None and len(given) != diffusion.num_diffusion_timesteps:
+            raise UserError(
+                f"`diffusion.trained_betas` has {len(given)} values. Give one for each of the "
+                f"{diffusion.num_diffusion_timesteps} `diffusion.num_diffusion_timesteps`."
+            )
+
+    def sampler(self, **changes: Any) -> Sampling:
+        """`sampling` with `changes`. Stored steps are cut to what the schedule offers."""
+        if "eta" in changes:
+            changes = {"sample_type": "generalized", **changes}
+        sampling = replace(self.sampling, **changes)
+        if "timesteps" in changes or sampling.sample_type == "renoise":
+            return sampling
+        # jsd's last time has no signal.
+        most = self.diffusion.num_diffusion_timesteps - (self.diffusion.beta_schedule == "jsd")
+        return replace(sampling, timesteps=min(sampling.timesteps, most))
 
 
 @dataclass(frozen=True)
@@ -83,9 +203,6 @@ class Config(RunConfig):
     """Let the decay rise from 0, so that a short run's average forgets the first weights."""
     random_flip: bool = False
     """Mirror half of the training images."""
-    epochs: PositiveCount | None = None
-    """The run's length in passes over the data. It replaces --max-steps, unless only that is
-    given."""
     snapshot_freq: Count = 0
     """Epochs between files model_EPOCH_ema.pth, as the original writes them; 0 for none."""
 
@@ -105,22 +222,34 @@ class Config(RunConfig):
         *("model", "diffusion", "pixels", "random_flip", "ema", "optim.optimizer", "optim.amsgrad"),
     )
     ALIASES: ClassVar[Mapping[str, str]] = original_settings.ALIASES
+    SHARED_NAMES: ClassVar[Mapping[str, str]] = {
+        "lr": "optim.lr",
+        "image_size": "model.image_size",
+        "warmup_steps": "optim.warmup_steps",
+        "max_grad_norm": "optim.grad_clip",
+        "ema_decay": "ema_rate",
+    }
     IGNORED: ClassVar[tuple[str, ...]] = ("comment", *original_settings.DEAD_KEYS)
-    LAYERED: ClassVar[tuple[str, ...]] = ("dataset", "exp", "epochs", "max_steps", "init_from")
+    LAYERED: ClassVar[tuple[str, ...]] = (
+        "dataset",
+        "exp",
+        "init_from",
+        "doc",
+        *original_settings.UNNEEDED,
+    )
 
     @classmethod
     def translate(cls, values: dict[str, Any]) -> dict[str, Any]:
-        values = super().translate(original_settings.with_implied(values))
-        return {"epochs": None, **values} if "max_steps" in values else values
+        return super().translate(original_settings.with_implied(values))
 
     @classmethod
     def from_layers(cls, *layers: Mapping[str, Any]) -> Self:
         config = super().from_layers(*layers)
         if config.dataset:  # it stands for --data
-            layers = ({"preset": "small"}, *layers)
+            layers = (Implied(preset="small"), *layers)
             config = super().from_layers(*layers)
         if config.init_from and config.preset != "original":
-            return super().from_layers(presets.FINE_TUNING, *layers)
+            return super().from_layers(Implied(presets.FINE_TUNING), *layers)
         return config
 
     @classmethod
@@ -136,6 +265,8 @@ class Config(RunConfig):
             raise UserError("`optim.beta1` and `optim.beta2` must each be below 1.")
         if config.optim.optimizer == "Muon" and config.fused_adamw:
             raise UserError("--fused-adamw cannot stand for Muon. Use --optim.optimizer AdamW.")
+        if config.optim.amsgrad and config.optim.optimizer != "Adam":
+            raise UserError("`optim.amsgrad` is a variant of Adam. Give --optim.optimizer Adam.")
         if config.evaluation.num < 2:
             raise UserError("`evaluation.num` must be 2 or more.")
         if config.data is None and config.dataset:
@@ -143,5 +274,5 @@ class Config(RunConfig):
             return replace(config, data=folder)
         return config
 
-    def design(self) -> Design:
-        return Design(self.model, self.diffusion, self.pixels, self.sampling)
+    def design(self) -> DDPMConfig:
+        return DDPMConfig(self.model, self.diffusion, self.pixels, self.sampling)

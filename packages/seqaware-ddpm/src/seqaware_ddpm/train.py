@@ -6,15 +6,15 @@ import torch
 
 from gencore.processes import on_every_rank, open_world
 from gencore.runs import Run
-from gencore.settings.schema import to_plain
+from gencore.settings import to_plain
 from gencore.training import Updater, distribute
-from seqaware_ddpm import log_folder, setup
+from seqaware_ddpm import build
+from seqaware_ddpm.compat import log_folder
 from seqaware_ddpm.config import Config
-from seqaware_ddpm.images import Squares
-from seqaware_ddpm.objective import passes, sequence_losses
-from seqaware_ddpm.optimizers import make_average, make_optimizer
-from seqaware_ddpm.preview import Preview
-from seqaware_ddpm.schedule import alpha_bars, antithetic_timesteps
+from seqaware_ddpm.data.images import Squares
+from seqaware_ddpm.method.noise_schedule import alpha_bars, antithetic_timesteps
+from seqaware_ddpm.method.objective import passes, sequence_losses
+from seqaware_ddpm.scores.monitor import Monitor
 
 
 @on_every_rank
@@ -22,19 +22,20 @@ def train(config: Config) -> Path:
     """Train, or resume the run in `config.run_dir`. Returns that folder."""
     with open_world(config) as world, Run(config, world) as run:
         inherited = log_folder.checkpoint_to_take_over(run)
-        model, config = setup.first_model(run, world)
-        source = setup.training_images(config, world)
+        model, config = build.first_model(run, world)
+        source = build.training_images(config, world)
         squares = Squares(model.image_size, flip=config.random_flip, channels=model.in_channels)
         batches = run.batches(source, squares)
-        config, epoch_steps = setup.with_length(config, batches.samples_per_epoch)
-        preview = Preview(model, source, config, world)
+        config = config.with_length(batches.samples_per_epoch)
+        epoch_steps = build.epoch_steps(config, batches.samples_per_epoch)
+        monitor = Monitor(model, source, config, world)
 
-        ema = make_average(model, config)
+        ema = build.make_average(model, config)
         post_hoc = run.post_hoc_ema(model)
         net = distribute(model, world, config, blocks=model.blocks())
         updater = Updater(
             net,
-            make_optimizer(model.parameters(), config.optim, world),
+            build.make_optimizer(model.parameters(), config.optim, world),
             world,
             max_grad_norm=config.optim.grad_clip,
             skip_nonfinite=config.skip_nonfinite,
@@ -50,7 +51,7 @@ def train(config: Config) -> Path:
             done=done,
         )
 
-        signals = alpha_bars(model.betas).to(world.device)  # (T,)
+        alphas_cumprod = alpha_bars(model.betas).to(world.device)  # (T,)
         predictor = model.noise_predictor(net)  # `net` itself, if it puts out the noise
         copies = passes(config.num_consecutive_steps, config.lamda)
         for step in run.steps():
@@ -58,28 +59,28 @@ def train(config: Config) -> Path:
             for batch in updater.accumulate(next(batches)):
                 x0 = model.from_bytes(batch["image"])  # (B, C, S, S)
                 noise = torch.randn(copies, *x0.shape, device=world.device)
-                draws = torch.randint(len(signals), (len(x0) // 2 + 1,), device=world.device)
-                t = antithetic_timesteps(draws, len(x0), len(signals))
+                draws = torch.randint(len(alphas_cumprod), (len(x0) // 2 + 1,), device=world.device)
+                t = antithetic_timesteps(draws, len(x0), len(alphas_cumprod))
                 with world.autocast():
-                    losses = sequence_losses(predictor, x0, t, noise, signals, config.lamda)
+                    losses = sequence_losses(predictor, x0, t, noise, alphas_cumprod, config.lamda)
                 updater.backward(losses.loss)
                 run.log.record(loss=losses.loss, mse=losses.mse, sa=losses.sa)
 
-            warmth = min(1, (updater.applied + 1) / max(config.optim.warmup_steps, 1))
-            if updater.step(lr=config.optim.lr * warmth):
+            warmup = min(1, (updater.applied + 1) / max(config.optim.warmup_steps, 1))
+            if updater.step(lr=config.optim.lr * warmup):
                 ema.update()
                 post_hoc.update()
-            run.log.record(lr=config.optim.lr * warmth, grad_norm=updater.grad_norm)
+            run.log.record(lr=config.optim.lr * warmup, grad_norm=updater.grad_norm)
 
             if epoch_steps and config.snapshot_freq and step % epoch_steps == 0:
                 epoch = step // epoch_steps - 1  # the original counts from 0
                 if epoch % config.snapshot_freq == 0:
                     log_folder.save_snapshot(ema.module(), run.folder, epoch, world)
             if run.is_due(step, config.sample_every):
-                preview.show(ema.module(), step, run.log)
+                monitor.show(ema.module(), step, run.log)
             if run.is_due(step, config.evaluation.every):
-                preview.score(ema.module(), run.log)
-            run.end_step(step)  # logs and saves when due, and stops after a signal
+                monitor.score(ema.module(), run.log)
+            run.end_step(step)  # logs and saves when due, and stops after a alpha_bar
         return run.finish()
 
 

@@ -1,0 +1,189 @@
+"""From settings to what a run starts from: its data, a model that fits it, and an optimizer."""
+
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import torch
+
+from gencore import UserError
+from gencore.console import say, warn
+from gencore.data import IndexedSource
+from gencore.processes import World
+from gencore.runs import Run, load_weights, read_model
+from gencore.training import EMA, Muon, Updater, fast_optimizer
+from mdt_latent.compat.checkpoints import Checkpoint, latest_in, read_checkpoint, usual_heads
+from mdt_latent.config import Config
+from mdt_latent.data.latent_space import LatentSpace
+from mdt_latent.data.open import TrainingData, check_image_size, open_data
+from mdt_latent.method.dit import DiT
+from mdt_latent.method.token_dropping import TokenDropping
+from mdt_latent.presets import SD_VAE
+
+_GEOMETRY = ("input_size", "in_channels", "num_classes")
+_ITERATIONS = 3  # the paper has 5; at these widths the other two cost more than they give
+# Both as multiples of the learning rate. The condition's layers stay at 1: their inputs hardly
+# vary, so AdamW's steps all pull one way, and larger ones drown the class.
+_MATRIX_STEP = 4.0  # root mean square of an update
+_VECTOR_RATE = 20.0  # for biases and embeddings
+
+
+@dataclass
+class Setup:
+    config: Config
+    """With what was left open, or came from an earlier model, filled in."""
+    data: TrainingData
+    model: DiT
+    dropping: TokenDropping
+    description: dict[str, Any]
+    start: Checkpoint | None
+
+    def hand_over(self, ema: EMA[DiT], updater: Updater) -> int:
+        """Fill in the rest of the checkpoint that the run starts from. Returns the steps done."""
+        start, self.start = self.start, None  # its tensors need not outlive this
+        if start is None:
+            return 0
+        device = self.model.pos_embed.device
+        average = {name: tensor.to(device) for name, tensor in start.average.items()}
+        ema.load_state_dict({**average, "updates": start.updates})
+        updater.adopt(self.model, start.optimizer_state, start.updates)
+        return start.updates
+
+
+def set_up(run: Run[Config], world: World) -> Setup:
+    config = run.config
+    start, origin = _find_start(run) if run.is_new else (None, "")
+    if start is not None:
+        config = _adopt(config, start, origin)
+    data = open_data(config, world)
+    if run.is_new:
+        check_image_size(config, data)
+    config = replace(
+        config,
+        image_size=data.image_size or config.image_size,
+        input_size=data.input_size,
+        in_channels=data.in_channels,
+        num_classes=data.transform.num_classes,
+        latent_scale=data.space.latent_scale,
+    )
+    config = _with_length(
+        config, len(data.source) if isinstance(data.source, IndexedSource) else None
+    )
+    if start is not None and start.updates >= config.max_steps:
+        raise UserError(f"{origin} has done {start.updates} steps. Raise --max-steps above that.")
+
+    mask_ratio, routes = config.token_dropping()
+    # A run's own config.yaml lists its preset's routes in every mode.
+    has_own_routes = config.routes not in ((), Config.from_layers({"preset": config.preset}).routes)
+    if run.is_new and has_own_routes and config.mode in ("plain", "masked"):
+        raise UserError(f"--mode {config.mode} has no routes. Leave out it or --routes.")
+    sizes = asdict(config.model) | {key: getattr(config, key) for key in _GEOMETRY}
+    if run.saved_description is not None:
+        sizes = run.saved_description["sizes"]
+    elif not mask_ratio and (start is None or "mask_token" not in start.weights):
+        sizes["decoder_depth"] = 0
+    sizes = sizes | {"routes": routes}
+    world.seed(config.seed)
+    model = DiT(**sizes)
+    if config.bold_positions:
+        model.spread_positions()
+    dropping = TokenDropping(model.pos_embed.shape[1], mask_ratio, routes)
+    if start is not None:
+        load_weights(model, start.average, origin)  # only to check that it fits too
+        load_weights(model, start.weights, origin)
+        if mask_ratio and not model.decoder_blocks:
+            warn(f"{origin} has no decoder, so masked training goes on without one.")
+    say(
+        f"{sum(p.numel() for p in model.parameters()):,} parameters, {dropping}; "
+        f"{dropping.length} tokens, {model.num_classes} classes, codec {data.space.codec}."
+    )
+    description = data.space.describe(sizes, data.images)
+    return Setup(config, data, model.to(world.device), dropping, description, start)
+
+
+def _find_start(run: Run[Config]) -> tuple[Checkpoint | None, str]:
+    latest, origin = run.home / "latest.pt", run.config.init_from
+    if run.config.load_ckpt and latest.is_file():
+        say(f"Going on from {latest}. The order of the data starts anew.")
+        return read_checkpoint(latest), str(latest)
+    if latest.is_file():
+        warn(f"{latest} is not used. To go on from it, start with --load-ckpt.")
+    if origin is None:
+        return None, ""
+    say(f"Starting from {origin}, with its sizes.")
+    saved = read_model(origin, Config.PACKAGE)
+    if saved is None:
+        return replace(read_checkpoint(latest_in(origin)), updates=0, optimizer_state={}), origin
+    return Checkpoint(saved.tensors, saved.tensors, {}, 0, {}, saved.description), origin
+
+
+def _adopt(config: Config, start: Checkpoint, origin: str) -> Config:
+    """The settings, with the sizes of the earlier model and the meaning of its latents."""
+    if start.description is None:
+        sizes: dict[str, Any] = start.sizes | _heads(start.sizes, config, origin)
+        sigma_data = config.sigma_data if config.is_typed("sigma_data") else LatentSpace.sigma_data
+    else:
+        sizes, space = start.description["sizes"], start.description["space"]
+        # Left unset, the default codec is assumed again and need not be at hand.
+        is_assumed = space["codec"] == SD_VAE and start.description["images"] is None
+        config = replace(
+            config,
+            codec=config.codec or (None if is_assumed else space["codec"]),
+            latent_scale=config.latent_scale or space["latent_scale"],
+        )
+        sigma_data = space["sigma_data"]
+    values = {f"model.{key}": sizes[key] for key in vars(config.model) if key in sizes}
+    if not (sizes["decoder_depth"] or config.token_dropping()[0]):  # its sizes play no part
+        values = {key: value for key, value in values.items() if "decoder" not in key}
+    values |= {key: sizes[key] for key in _GEOMETRY}
+    return config.adopt(values | {"sigma_data": sigma_data}, origin)
+
+
+def _heads(sizes: dict[str, Any], config: Config, origin: str) -> dict[str, int]:
+    heads = {}
+    for key, usual in usual_heads(sizes).items():
+        width = key.replace("num_heads", "hidden_size")
+        is_known = config.is_typed(f"model.{key}") or getattr(config.model, width) == sizes[width]
+        heads[key] = usual if usual and not is_known else getattr(config.model, key)
+        if not (usual or is_known):
+            warn(
+                f"{origin} does not record its attention heads, so `model.{key}` ({heads[key]}) is "
+                "used. Any other number than it was trained with spoils it."
+            )
+    return heads
+
+
+def _with_length(config: Config, sample_count: int | None) -> Config:
+    """`epochs` sets the length, and the original's `max_epochs` only caps it."""
+    config = config.with_length(sample_count)
+    if config.max_epochs is None:
+        return config
+    if sample_count is None:
+        say("A stream's length is unknown, so --max-steps ends the run, not `max_epochs`.")
+        return config
+    steps = max(1, config.max_epochs * sample_count // config.global_batch_size)
+    if steps < config.max_steps:
+        say(f"`max_epochs` {config.max_epochs} ends the run at step {steps}.")
+    return replace(config, max_steps=min(steps, config.max_steps))
+
+
+def make_optimizer(model: DiT, config: Config, world: World) -> torch.optim.Optimizer:
+    settings: dict[str, Any] = {"betas": config.betas, "eps": config.eps}
+    settings |= {"lr": config.lr, "weight_decay": config.weight_decay}
+    if config.optimizer == "adamw":
+        return fast_optimizer(torch.optim.AdamW, model.parameters(), world, **settings)
+    matrices, vectors, conditioning = [], [], []
+    for name, parameter in model.named_parameters():
+        if not parameter.requires_grad:
+            continue
+        if not name.endswith("weight") or name.startswith("y_embedder"):
+            vectors.append(parameter)
+        elif "adaLN" in name or name.startswith("t_embedder"):
+            conditioning.append(parameter)
+        else:
+            matrices.append(parameter)
+    groups: list[dict[str, Any]] = [
+        {"params": matrices},
+        {"params": vectors, "lr_scale": _VECTOR_RATE},
+        {"params": conditioning},
+    ]
+    return Muon(groups, matrices, size=_MATRIX_STEP, iterations=_ITERATIONS, **settings)

@@ -1,0 +1,130 @@
+"""The arguments of every command but training."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+import tyro
+
+from gencore.data import DataOptions
+from gencore.settings import (
+    Count,
+    DeviceChoice,
+    ExportFlags,
+    MachineConfig,
+    ModelChoice,
+    NonNegative,
+    Positive,
+    PositiveCount,
+    PrepareFlags,
+)
+from mdt_latent.config import EvalConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class _UsingModel(ModelChoice):
+    codec: str | None = None
+    """pixels, or the name or folder of a diffusers AutoencoderKL, in place of the model's own."""
+    num_heads: PositiveCount | None = None
+    """Attention heads, for an original checkpoint whose width is not one of DiT's sizes."""
+    decoder_num_heads: PositiveCount | None = None
+    """Likewise, for a decoder that is not 512 wide."""
+    sigma_data: Positive | None = None
+    """For an original checkpoint that was not trained with 0.5."""
+
+    def choices(self) -> dict[str, Any]:
+        """The keywords of `load`."""
+        names = ("codec", "num_heads", "decoder_num_heads", "sigma_data", "ema_width")
+        return {name: getattr(self, name) for name in names}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Sampling(_UsingModel):
+    steps: Annotated[PositiveCount | None, tyro.conf.arg(aliases=["--num-steps"])] = None
+    """Steps of the sampler. Unset: as in the run's evaluations, or 40."""
+    churn: NonNegative | None = None
+    """EDM's S_churn: how much fresh noise the sampler adds. Unset: likewise, or 0."""
+    batch_size: PositiveCount | None = None
+    """Images generated at once on each device. Unset: likewise, or 100."""
+
+    def options(self, recorded: EvalConfig) -> EvalConfig:
+        """The model's own, with what these flags change."""
+        return recorded.changed(num_steps=self.steps, churn=self.churn, batch_size=self.batch_size)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sample(_Sampling, DeviceChoice):
+    """Generate images."""
+
+    out: str
+    """x.png for one grid, x.npy for the latents undecoded, or a folder for a file per image."""
+    classes: Annotated[
+        tuple[str, ...], tyro.conf.UseAppendAction, tyro.conf.arg(aliases=["--class"])
+    ] = ()
+    """A class, by number or name; repeat the flag for more. Without any, random ones."""
+    num: PositiveCount = 16
+    """Images for each class, or in all if none is named."""
+    guidance: Annotated[float | None, tyro.conf.arg(aliases=["--cfg-scale"])] = None
+    """Classifier-free guidance: 1 is none, and 0 ignores the class. Unset: the last of the run's
+    cfg_scales, or 1."""
+    seed: Count = 0
+    """The first image's seed. The next has the next, and so on."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "fp32"
+    """Precision of the transformer; the sampler's state and the codec keep theirs."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluate(_Sampling, MachineConfig):
+    """Measure the distance to real images for each guidance scale. Prints JSON.
+
+    What is left unset is as in the run's own evaluations, or else as in the original's.
+    """
+
+    data: str | None = None
+    """Real images, or an .npz file with their mu and sigma. Unset: the training images."""
+    source: DataOptions = field(default_factory=DataOptions)
+    """How --data is read."""
+    guidance: Annotated[tuple[float | None, ...], tyro.conf.arg(aliases=["--cfg-scales"])] = ()
+    """Guidance scales, each with its own scores. 1 is unguided."""
+    num: Annotated[PositiveCount | None, tyro.conf.arg(aliases=["--num-samples"])] = None
+    """Images to generate for each scale."""
+    seed: Count | None = None
+    """The first image's seed. The next has the next, and so on."""
+    seeds: str | None = None
+    """In place of --seed: one for each image, such as 1,2,5-10. The first --num are used."""
+    class_idx: Count | None = None
+    """Generate this class only, not random ones."""
+    reference_count: PositiveCount | None = None
+    """The most real images to use."""
+    features: str | None = None
+    """inception, inception:PATH, dinov2, or another image encoder."""
+    feature_size: PositiveCount | None = None
+    """Side of that encoder's input, if not its own. Smaller is faster."""
+    probe: bool = False
+    """Also report how often a linear classifier, fitted to the real images' features, sees in a
+    sample the class that was asked for."""
+    out: str | None = None
+    """A new folder for a grid and the images of each scale."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Export(_UsingModel, ExportFlags):
+    """Write a model's averaged weights to one file."""
+
+    format: Literal["safetensors", "original", "maskdit"] = "safetensors"
+    """original is TREAD's checkpoint, or MaskDiT's for a model with a decoder."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prepare(PrepareFlags):
+    """Encode labelled images once, into shards for --data. Run it again to go on after a stop."""
+
+    preset: Literal["demo", "small", "original"] = "small"
+    """Whose codec and image size to use where the flags below are not given."""
+    codec: str | None = None
+    """pixels, or the name or folder of a diffusers AutoencoderKL."""
+    image_size: PositiveCount | None = None
+    """Images are scaled and cropped to this side."""
+    num_classes: Count | None = None
+    """Labels run from 0 to below this; 0 ignores them. Unset: as the data has them."""
+    batch_size: PositiveCount = 32
+    """Images encoded at once on each device."""

@@ -1,0 +1,66 @@
+"""`mdt-latent-prepare`: run the codec once."""
+
+import shlex
+from pathlib import Path
+
+import numpy as np
+
+from gencore.console import say
+from gencore.data import IndexedSource, Sample, write_parts
+from gencore.processes import on_every_rank, open_world
+from gencore.settings import to_plain
+from mdt_latent.commands.arguments import Prepare
+from mdt_latent.config import Config
+from mdt_latent.data.latent_shards import layout
+from mdt_latent.data.open import check_image_size, open_data
+
+
+@on_every_rank
+def prepare(args: Prepare) -> None:
+    settings = {"preset": args.preset, "data": args.data, "source": to_plain(args.source)}
+    named = {"codec": args.codec, "image_size": args.image_size}
+    settings |= {key: value for key, value in named.items() if value is not None}
+    config = Config.from_layers(settings, {"num_classes": args.num_classes})
+    with open_world(args) as world:
+        data = open_data(config, world)
+        check_image_size(config, data)
+        recipe = {
+            "package": Config.PACKAGE,
+            "codec": data.space.codec,
+            "fingerprint": data.codec and data.codec.fingerprint,
+            "scale": data.space.latent_scale,
+            "shift": data.space.latent_shift,
+            "channels": data.in_channels,
+            "side": data.input_size,
+            "num_classes": data.transform.num_classes,
+            "from_images": data.images == config.data,
+        }
+        write_parts(
+            Path(args.out).expanduser(),
+            Shuffled(data.source) if isinstance(data.source, IndexedSource) else data.source,
+            data.transform,
+            layout(data.stored),
+            world,
+            recipe=recipe,
+            batch_size=args.batch_size,
+            workers=args.workers,
+        )
+    say(f"Train on it with: mdt-latent-train --data {shlex.quote(args.out)}")
+
+
+class Shuffled(IndexedSource):
+    """Large sets of shards are read in order, and folders are sorted by class. So mix them."""
+
+    def __init__(self, source: IndexedSource) -> None:
+        self._source, self._order = source, np.random.RandomState(0).permutation(len(source))
+        self.name, self.kind, self.fingerprint = source.name, source.kind, source.fingerprint
+        self.classes, self.split = source.classes, source.split
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def __getitem__(self, index: int) -> Sample:
+        return self._source[int(self._order[index])]
+
+    def key(self, index: int) -> str:
+        return self._source.key(int(self._order[index]))

@@ -1,0 +1,1 @@
+"""The settings and checkpoints of TREAD and MaskDiT."""

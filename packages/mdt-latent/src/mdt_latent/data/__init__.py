@@ -1,0 +1,1 @@
+"""Images or shards as latents, and the codecs between the two."""

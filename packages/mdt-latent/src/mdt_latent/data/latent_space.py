@@ -1,0 +1,66 @@
+"""What a model's numbers mean: its codec, its scaling, its noise levels and its classes."""
+
+import difflib
+import re
+import unicodedata
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gencore import UserError
+from mdt_latent.method.objective import SD_SCALE, sample_latents
+
+
+@dataclass(frozen=True)
+class LatentSpace:
+    codec: str | None = None
+    """None for latents of unknown origin."""
+    latent_scale: float = SD_SCALE
+    latent_shift: float = 0.0
+    sigma_data: float = 0.5
+    sigma_min: float = 0.002
+    sigma_max: float = 80.0
+    classes: Sequence[str] = ()
+    """Names by label, where the data had them."""
+
+    def to_model(self, stored: Tensor, channels: int) -> Tensor:
+        """Latents to train on, from pixels, from moments, or from such latents."""
+        if stored.dtype == torch.uint8:
+            return self.latent_scale * (stored / 127.5 - 1)
+        if stored.shape[1] == channels:
+            return stored
+        latents = sample_latents(stored, torch.randn_like(stored[:, :channels]), self.latent_scale)
+        return latents - self.latent_scale * self.latent_shift
+
+    def to_codec(self, latents: Tensor) -> Tensor:
+        return latents / self.latent_scale + self.latent_shift
+
+    def describe(self, sizes: Mapping[str, Any], images: str | None = None) -> dict[str, Any]:
+        """What a model file records: the network's sizes, this, and where the real images are."""
+        return {"sizes": dict(sizes), "space": asdict(self), "images": images}
+
+    def class_name(self, label: int) -> str:
+        return self.classes[label] if label < len(self.classes) else f"class {label}"
+
+    def label(self, wanted: int | str, num_classes: int) -> int:
+        """A class by its name, in any letter case and spacing, or else by its number."""
+        if not num_classes:
+            raise UserError("This model has no classes. Leave the class out.")
+        text, names = str(wanted).strip(), list(self.classes)
+        if isinstance(wanted, str):
+            alike = [label for label, name in enumerate(names) if _plain(name) == _plain(text)]
+            if text in names or len(alike) == 1:
+                return names.index(text) if text in names else alike[0]
+        count = len(names) or num_classes
+        if re.fullmatch(r"\d{1,18}", text) and int(text) < count:
+            return int(text)
+        nearest = difflib.get_close_matches(text, names, n=5, cutoff=0)
+        hint = f", or a name such as {', '.join(map(repr, nearest))}" if nearest else ""
+        raise UserError(f"There is no class {text!r}. Give a number from 0 to {count - 1}{hint}.")
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name)).strip().casefold()

@@ -1,0 +1,171 @@
+"""Training data as latents, whether it is images, our shards or the original's."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import Tensor
+
+from gencore import UserError
+from gencore.data import Source, open_source
+from gencore.demo import Scenes
+from gencore.processes import World
+from mdt_latent.config import Config
+from mdt_latent.data.codecs import PIXELS, Codec, codec_name, load_codec
+from mdt_latent.data.infer_shapes import count_classes, usual_shape
+from mdt_latent.data.latent_shards import PLAIN, find_manifest
+from mdt_latent.data.latent_space import LatentSpace
+from mdt_latent.data.transforms import (
+    CachedSceneTransform,
+    CentreCrop,
+    LatentShape,
+    LatentTransform,
+)
+from mdt_latent.method.objective import SD_SCALE
+from mdt_latent.presets import SD_VAE
+
+_DEMO_SCENES = 4 * 648  # four tints of each training caption
+_FACTORS: dict[str | None, int] = {PIXELS: 1, SD_VAE: 8}
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    source: Source
+    transform: LatentTransform
+    input_size: int
+    in_channels: int
+    space: LatentSpace
+    codec: Codec | None
+    """Loaded only if the data needed it."""
+    images: str | None = None
+    """Where the real images are, if that is known and they are not the demo's."""
+
+    @property
+    def image_size(self) -> int | None:
+        """The side that the latents stand for, if their codec is at hand or well known."""
+        factor = self.codec.factor if self.codec else _FACTORS.get(self.space.codec)
+        return factor and factor * self.input_size
+
+    def stored(self, batch: dict[str, Any]) -> Tensor:
+        if "latent" in batch:
+            return batch["latent"]
+        assert self.codec is not None
+        return self.codec.encode(batch["image"])
+
+    def latents(self, batch: dict[str, Any]) -> Tensor:
+        """(B, C, S, S), scaled; from moments, a new draw each time."""
+        return self.space.to_model(self.stored(batch), self.in_channels)
+
+
+def open_data(config: Config, world: World) -> TrainingData:
+    """All that can be wrong with the data as a whole shows here, before the first step."""
+    if config.data is None:
+        config.require_data()
+        data = _from_images(None, config, world)
+    else:
+        manifest = find_manifest(config.data, config.source.split)
+        source = open_source(config.data, config.source, need=())
+        if "latent" in source.fields:
+            data = _from_shards(source, manifest, config, world)
+        elif "image" in source.fields:
+            data = _from_images(source, config, world)
+        else:
+            raise UserError(
+                f"{config.data} ({source.kind}) has neither images nor latents. Its samples hold: "
+                f"{', '.join(sorted(source.fields)[:30]) or 'nothing readable'}. Give shards with "
+                "`latent` or `latent.npy`, or name the images with --source.image-column."
+            )
+    space = replace(
+        data.space,
+        latent_scale=config.latent_scale or data.space.latent_scale,
+        sigma_data=config.sigma_data,
+        sigma_min=max(config.sigma_min, LatentSpace.sigma_min),
+        sigma_max=min(config.sigma_max or LatentSpace.sigma_max, LatentSpace.sigma_max),
+        classes=list(data.space.classes) if data.transform.num_classes else [],
+    )
+    return replace(data, space=space)
+
+
+def check_image_size(config: Config, data: TrainingData) -> None:
+    """Shards, --input-size and --init-from each decide the size, which a typed one must match."""
+    if not config.is_typed("image_size"):
+        return
+    size = data.image_size
+    if size is None and data.space.codec:
+        size = data.input_size * load_codec(data.space.codec, "cpu").factor
+    if size != config.image_size and not (size is None and config.is_typed("input_size")):
+        raise UserError(
+            f"--image-size {config.image_size} cannot be obeyed: the shards, --input-size or "
+            f"--init-from give latents of side {data.input_size}, which stand for "
+            f"{size or 'an unknown number of'} px. Leave it out."
+        )
+
+
+def _from_images(source: Source | None, config: Config, world: World) -> TrainingData:
+    codec = load_codec(config.codec or PIXELS, world.device, config.in_channels)
+    size = config.input_size * codec.factor if config.input_size else config.image_size
+    if size % codec.factor:
+        raise UserError(
+            f"--image-size {size} must be a multiple of {codec.factor} for {codec.name}."
+        )
+    source = Scenes(size, count=_DEMO_SCENES) if source is None else source
+    num_classes = count_classes(source, len(source.classes), config.num_classes, world)
+    space = LatentSpace(codec.name, codec.scale, codec.shift, classes=source.classes)
+    transform = LatentTransform(CentreCrop(size), num_classes)
+    if isinstance(source, Scenes):
+        transform = CachedSceneTransform(transform.content, num_classes, source)
+    return TrainingData(
+        source, transform, size // codec.factor, codec.channels, space, codec, config.data
+    )
+
+
+def _from_shards(
+    source: Source, manifest: dict[str, Any] | None, config: Config, world: World
+) -> TrainingData:
+    shape = usual_shape(source, world)
+    recipe = manifest["recipe"] if manifest else {}
+    name = config.codec and codec_name(config.codec)
+    codec = None
+    # The default codec is known well enough to train on its latents without downloading it.
+    if name and name != recipe.get("codec") and (recipe or name != SD_VAE):
+        codec = load_codec(name, world.device)
+        if recipe.get("fingerprint") not in (None, codec.fingerprint):
+            raise UserError(
+                f"{source.name} was prepared with the codec {recipe['codec']}, which encodes "
+                f"otherwise than {name}. Give that one as --codec, or prepare the data again."
+            )
+    channels = codec.channels if codec else recipe.get("channels") or (4 if name else None)
+    channels = config.in_channels or channels or _likely_channels(shape, source)
+    side = config.input_size or shape.side
+    if side != shape.side or shape.channels not in (channels, 2 * channels):
+        raise UserError(
+            f"The latents in {source.name} have shape {shape}, but `in_channels` {channels} and "
+            f"`input_size` {side} call for ({channels}, {side}, {side}), or moments with "
+            f"{2 * channels} channels. Change those settings (in Hydra's tree, "
+            "dataset.num_channels and dataset.resolution), the codec or --init-from, or give "
+            "other data."
+        )
+
+    if codec:
+        space = LatentSpace(codec.name, codec.scale, codec.shift)
+    elif recipe:
+        space = LatentSpace(recipe["codec"], recipe["scale"], recipe["shift"])
+    elif shape.is_pixels:
+        space = LatentSpace(PIXELS, 1.0)
+    else:
+        space = LatentSpace(SD_VAE if channels == 4 else None, SD_SCALE)
+    classes = manifest["source"]["classes"] if manifest else []
+    known = recipe.get("num_classes", 0)
+    wanted = config.num_classes if config.num_classes is not None else known or None
+    num_classes = count_classes(source, len(classes) if known else 0, wanted, world)
+    transform, images = LatentTransform(shape, num_classes), recipe.get("from_images") and manifest
+    origin = images["source"]["name"] if images else None
+    return TrainingData(
+        source, transform, side, channels, replace(space, classes=classes), codec, origin
+    )
+
+
+def _likely_channels(shape: LatentShape, source: Source) -> int:
+    """sd-vae's if that fits. Otherwise pickles are moments, and plain arrays are latents."""
+    if shape.channels in (4, 8):
+        return 4
+    return shape.channels if PLAIN in source.fields or shape.channels % 2 else shape.channels // 2

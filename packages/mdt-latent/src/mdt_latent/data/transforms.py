@@ -1,0 +1,89 @@
+"""From a source's samples to rows of a batch. A sample that does not fit is skipped."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from gencore.data import BadSample, ImageTransform, IndexedSource, Sample
+from mdt_latent.data.latent_shards import read_latent
+
+
+class CentreCrop(ImageTransform):
+    """ADM's preparation (Dhariwal and Nichol, 2021), on which ImageNet's published FIDs rest."""
+
+    def __call__(self, sample: Sample, rng: np.random.Generator) -> dict[str, Any]:
+        size = self.size
+        image = sample.image(4 * size)  # only a far larger JPEG is shrunk by its decoder
+        image = _centre(image, 8 * min(image.size))  # a thin strip must not grow to gigabytes
+        while min(image.size) >= 2 * size:
+            image = image.resize((image.width // 2, image.height // 2), Image.Resampling.BOX)
+        zoom = size / min(image.size)
+        scaled = round(image.width * zoom), round(image.height * zoom)
+        image = _centre(image.resize(scaled, Image.Resampling.BICUBIC), size)
+        return {"image": np.asarray(image).transpose(2, 0, 1).copy()}
+
+
+def _centre(image: Image.Image, side: int) -> Image.Image:
+    if max(image.size) <= side:
+        return image
+    width, height = min(image.width, side), min(image.height, side)
+    left, top = (image.width - width) // 2, (image.height - height) // 2
+    return image.crop((left, top, left + width, top + height))
+
+
+@dataclass(frozen=True)
+class LatentShape:
+    """What a shard's latents look like."""
+
+    channels: int
+    side: int
+    is_pixels: bool
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> "LatentShape":
+        return cls(len(array), array.shape[1], array.dtype == np.uint8)
+
+    def __str__(self) -> str:
+        return f"{'uint8 ' * self.is_pixels}({self.channels}, {self.side}, {self.side})"
+
+
+@dataclass(frozen=True)
+class LatentTransform:
+    """Gives "image" through a crop or "latent" of a shape, and "label" if there are classes."""
+
+    content: CentreCrop | LatentShape
+    num_classes: int
+
+    def __call__(self, sample: Sample, rng: np.random.Generator) -> dict[str, Any]:
+        row: dict[str, Any] = {}
+        if self.num_classes:
+            if sample.label is None:
+                raise BadSample("it has no label")
+            if not 0 <= sample.label < self.num_classes:
+                raise BadSample(f"its label {sample.label} is not below {self.num_classes}")
+            row["label"] = sample.label
+        if isinstance(self.content, CentreCrop):
+            return row | self.content(sample, rng)
+        latent = read_latent(sample.members)
+        if LatentShape.of(latent) != self.content:
+            raise BadSample(f"its latent has shape {LatentShape.of(latent)}, not {self.content}")
+        return row | {"latent": latent}
+
+
+@dataclass(frozen=True)
+class CachedSceneTransform(LatentTransform):
+    """The demo's rows, drawn once: drawing them anew would take a fifth of each step."""
+
+    scenes: IndexedSource
+
+    @cached_property
+    def _columns(self) -> dict[str, np.ndarray]:
+        rng = np.random.default_rng(0)  # a central crop draws nothing from it
+        rows = [self(self.scenes[index], rng) for index in range(len(self.scenes))]
+        return {name: np.stack([row[name] for row in rows]) for name in rows[0]}
+
+    def batch(self, indices: np.ndarray, _draws: np.ndarray) -> dict[str, np.ndarray]:
+        return {name: column[indices] for name, column in self._columns.items()}

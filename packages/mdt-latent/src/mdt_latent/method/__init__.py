@@ -1,0 +1,1 @@
+"""DiT, EDM's objective and its sampler, in plain torch."""

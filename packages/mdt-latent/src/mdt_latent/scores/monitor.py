@@ -1,0 +1,87 @@
+"""Pictures and scores during training."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from gencore import UserError
+from gencore.console import warn
+from gencore.data import DataOptions
+from gencore.pictures import grid
+from gencore.processes import World
+from gencore.runs import Log
+from mdt_latent.config import Config
+from mdt_latent.data.codecs import Codec, load_codec
+from mdt_latent.data.open import TrainingData
+from mdt_latent.method.dit import DiT
+from mdt_latent.pipeline import ImageGenerator
+from mdt_latent.scores.evaluator import Evaluator, open_reference, scale_name
+
+_ROWS, _COLUMNS = 10, 6
+
+
+class Monitor:
+    """Loads the codec, the feature network and the reference now, not hours into the run."""
+
+    def __init__(
+        self, model: DiT, data: TrainingData, config: Config, world: World, folder: Path
+    ) -> None:
+        self._config, self._folder = config, folder
+        self._scales = config.eval.scales() if model.num_classes else [1.0]
+        is_demo, reference = config.data is None, None
+        if config.eval.every:
+            own = config.eval.reference is None and data.images == config.data
+            reference = open_reference(
+                config.eval.reference or data.images,
+                replace(config.source, max_samples=None) if own else DataOptions(),
+                is_demo=is_demo,
+                image_size=data.input_size * (data.codec.factor if data.codec else 1),
+                flag="--eval.reference or dataset.ref_path=, or turn it off with --eval.every 0",
+            )
+        codec = _codec(data, config, world) if config.sample_every or config.eval.every else None
+        self._generator = ImageGenerator(data.space, codec, config.eval, world)
+        self._oracle = Evaluator(self._generator, model, None, oracle=True) if is_demo else None
+        self._distances = Evaluator(self._generator, model, reference, cache_dir=folder / "cache")
+
+    def show(self, model: DiT, step: int, log: Log) -> None:
+        """For each scale a grid with a class in each row, and the demo's score."""
+        generator = self._generator
+        count = len(generator.space.classes) or model.num_classes
+        rows = min(count, _ROWS) or _COLUMNS
+        classes = [row * count // rows for row in range(rows)]
+        names = [generator.space.class_name(label) for label in classes] if count else []
+        labels = [label for label in classes for _ in range(_COLUMNS)]
+        for scale in self._scales:
+            if generator.world.is_main:
+                batches = generator.batches(model, range(len(labels)), labels, scale)
+                images = torch.cat([batch.images for batch in batches])
+                picture = grid(images, columns=_COLUMNS, row_labels=names)
+                log.picture(step, picture, scale_name(scale))
+            if self._oracle:
+                log.scores(self._oracle.score(model, scale)[0])
+        generator.world.barrier()  # FSDP's next gather would time out behind a slow grid
+
+    def evaluate(self, model: DiT, step: int, log: Log) -> None:
+        for scale in self._scales:
+            name = scale_name(scale)
+            folder = self._folder / "fid" / f"step-{step:08d}-{name}"
+            keeps_images = self._config.eval.save_images
+            scores, picture = self._distances.score(model, scale, folder if keeps_images else None)
+            log.scores(scores)
+            if self._config.sample_every:
+                log.picture(step, picture, f"fid-{name}")
+
+
+def _codec(data: TrainingData, config: Config, world: World) -> Codec | None:
+    """A codec that was only assumed, and that only pictures need, may be missing."""
+    try:
+        if data.space.codec is None:
+            raise UserError(f"{config.data} does not record its codec. Name it with --codec.")
+        return data.codec or load_codec(data.space.codec, world.device, data.in_channels)
+    except UserError as error:
+        if config.codec or config.eval.every:
+            way_out = "To train without it, give --sample-every 0 --eval.every 0."
+            raise UserError(f"{error} {way_out}") from None
+        warn(f"{error} Until then, pictures show the first channels of the latents.")
+        return None

@@ -1,0 +1,96 @@
+"""From settings to what a run starts from: a model, its data, an optimizer and an average."""
+
+import sys
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gencore.console import say, warn
+from gencore.data import Source
+from gencore.layers import swap_in_cpu_kernels
+from gencore.processes import World
+from gencore.runs import Run, load_weights
+from gencore.settings import flatten, to_plain
+from gencore.training import EMA, Muon, fast_optimizer
+from seqaware_ddpm.compat.settings import data_folder
+from seqaware_ddpm.config import Config, Optim
+from seqaware_ddpm.data.images import open_images
+from seqaware_ddpm.pipeline import DDPM, design_of, read_ddpm
+
+_MAX_IMAGE_CHANNELS = 3
+
+
+def first_model(run: Run[Config], world: World) -> tuple[DDPM, Config]:
+    """Also returns the settings, with what came from `init_from` filled in."""
+    config = replace(run.config, resume_training=False)  # not a setting to repeat elsewhere
+    start = read_ddpm(config.init_from) if config.init_from and run.is_new else None
+    if start is not None:
+        values = flatten(to_plain(design_of(start)))
+        # The weights leave dropout and the sampler free.
+        fixed = {
+            k: v for k, v in values.items() if not k.startswith(("model.dropout", "sampling."))
+        }
+        config = config.adopt(fixed, str(config.init_from)).resolved()
+        say(f"Starting from {config.init_from}, with its UNet and schedule.")
+    world.seed(config.seed)
+    model = DDPM(config.design())
+    if start is not None:
+        load_weights(model, start.tensors, str(config.init_from))
+    elif config.model.ch * min(config.model.ch_mult) == config.model.num_groups:
+        warn(
+            "blocks with one channel in a norm group cannot see the time. Lower --model.num-groups."
+        )
+    say(f"{sum(p.numel() for p in model.parameters()):,} parameters.")
+    if config.cpu_kernels:
+        swap_in_cpu_kernels(model)
+    return model.to(world.device), config
+
+
+def training_images(config: Config, world: World) -> Source:
+    config.require_data()
+    size = config.model.image_size
+    if config.dataset != "CIFAR10" or config.data != data_folder(config.exp, "CIFAR10", None):
+        return open_images(config.data, config.source, size)
+    if world.size > 1:  # one rank downloads
+        world.on_main(lambda: open_images(config.data, config.source, size, is_cifar=True).name)
+    return open_images(config.data, config.source, size, is_cifar=True)
+
+
+def epoch_steps(config: Config, sample_count: int | None) -> int:
+    """The steps between the original's snapshots of epochs; 0 for a stream."""
+    if sample_count is None:
+        if config.snapshot_freq:
+            warn("a stream has no epochs, so no snapshots are written. --keep-every counts steps.")
+        return 0
+    if sample_count < config.global_batch_size:
+        warn(f"there are only {sample_count} images, so each batch repeats some.")
+    return config.steps_per_epoch(sample_count)
+
+
+def make_average(model: DDPM, config: Config) -> EMA[DDPM]:
+    """It equals the weights after the first update, and for ever if `ema` is off."""
+    start = 2 if config.ema else sys.maxsize
+    return EMA(model, config.ema_rate, start=start, warmup=config.ema_warmup)
+
+
+def make_optimizer(
+    parameters: Iterable[Tensor], optim: Optim, world: World
+) -> torch.optim.Optimizer:
+    """Each kind takes only the settings that the original hands it."""
+    decay = {"weight_decay": optim.weight_decay}
+    adam: dict[str, Any] = {**decay, "betas": (optim.beta1, optim.beta2)}
+    if optim.optimizer == "Muon":
+        weights = list(parameters)
+        hidden = [w for w in weights if w.ndim == 4 and min(w.shape[:2]) > _MAX_IMAGE_CHANNELS]
+        return Muon(weights, hidden, lr=optim.lr, eps=optim.eps, **adam)
+    kinds: dict[str, tuple[type[torch.optim.Optimizer], dict[str, Any]]] = {
+        "Adam": (torch.optim.Adam, {**adam, "eps": optim.eps, "amsgrad": optim.amsgrad}),
+        "AdamW": (torch.optim.AdamW, adam),
+        "RMSProp": (torch.optim.RMSprop, decay),
+        "SGD": (torch.optim.SGD, {"momentum": 0.9}),
+    }
+    kind, settings = kinds[optim.optimizer]
+    return fast_optimizer(kind, parameters, world, lr=optim.lr, **settings)

@@ -1,0 +1,140 @@
+"""The arguments of every command but training."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+import tyro
+
+from gencore import UserError
+from gencore.data import DataOptions
+from gencore.settings import (
+    Count,
+    ExportFlags,
+    MachineConfig,
+    ModelChoice,
+    NonNegative,
+    PositiveCount,
+    parse_seeds,
+)
+from seqaware_ddpm.compat.settings import PROCESS_FLAGS
+from seqaware_ddpm.config import DDPMConfig, Sampling
+
+_MAX_IMAGES = 10_000_000
+_MAX_SEED = 2**32 - 1  # torch's CPU generator reads no more bits
+# generate.py's flags that have no effect, and whether each takes a value.
+_DEAD_FLAGS = {"ni": False, "model_ema": False}
+_DEAD_FLAGS |= dict.fromkeys(["num_samples", "comment", "verbose", "local_rank"], True)
+
+_MODEL = tyro.conf.arg(metavar="MODEL")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Drawing(MachineConfig, ModelChoice):
+    config: str | None = None
+    """Settings for a file of the original that has no config.yml beside it: a file, or cifar10,
+    celeba, afhq, ffhq64 or celebahq."""
+    seed: Count | None = None
+    """The first image's seed, or 0; the next ones count up. A seed alone decides its image."""
+    sample_type: Literal["generalized", "ddpm_noisy", "renoise"] | None = None
+    """DDIM, DDPM's sampler, or new noise at each step. Unset: the model's, as are the next 4."""
+    skip_type: Literal["uniform", "quad"] | None = None
+    """How the steps are spread over the timesteps."""
+    steps: Annotated[PositiveCount | None, tyro.conf.arg(aliases=["--timesteps"])] = None
+    """Denoising steps."""
+    eta: NonNegative | None = None
+    """Noise added by DDIM's steps: 0 is none, 1 is as in DDPM. Implies generalized."""
+    batch_size: PositiveCount | None = None
+    """Images sampled at once on each device."""
+    features: str | None = None
+    """For distances: inception, inception:PATH, dinov2, or the name of an image encoder."""
+    feature_size: PositiveCount | None = None
+    """Side of the encoder's input, if not its own. Smaller is faster."""
+
+    def sampler(self, design: DDPMConfig) -> Sampling:
+        """The model's sampler, with what these flags change."""
+        given: dict[str, Any] = {"timesteps": self.steps}
+        given |= {
+            key: getattr(self, key) for key in ("sample_type", "skip_type", "eta", "batch_size")
+        }
+        if self.eta and self.sample_type not in (None, "generalized"):
+            raise UserError(f"--eta is DDIM's, not {self.sample_type}'s. Leave out one of the two.")
+        return design.sampler(**{name: v for name, v in given.items() if v is not None})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sample(_Drawing):
+    """Draw images, as one grid or as a folder of PNG files. Takes generate.py's flags too."""
+
+    model: Annotated[tyro.conf.Positional[str | None], _MODEL] = None  # type: ignore[assignment]
+    """A run, an export, a file of the original or a diffusers DDPM; here or on the Hub."""
+    out: str | None = None
+    """x.png for a grid; otherwise a folder, which gets SEED.png for each image."""
+    num: PositiveCount | None = None
+    """Images to draw. Unset: 64."""
+    seeds: str | None = None
+    """Seeds such as 1,2,5-10, in place of --seed and --num."""
+    reference: str | None = None
+    """Also score the images against these: real images, or an .npz or .npy with mu and sigma."""
+    fid_log: str | None = None
+    """A text file to which the score is appended. With --doc, fid.txt by default."""
+    exp: str = "exp"
+    """The original's working folder."""
+    doc: str | None = None
+    """In place of MODEL: the run in EXP/logs/DOC."""
+    ckpt_id: Count | None = None
+    """Use the run's model_CKPT_ID_ema.pth, not its newest weights."""
+    image_folder: Annotated[str | None, tyro.conf.arg(aliases=["-i"])] = None
+    """In place of --out: the folder EXP/image_samples/IMAGE_FOLDER. With --doc: images."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluate(_Drawing):
+    """Score a model's samples against real images, or a demo model by the oracle. Prints JSON."""
+
+    model: Annotated[tyro.conf.Positional[str], _MODEL]
+    """A run, an export, a file of the original or a diffusers DDPM; here or on the Hub."""
+    data: str | None = None
+    """Real images, or an .npz or .npy file with mu and sigma. By default, the training data."""
+    source: DataOptions = field(default_factory=DataOptions)
+    """How --data is read. As in papers, the default split is train."""
+    num: PositiveCount | None = None
+    """Samples to score. Unset: the model's `evaluation.num`, or 50,000 if it has none."""
+    reference_count: PositiveCount | None = None
+    """The most real images to use. Unset: as many as there are samples."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Export(ExportFlags):
+    """Write a model's averaged weights in another form."""
+
+    model: Annotated[tyro.conf.Positional[str], _MODEL]
+    """A run, an export, a file of the original or a diffusers DDPM; here or on the Hub."""
+    format: Literal["safetensors", "original", "diffusers"] = "safetensors"
+    """safetensors carries the settings; original is a model_N_ema.pth, with its settings in
+    OUT.yml; diffusers is a DDPMPipeline, in the folder --out."""
+    config: str | None = None
+    """Settings for a file of the original that has no config.yml beside it."""
+
+
+def in_our_words(argv: Sequence[str]) -> list[str]:
+    """A command line of generate.py, with its process flags renamed and its dead ones dropped."""
+    kept, words = [], iter(argv)
+    for word in words:
+        flag, equals, value = word.partition("=")
+        key = flag[2:].replace("-", "_") if flag.startswith("--") else ""
+        if key not in _DEAD_FLAGS:
+            kept.append(f"--{PROCESS_FLAGS[key]}{equals}{value}" if key in PROCESS_FLAGS else word)
+        elif _DEAD_FLAGS[key] and not equals:
+            next(words, None)
+    return kept
+
+
+def choose_seeds(first: int, count: int, listed: str | None = None) -> list[int]:
+    """`count` seeds from `first`, or those that are `listed`, each once."""
+    spans = [range(first, first + count)] if listed is None else parse_seeds(listed)
+    if sum(span.stop - span.start for span in spans) > _MAX_IMAGES:
+        raise UserError(f"One command draws at most {_MAX_IMAGES:,} images. Ask for fewer.")
+    if max(span[-1] for span in spans) > _MAX_SEED:
+        raise UserError(f"Seeds run from 0 to {_MAX_SEED}. Use smaller ones.")
+    return list(dict.fromkeys(seed for span in spans for seed in span))

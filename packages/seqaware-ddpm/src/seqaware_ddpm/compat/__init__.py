@@ -1,0 +1,1 @@
+"""The settings and files of SA-DPM and of diffusers."""

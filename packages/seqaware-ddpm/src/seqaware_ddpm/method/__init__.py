@@ -1,0 +1,1 @@
+"""The UNet, the sequence-aware loss and the samplers, in plain torch."""

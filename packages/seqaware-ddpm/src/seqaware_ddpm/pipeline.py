@@ -1,0 +1,172 @@
+"""A trained model: load it, whoever wrote it, and generate images from seeds."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gencore import UserError
+from gencore.layers import swap_in_cpu_kernels
+from gencore.pictures import to_uint8
+from gencore.processes import World
+from gencore.runs import SavedModel, load_into, read_model
+from gencore.settings import updated
+from seqaware_ddpm.compat.checkpoints import read_original
+from seqaware_ddpm.compat.diffusers import is_pipeline, read_pipeline
+from seqaware_ddpm.config import Config, DDPMConfig, Diffusion, Sampling
+from seqaware_ddpm.method.noise_schedule import alpha_bars, beta_schedule
+from seqaware_ddpm.method.objective import NoisePredictor
+from seqaware_ddpm.method.pixels import data_transform, inverse_data_transform
+from seqaware_ddpm.method.sampler import plan_steps, sample_images
+from seqaware_ddpm.method.unet import UNet
+
+
+class DDPM(UNet):
+    """A UNet with its schedule and pixel transform. `betas` stays on the CPU."""
+
+    def __init__(self, design: DDPMConfig) -> None:
+        design.check()
+        super().__init__(**design.model.arguments())
+        self.design = design
+        self.betas = _betas(design.diffusion)
+
+    def noise_predictor(self, net: NoisePredictor) -> NoisePredictor:
+        """The noise that follows from the output of `net`: this model, or a wrapper around it."""
+        kind = self.design.diffusion.prediction_type
+        if kind == "epsilon":
+            return net
+        alphas_cumprod = alpha_bars(self.betas).to(self.conv_in.weight.device)
+
+        def predict(x: Tensor, t: Tensor) -> Tensor:
+            alpha_bar, output = alphas_cumprod[t][:, None, None, None], net(x, t)
+            if kind == "sample":
+                return (x - alpha_bar.sqrt() * output) / (1 - alpha_bar).sqrt()
+            return alpha_bar.sqrt() * output + (1 - alpha_bar).sqrt() * x
+
+        return predict
+
+    def from_bytes(self, images: Tensor) -> Tensor:
+        """uint8 training images as x0. Dequantization draws from the global generator."""
+        x, pixels = images / 255, self.design.pixels
+        return data_transform(
+            x,
+            rescaled=pixels.rescaled,
+            logit_transform=pixels.logit_transform,
+            uniform_noise=torch.rand_like(x) if pixels.uniform_dequantization else None,
+            gaussian_noise=torch.randn_like(x) if pixels.gaussian_dequantization else None,
+        )
+
+    def generate(self, *, num: int = 1, steps: int | None = None, seed: int = 0) -> Tensor:
+        """uint8 (num, 3, H, W), from the seeds that count up from `seed`."""
+        if num < 1:
+            raise UserError(f"`num` must be 1 or more, not {num}.")
+        changes = {} if steps is None else {"timesteps": steps}
+        images = self.sample(range(seed, seed + num), **changes)
+        return to_uint8(images).repeat(1, 3 // self.in_channels, 1, 1).cpu()
+
+    def sample(self, seeds: Iterable[int], **changes: Any) -> Tensor:
+        """An image in [0, 1] for each seed. `changes` are to the stored sampler: `timesteps=10`."""
+        sampling = self.design.sampler(**changes)
+        batches = _in_batches(list(seeds), sampling.batch_size)
+        return torch.cat([self._draw(batch, sampling) for batch in batches])
+
+    def sample_share(
+        self, seeds: Sequence[int], sampling: Sampling, world: World
+    ) -> Iterator[tuple[Sequence[int], Tensor]]:
+        """This rank's stretch of the seeds and their images, batch by batch."""
+        from tqdm import tqdm
+
+        start, stop = (len(seeds) * rank // world.size for rank in (world.rank, world.rank + 1))
+        batches = _in_batches(seeds[start:stop], sampling.batch_size)
+        hidden = None if world.is_main else True
+        for batch in tqdm(batches, "Sampling", unit="batch", delay=2, leave=False, disable=hidden):
+            with world.autocast():
+                images = self._draw(batch, sampling)
+            yield batch, images
+
+    def sample_all(self, seeds: Sequence[int], sampling: Sampling, world: World) -> Tensor:
+        """The images of all ranks, in the order of the seeds and on the CPU. Collective."""
+        none = torch.empty(0, self.in_channels, self.image_size, self.image_size)
+        mine = [images.cpu() for _, images in self.sample_share(seeds, sampling, world)]
+        return world.concatenate(torch.cat([none, *mine]))
+
+    def check_sampler(self, sampling: Sampling) -> None:
+        plan_steps(self.betas, **_sampler_arguments(sampling))
+
+    def _draw(self, seeds: Sequence[int], sampling: Sampling) -> Tensor:
+        # Each image has its own generator, on the CPU: neither batch nor device changes its noise.
+        generators = [torch.Generator().manual_seed(int(seed)) for seed in seeds]
+        shape, device = (
+            (self.in_channels, self.image_size, self.image_size),
+            self.conv_in.weight.device,
+        )
+        noise = (
+            torch.stack([torch.randn(shape, generator=own) for own in generators]).to(device)
+            for _ in count()
+        )
+        arguments = _sampler_arguments(sampling)
+        predictor = self.noise_predictor(self)
+        x = sample_images(predictor, next(noise), self.betas, step_noise=noise, **arguments)
+        pixels = self.design.pixels
+        return inverse_data_transform(
+            x, rescaled=pixels.rescaled, logit_transform=pixels.logit_transform
+        )
+
+
+def load(
+    model: str | Path,
+    device: str | torch.device = "cpu",
+    *,
+    config: str | None = None,
+    ema_width: float | None = None,
+    cpu_kernels: bool = True,
+) -> DDPM:
+    """The averaged weights of a run, an export, a file of the original or a diffusers DDPM.
+
+    An export or a DDPM may be on the Hub. `config` names the settings of an original's file
+    that has no config.yml beside it.
+    """
+    return build(read_ddpm(model, config, ema_width), model, device, cpu_kernels)
+
+
+def read_ddpm(
+    model: str | Path, config: str | None = None, ema_width: float | None = None
+) -> SavedModel:
+    if ema_width is None and is_pipeline(str(model)):
+        return read_pipeline(str(model))
+    saved = read_model(model, Config.PACKAGE, ema_width)
+    return saved or read_original(Path(model).expanduser(), config)
+
+
+def design_of(saved: SavedModel) -> DDPMConfig:
+    return updated(DDPMConfig(), saved.description)
+
+
+def build(
+    saved: SavedModel, origin: str | Path, device: str | torch.device, cpu_kernels: bool = False
+) -> DDPM:
+    model = load_into(lambda: DDPM(design_of(saved)), saved.tensors, origin, device)
+    return swap_in_cpu_kernels(model) if cpu_kernels else model
+
+
+def _betas(diffusion: Diffusion) -> Tensor:
+    if diffusion.trained_betas is not None:
+        return torch.tensor(diffusion.trained_betas, dtype=torch.float32, device="cpu")
+    return beta_schedule(
+        diffusion.beta_schedule,
+        beta_start=diffusion.beta_start,
+        beta_end=diffusion.beta_end,
+        num_timesteps=diffusion.num_diffusion_timesteps,
+    )
+
+
+def _sampler_arguments(sampling: Sampling) -> dict[str, Any]:
+    kinds = {"sample_type": sampling.sample_type, "skip_type": sampling.skip_type}
+    return {"steps": sampling.timesteps, "eta": sampling.eta, **kinds}
+
+
+def _in_batches(seeds: Sequence[int], size: int) -> list[Sequence[int]]:
+    return [seeds[start : start + size] for start in range(0, len(seeds), size)]
