@@ -13,12 +13,7 @@ from torch import Tensor
 
 from gencore import UserError
 from gencore.console import say, warn
-from gencore.data import (
-    BadSample,
-    Sample,
-    decode_image,
-    draw_samples,
-)
+from gencore.data import BadSample, Sample, decode_image, draw_samples
 from gencore.data.formats import is_image
 from gencore.outputs import output_kind
 from gencore.pictures import save_picture
