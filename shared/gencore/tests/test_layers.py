@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from gencore.layers import Conv3x3, convolve_doubled, is_tuned_for, swap_in_cpu_kernels
-from gencore.testing import assert_same_function
+from gencore.testing import relative_error
 
 
 @pytest.fixture
@@ -56,3 +56,13 @@ def test_convolving_doubled_pixels():
     assert torch.equal(
         convolve_doubled(conv, x), conv(x.repeat_interleave(2, 2).repeat_interleave(2, 3))
     )
+
+
+def assert_same_function(fast, slow, x, *parameters):
+    """In value, and in the gradients of `x` and `parameters`."""
+    inputs = [tensor.requires_grad_() for tensor in (x, *parameters)]
+    actual, expected = fast(x), slow(x)
+    grad = torch.randn_like(expected)
+    results = [[y, *torch.autograd.grad(y, inputs, grad)] for y in (actual, expected)]
+    for pair in zip(*results, strict=True):
+        assert relative_error(*pair) < 2e-5

@@ -6,13 +6,7 @@ import torch
 
 from gencore.errors import UserError
 from gencore.processes import open_world
-from gencore.ranks import (
-    Placement,
-    find_placement,
-    first_host,
-    placements_to_start,
-    process_count,
-)
+from gencore.ranks import Placement, find_placement, first_host, placements_to_start, process_count
 from gencore.settings import MachineConfig
 
 SBATCH = {"SLURM_JOB_ID": "41", "SLURM_PROCID": "0", "SLURM_NTASKS": "8", "SLURM_LOCALID": "0"}

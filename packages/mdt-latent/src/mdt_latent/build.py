@@ -7,7 +7,6 @@ import torch
 
 from gencore import UserError
 from gencore.console import say, warn
-from gencore.data import IndexedSource
 from gencore.processes import World
 from gencore.runs import Run, load_weights, read_model
 from gencore.training import EMA, Muon, Updater, fast_optimizer
@@ -65,9 +64,7 @@ def set_up(run: Run[Config], world: World) -> Setup:
         num_classes=data.transform.num_classes,
         latent_scale=data.space.latent_scale,
     )
-    config = _with_length(
-        config, len(data.source) if isinstance(data.source, IndexedSource) else None
-    )
+    config = _with_length(config, data.source.sample_count())
     if start is not None and start.updates >= config.max_steps:
         raise UserError(f"{origin} has done {start.updates} steps. Raise --max-steps above that.")
 

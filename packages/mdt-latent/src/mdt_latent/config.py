@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from gencore import UserError
 from gencore.settings import (
+    BelowOne,
     Count,
     Fraction,
     NonNegative,
@@ -169,7 +170,7 @@ class Config(RunConfig):
     """Steps over which the rate rises from 0."""
     cooldown: tuple[Count, Count] | None = (800, 2700)
     """Between these two steps the rate falls to a twentieth. Unset: it stays constant."""
-    betas: tuple[Fraction, Fraction] = (0.9, 0.99)
+    betas: tuple[BelowOne, BelowOne] = (0.9, 0.99)
     """AdamW's decay rates."""
     eps: Positive = 1e-8
     """AdamW's epsilon."""
@@ -201,8 +202,6 @@ class Config(RunConfig):
 
     def resolved(self) -> Self:
         config = super().resolved()
-        if 1 in config.betas:
-            raise UserError("`betas` must each be below 1.")
         if max(config.sigma_min, 0.002) >= min(config.sigma_max or 80, 80):
             raise UserError("`sigma_min` and `sigma_max` leave the sampler no range. Widen it.")
         if config.mode == "plain" and config.mask_ratio:

@@ -30,13 +30,7 @@ def train(config: Config) -> Path:
             blocks=[*model.blocks, *model.decoder_blocks],
             unused_parameters=bool(model.decoder_blocks) and not dropping.mask_ratio,  # mask_token
         )
-        updater = Updater(
-            net,
-            make_optimizer(model, config, world),
-            world,
-            max_grad_norm=config.max_grad_norm,
-            skip_nonfinite=config.skip_nonfinite,
-        )
+        updater = Updater.configured(net, make_optimizer(model, config, world), world, config)
 
         run.resume(
             {"model": model, "updater": updater, "ema": ema, "data": batches},

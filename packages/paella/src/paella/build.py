@@ -34,7 +34,7 @@ def model_and_examples(run: Run[Config], world: World) -> tuple[DenoiseUNet, Exa
     source = open_captioned(config.data, config.source, config.image_size)
     if isinstance(source, Cache):
         config, tokenizer = _as_in_cache(config, source, tokenizer, start)
-    config = config.with_length(len(source) if isinstance(source, IndexedSource) else None)
+    config = config.with_length(source.sample_count())
     if run.is_new:
         _warn_of_unused(config, source)
     read_text = TextReader(text_recipe(config), world.device)

@@ -5,7 +5,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, Self
 
 from gencore import UserError
-from gencore.settings import Count, Fraction, NonNegative, Positive, PositiveCount, RunConfig
+from gencore.settings import (
+    BelowOne,
+    Count,
+    Fraction,
+    NonNegative,
+    Positive,
+    PositiveCount,
+    RunConfig,
+)
 from paella.compat import settings as original
 from paella.presets import ORIGINAL_COLUMNS, ORIGINAL_DATA, PRESETS
 
@@ -100,7 +108,7 @@ class Config(RunConfig):
     """Steps to the one-cycle schedule's peak; below 1, a share of the run."""
     finetune: bool = False
     """Start at that rate, with no warm-up. Weights come from --init-from."""
-    beta2: Fraction = 0.99
+    beta2: BelowOne = 0.99
     """AdamW's second decay rate; the first follows the schedule."""
     eps: Positive = 1e-8
     """AdamW's epsilon."""
@@ -147,8 +155,6 @@ class Config(RunConfig):
             raise UserError("`text_encoders` takes one or two names.")
         if config.finetune and config.warmup_steps not in (0, Config.warmup_steps):
             raise UserError("--finetune has no warm-up. Leave out it or --warmup-steps.")
-        if config.beta2 == 1:
-            raise UserError("`beta2` must be below 1.")
         if config.data == ORIGINAL_DATA:
             unset = {k: v for k, v in ORIGINAL_COLUMNS.items() if not getattr(config.source, k)}
             config = replace(config, source=replace(config.source, **unset))  # type: ignore[arg-type]

@@ -44,13 +44,7 @@ def train_rank(config: Config) -> Path:
             eps=config.eps,
             weight_decay=config.weight_decay,
         )
-        updater = Updater(
-            net,
-            optimizer,
-            world,
-            max_grad_norm=config.max_grad_norm,
-            skip_nonfinite=config.skip_nonfinite,
-        )
+        updater = Updater.configured(net, optimizer, world, config)
         batches = run.batches(examples.source, examples.transform(training=True), examples.keep)
 
         parts = {

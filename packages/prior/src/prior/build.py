@@ -26,9 +26,7 @@ def model_and_pairs(run: Run[Config], world: World) -> tuple[PriorModel, Pairs, 
     pairs = open_pairs(
         config.data, config.source, space, world, keep=config.filter, preset=config.preset
     )
-    config = config.with_length(
-        len(pairs.source) if isinstance(pairs.source, IndexedSource) else None
-    )
+    config = config.with_length(pairs.source.sample_count())
     image_dim, text_dim = pairs.widths()
     world.seed(config.seed)
     model = PriorModel(image_dim, text_dim, **asdict(config.model))

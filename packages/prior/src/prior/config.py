@@ -5,7 +5,15 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 
 from gencore import UserError
-from gencore.settings import Count, Fraction, NonNegative, Positive, PositiveCount, RunConfig
+from gencore.settings import (
+    BelowOne,
+    Count,
+    Fraction,
+    NonNegative,
+    Positive,
+    PositiveCount,
+    RunConfig,
+)
 from prior import presets
 from prior.compat import settings as original
 from prior.data.filters import Filter
@@ -50,7 +58,7 @@ class Config(RunConfig):
     """AdamW's learning rate after the warm-up."""
     warmup_updates: Count = 100
     """Updates over which the rate rises from 0."""
-    betas: tuple[Fraction, Fraction] = (0.9, 0.999)
+    betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
     """AdamW's decay rates."""
     eps: Positive = 1e-8
     """AdamW's epsilon."""
@@ -84,6 +92,4 @@ class Config(RunConfig):
         config = super().resolved()
         if config.model.time_dim < 4:
             raise UserError(f"`model.time_dim` must be 4 or more, not {config.model.time_dim}.")
-        if 1 in config.betas:
-            raise UserError("`betas` must each be below 1.")
         return config

@@ -74,10 +74,10 @@ def load(
     model: str | Path, device: str | torch.device = "cpu", *, ema_width: float | None = None
 ) -> TrainedPrior:
     """The averaged weights of a run, an export, a Hub repository or a file of the original."""
-    return restore(read_prior(model, ema_width), model, device)
+    return build(read_prior(model, ema_width), model, device)
 
 
-def restore(
+def build(
     saved: SavedModel, origin: str | Path, device: str | torch.device, **encoders: str | None
 ) -> TrainedPrior:
     """`encoders` name the `text_encoder` and `image_encoder` where they differ from the record."""

@@ -31,13 +31,7 @@ def train(config: Config) -> Path:
             eps=config.eps,
             weight_decay=config.weight_decay,
         )
-        updater = Updater(
-            net,
-            optimizer,
-            world,
-            max_grad_norm=config.max_grad_norm,
-            skip_nonfinite=config.skip_nonfinite,
-        )
+        updater = Updater.configured(net, optimizer, world, config)
         batches = run.batches(pairs.source, pairs.training_transform(), keep=pairs.keep)
         preview = Preview(pairs, config, world)
 

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from gencore import UserError
 from gencore.settings import (
+    BelowOne,
     Count,
     Fraction,
     Implied,
@@ -142,9 +143,9 @@ class Optim:
     """The learning rate, constant after the warm-up. With --init-from: Adam at 1e-4."""
     warmup_steps: Count = 20
     """Updates over which the rate rises to its value."""
-    beta1: Fraction = 0.9
+    beta1: BelowOne = 0.9
     """Decay of the mean gradient in Adam, AdamW and Muon."""
-    beta2: Fraction = 0.99
+    beta2: BelowOne = 0.99
     """Decay of the mean squared gradient in Adam, AdamW and Muon."""
     eps: Positive = 1e-8
     """Adam's epsilon."""
@@ -261,8 +262,6 @@ class Config(RunConfig):
         config.design().check()
         timesteps = config.diffusion.num_diffusion_timesteps
         check_objective(config.num_consecutive_steps, config.lamda, timesteps)
-        if 1 in (config.optim.beta1, config.optim.beta2):
-            raise UserError("`optim.beta1` and `optim.beta2` must each be below 1.")
         if config.optim.optimizer == "Muon" and config.fused_adamw:
             raise UserError("--fused-adamw cannot stand for Muon. Use --optim.optimizer AdamW.")
         if config.optim.amsgrad and config.optim.optimizer != "Adam":

@@ -33,13 +33,8 @@ def train(config: Config) -> Path:
         ema = build.make_average(model, config)
         post_hoc = run.post_hoc_ema(model)
         net = distribute(model, world, config, blocks=model.blocks())
-        updater = Updater(
-            net,
-            build.make_optimizer(model.parameters(), config.optim, world),
-            world,
-            max_grad_norm=config.optim.grad_clip,
-            skip_nonfinite=config.skip_nonfinite,
-        )
+        optimizer = build.make_optimizer(model.parameters(), config.optim, world)
+        updater = Updater.configured(net, optimizer, world, config)
         done = 0
         if inherited:
             done = log_folder.take_over(inherited, model, updater, ema, config, epoch_steps)
@@ -80,7 +75,7 @@ def train(config: Config) -> Path:
                 monitor.show(ema.module(), step, run.log)
             if run.is_due(step, config.evaluation.every):
                 monitor.score(ema.module(), run.log)
-            run.end_step(step)  # logs and saves when due, and stops after a alpha_bar
+            run.end_step(step)  # logs and saves when due, and stops after a signal
         return run.finish()
 
 

@@ -33,7 +33,9 @@ def model_and_data(run: Run[Config], world: World) -> tuple[VQGAN, Dataset, Conf
     if config.init_from and run.is_new:
         config, start = _shaped_by_start(config, config.init_from)
     dataset = open_data(config, config.data)
-    config = replace(config, epochs=config.epochs or config.num_epochs).with_length(dataset.length)
+    config = replace(config, epochs=config.epochs or config.num_epochs).with_length(
+        dataset.source.sample_count()
+    )
     if config.save_each_epoch:
         config = replace(config, save_every=steps_per_epoch(dataset, config))
 
@@ -61,12 +63,12 @@ def open_data(config: Config, data: str | None, *, held_out: bool = False) -> Da
 
 
 def steps_per_epoch(dataset: Dataset, config: Config) -> int:
-    if dataset.length is None:
+    if dataset.source.sample_count() is None:
         raise UserError(
             f"{dataset.source.name} is read as a stream, whose epochs have no known length. "
             "Count in steps: --max-steps N --save-every N --val-interval 0."
         )
-    return config.steps_per_epoch(dataset.length)
+    return config.steps_per_epoch(dataset.source.sample_count())
 
 
 def describe(config: Config) -> dict[str, Any]:
@@ -87,11 +89,7 @@ def make_updater(net: nn.Module, config: Config, world: World) -> Updater:
         weight_decay=config.weight_decay,
         **settings,
     )
-    limits: dict[str, Any] = {
-        "max_grad_norm": config.max_grad_norm,
-        "skip_nonfinite": config.skip_nonfinite,
-    }
-    return Updater(net, optimizer, world, **limits)
+    return Updater.configured(net, optimizer, world, config)
 
 
 def _shaped_by_start(config: Config, origin: str) -> tuple[Config, SavedModel]:

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from gencore import UserError
 from gencore.settings import (
+    BelowOne,
     Count,
     Fraction,
     Implied,
@@ -122,7 +123,7 @@ class Config(RunConfig):
     """The schedule of both, by its name in transformers."""
     lr_warmup_steps: NonNegative = 0.03
     """Steps over which the rate rises from 0; below 1, a share of the run. Also --warmup-steps."""
-    betas: tuple[Fraction, Fraction] = (0.9, 0.95)
+    betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
     """Adam's decay rates."""
     eps: Positive = 1e-8
     """Adam's epsilon."""
@@ -186,8 +187,6 @@ class Config(RunConfig):
                 config = updated(config, {name: Path(path).expanduser().resolve()})
         if config.model.ch % 32 or not config.model.ch_mult:
             raise UserError("`model.ch` must be a multiple of 32, and `model.ch_mult` not empty.")
-        if 1 in config.betas:
-            raise UserError("`betas` must each be below 1.")
         for name in ("disc_start", "lr_warmup_steps", "val_interval"):
             if math.isinf(getattr(config, name)):
                 raise UserError(f"`{name}` must be finite.")

@@ -28,16 +28,6 @@ def relative_error(actual: Any, expected: Any) -> float:
     return float((actual - expected).norm() / expected.norm().clamp(min=1e-12))
 
 
-def assert_same_function(fast: Callable, slow: Callable, x: Tensor, *parameters: Tensor) -> None:
-    """In value, and in the gradients of `x` and `parameters`."""
-    inputs = [tensor.requires_grad_() for tensor in (x, *parameters)]
-    actual, expected = fast(x), slow(x)
-    grad = torch.randn_like(expected)
-    results = [[y, *torch.autograd.grad(y, inputs, grad)] for y in (actual, expected)]
-    for pair in zip(*results, strict=True):
-        assert relative_error(*pair) < 2e-5
-
-
 def assert_plain_torch(model: nn.Module, *inputs: Any, output: Callable = lambda y: y) -> None:
     """A hook on each layer fires, and `torch.func`'s grad and jvp agree with autograd.
 

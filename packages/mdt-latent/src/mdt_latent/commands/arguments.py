@@ -1,13 +1,13 @@
 """The arguments of every command but training."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 import tyro
 
-from gencore.data import DataOptions
 from gencore.settings import (
     Count,
+    DataReading,
     DeviceChoice,
     ExportFlags,
     MachineConfig,
@@ -73,7 +73,7 @@ class Sample(_Sampling, DeviceChoice):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Evaluate(_Sampling, MachineConfig):
+class Evaluate(DataReading, _Sampling, MachineConfig):
     """Measure the distance to real images for each guidance scale. Prints JSON.
 
     What is left unset is as in the run's own evaluations, or else as in the original's.
@@ -81,8 +81,6 @@ class Evaluate(_Sampling, MachineConfig):
 
     data: str | None = None
     """Real images, or an .npz file with their mu and sigma. Unset: the training images."""
-    source: DataOptions = field(default_factory=DataOptions)
-    """How --data is read."""
     guidance: Annotated[tuple[float | None, ...], tyro.conf.arg(aliases=["--cfg-scales"])] = ()
     """Guidance scales, each with its own scores. 1 is unguided."""
     num: Annotated[PositiveCount | None, tyro.conf.arg(aliases=["--num-samples"])] = None

@@ -1,16 +1,14 @@
 """The command line of training: our flags, with Hydra's arguments among them."""
 
-import io
 import os
 import re
-import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from gencore import UserError
-from gencore.settings import parse_training, read_yaml
+from gencore.settings import parse_training, print_configs, read_yaml
 from mdt_latent.config import Config
 
 _OVERRIDE = re.compile(r"[+~]{0,2}[\w./@-]+=|~[\w./@]+$")
@@ -57,10 +55,7 @@ def parse_jobs(argv: Sequence[str]) -> list[Config]:
     if len({config.run_dir for config in configs}) < len(configs):
         raise UserError("Some jobs of this sweep would share a folder. Give each its own run_name.")
     if flags != args.flags:
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(encoding="utf-8")  # as --config reads it, whatever the locale
-        print("---\n".join(config.to_yaml(shared_names=True) for config in configs), end="")
-        raise SystemExit(0)
+        print_configs(configs)
     return configs
 
 

@@ -1,14 +1,14 @@
 """The arguments of every command but training."""
 
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from typing import Annotated, Any, Literal
 
 import tyro
 
 from gencore import UserError
-from gencore.data import DataOptions
 from gencore.settings import (
     Count,
+    DataReading,
     DeviceChoice,
     ExportFlags,
     Fraction,
@@ -88,13 +88,11 @@ class Sample(DeviceChoice, _Drawing):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Evaluate(MachineConfig, _Drawing):
+class Evaluate(DataReading, MachineConfig, _Drawing):
     """Score a model on held-out images and captions. Prints JSON."""
 
     data: str | None = None
     """By default the held-out split of the training data, or fresh demo scenes."""
-    source: DataOptions = field(default_factory=DataOptions)
-    """How the data is read."""
     num: PositiveCount = 720
     """The most examples to use; a picture is drawn for each."""
     features: str | None = None

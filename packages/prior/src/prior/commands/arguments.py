@@ -6,9 +6,9 @@ from typing import Annotated, Literal
 
 import tyro
 
-from gencore.data import DataOptions
 from gencore.settings import (
     Count,
+    DataReading,
     DeviceChoice,
     ExportFlags,
     ModelChoice,
@@ -33,9 +33,7 @@ class Sampling:
 
 
 @dataclass(frozen=True, kw_only=True)
-class _UsingModel(DeviceChoice, Sampling, ModelChoice):
-    source: DataOptions = field(default_factory=DataOptions)
-    """How --data is read."""
+class _UsingModel(DataReading, DeviceChoice, Sampling, ModelChoice):
     text_encoder: str | None = None
     """The text encoder, for a model that does not record it."""
     image_encoder: str | None = None

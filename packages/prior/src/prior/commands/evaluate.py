@@ -6,7 +6,7 @@ from gencore.encoders import share_space
 from gencore.processes import open_world
 from gencore.runs import check_held_out, evaluation_data
 from prior.commands.arguments import Evaluate
-from prior.pipeline import read_prior, restore
+from prior.pipeline import build, read_prior
 from prior.scores.evaluator import score
 from prior.scores.gallery import gallery_for
 
@@ -16,7 +16,7 @@ def evaluate(args: Evaluate) -> dict[str, Any]:
     data, options = evaluation_data(saved, args.data, args.source)
     with open_world(args.machine()) as world:
         names = {"text_encoder": args.text_encoder, "image_encoder": args.image_encoder}
-        prior = restore(saved, args.model, world.device, **names)
+        prior = build(saved, args.model, world.device, **names)
         gallery, pairs = gallery_for(prior, data, options, world, args.num, args.workers)
         text_name, image_name = pairs.space.text_encoder, pairs.space.image_encoder
         shared = bool(text_name and image_name and share_space(text_name, image_name))

@@ -4,12 +4,12 @@ from gencore import UserError
 from gencore.console import say, warn
 from gencore.runs import export_model, export_torch
 from prior.commands.arguments import Export
-from prior.pipeline import read_prior, restore
+from prior.pipeline import build, read_prior
 
 
 def export(args: Export) -> None:
     saved = read_prior(args.model, args.ema_width)
-    prior = restore(saved, args.model, "cpu")
+    prior = build(saved, args.model, "cpu")
     if args.format == "safetensors":
         out = export_model(saved, args.out, args.model)
     elif prior.text_dim != prior.image_dim:

@@ -12,7 +12,7 @@ from gencore.outputs import output_kind, save_array
 from gencore.pictures import save_picture
 from gencore.processes import World, open_world
 from prior.commands.arguments import Sample
-from prior.pipeline import TrainedPrior, read_prior, restore
+from prior.pipeline import TrainedPrior, build, read_prior
 from prior.scores.gallery import gallery_for
 
 _MAX_ROWS_SHOWN = 64
@@ -26,7 +26,7 @@ def sample(args: Sample) -> None:
         raise UserError("A picture shows the nearest real images, so it needs --data.")
     with open_world(args.machine()) as world:
         names = {"text_encoder": args.text_encoder, "image_encoder": args.image_encoder}
-        prior = restore(saved, args.model, world.device, **names)
+        prior = build(saved, args.model, world.device, **names)
         text, labels = _conditions(prior, args)
         negative = None
         if args.negative_prompt is not None:

@@ -59,8 +59,18 @@ class Pairs(ABC):
         """A training batch's image (B, D) and text (B, E) embeddings."""
 
     @abstractmethod
+    def scanning(self) -> tuple[Any, int]:
+        """The transform and the batch size for `scan`."""
+
     def scan(self, world: World, limit: int | None, workers: int = 0) -> Iterator[Batch]:
         """One pass with "image", "text", "caption", "key" and, if there is one, "thumbnail"."""
+        transform, size = self.scanning()
+        options: Batch = {"batch_size": size, "workers": workers, "keep": self.keep, "limit": limit}
+        for batch in scan(self.source, transform, world, **options):
+            if batch["image"].ndim == 4:  # pixels, not stored embeddings
+                batch["thumbnail"] = _shrink(batch["image"], 2 * THUMBNAIL_SIZE)
+            image, text = self.embed(batch)
+            yield {**batch, "image": image, "text": text}
 
     def require_widths(self, sizes: Mapping[str, int]) -> None:
         if self.widths() != (sizes["image_dim"], sizes["text_dim"]):
@@ -120,20 +130,8 @@ class EncodedPairs(Pairs):
         with self._world.autocast():
             return self._image_encoder(batch["image"]), self._encode_text(batch["caption"])
 
-    def scan(self, world: World, limit: int | None, workers: int = 0) -> Iterator[Batch]:
-        transform = ImageTransform(self._image_encoder.size, captions=True)
-        for batch in scan(
-            self.source,
-            transform,
-            world,
-            batch_size=32,
-            workers=workers,
-            keep=self.keep,
-            limit=limit,
-        ):
-            image, text = self.embed(batch)
-            thumbnail = _shrink(batch["image"], 2 * THUMBNAIL_SIZE)
-            yield {**batch, "image": image, "text": text, "thumbnail": thumbnail}
+    def scanning(self) -> tuple[ImageTransform, int]:
+        return ImageTransform(self._image_encoder.size, captions=True), 32
 
     def cached(
         self,
@@ -200,18 +198,8 @@ class StoredPairs(Pairs):
     def embed(self, batch: Batch) -> tuple[Tensor, Tensor]:
         return batch["image"].float(), batch["text"].float()
 
-    def scan(self, world: World, limit: int | None, workers: int = 0) -> Iterator[Batch]:
-        for batch in scan(
-            self.source,
-            _one_row,
-            world,
-            batch_size=256,
-            workers=workers,
-            keep=self.keep,
-            limit=limit,
-        ):
-            image, text = self.embed(batch)
-            yield {**batch, "image": image, "text": text}
+    def scanning(self) -> tuple[Any, int]:
+        return _one_row, 256
 
 
 @dataclass

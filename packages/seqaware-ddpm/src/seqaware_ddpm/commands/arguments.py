@@ -1,15 +1,15 @@
 """The arguments of every command but training."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 import tyro
 
 from gencore import UserError
-from gencore.data import DataOptions
 from gencore.settings import (
     Count,
+    DataReading,
     ExportFlags,
     MachineConfig,
     ModelChoice,
@@ -89,15 +89,13 @@ class Sample(_Drawing):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Evaluate(_Drawing):
+class Evaluate(DataReading, _Drawing):
     """Score a model's samples against real images, or a demo model by the oracle. Prints JSON."""
 
     model: Annotated[tyro.conf.Positional[str], _MODEL]
     """A run, an export, a file of the original or a diffusers DDPM; here or on the Hub."""
     data: str | None = None
-    """Real images, or an .npz or .npy file with mu and sigma. By default, the training data."""
-    source: DataOptions = field(default_factory=DataOptions)
-    """How --data is read. As in papers, the default split is train."""
+    """Real images, or an .npz or .npy file with mu and sigma. By default, the training split."""
     num: PositiveCount | None = None
     """Samples to score. Unset: the model's `evaluation.num`, or 50,000 if it has none."""
     reference_count: PositiveCount | None = None

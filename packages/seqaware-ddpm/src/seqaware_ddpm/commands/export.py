@@ -1,13 +1,10 @@
 """`seqaware-ddpm-export`: the averaged weights, for this package, the original or diffusers."""
 
-from pathlib import Path
-
-from gencore import UserError
 from gencore.console import say, warn
-from gencore.runs import export_model, export_torch, write_card
+from gencore.runs import export_diffusers, export_model, export_torch
 from seqaware_ddpm.commands.arguments import Export
 from seqaware_ddpm.compat.checkpoints import as_snapshot, write_settings
-from seqaware_ddpm.compat.diffusers import write_pipeline
+from seqaware_ddpm.compat.diffusers import pipeline_files
 from seqaware_ddpm.pipeline import build, read_ddpm
 
 
@@ -15,13 +12,8 @@ def export(args: Export) -> None:
     saved = read_ddpm(args.model, args.config, args.ema_width)
     model = build(saved, args.model, "cpu")
     if args.format == "diffusers":
-        out = Path(args.out).expanduser()
-        if out.resolve() == Path(args.model).expanduser().resolve():
-            raise UserError(
-                f"--out {out} is the model that is being exported. Choose another name."
-            )
-        write_pipeline(model, model.design, model.betas, out)
-        write_card(saved, out, args.model)
+        files = pipeline_files(model, model.design, model.betas)
+        out = export_diffusers(files, saved, args.out, args.model)
     elif args.format == "original":
         diffusion = model.design.diffusion
         is_ours = diffusion.trained_betas or diffusion.prediction_type != "epsilon"

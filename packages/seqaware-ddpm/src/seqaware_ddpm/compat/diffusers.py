@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save
 
 from gencore import UserError
-from gencore.files import decode_text, replacing, write_text
+from gencore.files import decode_text
 from gencore.hub import fetch_file, fetching, is_repository, require
 from gencore.runs import MODEL_NAME, SavedModel, read_torch_file
 from gencore.settings import to_plain, updated
@@ -210,7 +209,7 @@ def _from_diffusers(stored: Mapping[str, Any], design: DDPMConfig) -> dict[str, 
     return tensors
 
 
-def write_pipeline(model: UNet, design: DDPMConfig, betas: torch.Tensor, folder: Path) -> None:
+def pipeline_files(model: UNet, design: DDPMConfig, betas: torch.Tensor) -> dict[str, Any]:
     sizes = design.model
     needs = {
         "a `ch_mult` that starts with 1": sizes.ch_mult[0] == 1,
@@ -219,26 +218,18 @@ def write_pipeline(model: UNet, design: DDPMConfig, betas: torch.Tensor, folder:
     }
     if lacking := [need for need, holds in needs.items() if not holds]:
         raise UserError(f"diffusers needs {' and '.join(lacking)}. Use --format safetensors.")
-    if (
-        folder.exists()
-        and not (folder / _INDEX).exists()
-        and (folder.is_file() or any(folder.iterdir()))
-    ):
-        raise UserError(f"--out {folder} holds other files. Give a new or empty folder.")
     tensors = {}
     for name, tensor in model.state_dict().items():
         is_matrix = ".attn" in name and tensor.ndim == 4
         tensors[their_name(name, len(sizes.ch_mult))] = tensor.flatten(1) if is_matrix else tensor
     parts = {"unet": ["diffusers", "UNet2DModel"], "scheduler": ["diffusers", "DDPMScheduler"]}
-    for file, settings in {
-        _INDEX: {"_class_name": "DDPMPipeline", **parts},
-        "unet/config.json": network_settings(sizes),
-        "scheduler/scheduler_config.json": _scheduler_settings(design.diffusion, betas),
-    }.items():
-        text = json.dumps({"_diffusers_version": "0.30.0", **settings}, indent=2)
-        write_text(folder / file, text + "\n")
-    with replacing(folder / f"unet/{_WEIGHTS}.safetensors") as aside:
-        aside.write_bytes(save(tensors, {"format": "pt"}))
+    version = {"_diffusers_version": "0.30.0"}
+    return {
+        _INDEX: {**version, "_class_name": "DDPMPipeline", **parts},
+        "unet/config.json": version | network_settings(sizes),
+        "scheduler/scheduler_config.json": version | _scheduler_settings(design.diffusion, betas),
+        f"unet/{_WEIGHTS}.safetensors": tensors,
+    }
 
 
 def network_settings(sizes: Architecture) -> dict[str, Any]:

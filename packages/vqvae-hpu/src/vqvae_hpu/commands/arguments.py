@@ -3,10 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from gencore.data import DataOptions
 from gencore.settings import (
     Count,
+    DataReading,
     DeviceChoice,
+    ExportFlags,
     MachineConfig,
     ModelChoice,
     PositiveCount,
@@ -24,15 +25,13 @@ class _UsingModel(ModelChoice):
 
 
 @dataclass(frozen=True, kw_only=True)
-class UsingData(_UsingModel):
+class UsingData(DataReading, _UsingModel):
     data: str | None = None
     """The images. By default the held-out split of the training data, or fresh demo scenes."""
     dataset_name: DatasetName = "auto"
     """The layout of images and masks. auto tells from the files; imagenet is any plain source."""
     annotations: str | None = None
     """A file of instances in COCO's format, for the folder of images in --data."""
-    source: DataOptions = field(default_factory=DataOptions)
-    """How --data is read."""
     batch_size: PositiveCount = 8
     """Images that a device takes at once."""
 
@@ -69,12 +68,9 @@ class Evaluate(MachineConfig, UsingData):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Export(_UsingModel):
+class Export(_UsingModel, ExportFlags):
     """Write a tokenizer's weights to one file, or to a folder for diffusers."""
 
-    out: str
-    """The file to write, with its model card beside it; or a folder, as in my-model/, for
-    model.safetensors and README.md, or for diffusers."""
     format: Literal["safetensors", "original", "var", "diffusers"] = "safetensors"
     """safetensors carries the settings and the discriminator. original is the bare state dict of
     the published file. var is the same, but refuses a model that VAR's class cannot hold.

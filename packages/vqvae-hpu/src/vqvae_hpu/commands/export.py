@@ -1,16 +1,11 @@
 """`vqvae-hpu-export`: the weights as one file, or as a folder for diffusers."""
 
-import json
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
-
-from safetensors.torch import save
 
 from gencore import UserError
 from gencore.console import say, warn
-from gencore.files import replacing, write_text
-from gencore.runs import SavedModel, export_model, export_torch, write_card
+from gencore.runs import SavedModel, export_diffusers, export_model, export_torch
 from vqvae_hpu.commands.arguments import Export
 from vqvae_hpu.compat.diffusers import vq_model_config, vq_model_weights
 from vqvae_hpu.config import beyond_single_scale
@@ -21,14 +16,13 @@ from vqvae_hpu.pipeline import build, read_tokenizer, with_scales
 _FIXED_IN_VAR = {"ch_mult": [1, 1, 2, 2, 4], "num_res_blocks": 2, "mask_mode": "none"}
 # What the shapes of bare weights cannot tell, and what `load` then assumes.
 _UNRECORDED = {"v_patch_nums": list(PUBLISHED), "using_znorm": False, "quant_resi": 0.5}
-_CONFIG, _WEIGHTS = "config.json", "diffusion_pytorch_model.safetensors"
 
 
 def export(args: Export) -> None:
     saved = read_tokenizer(args.model, args.ema_width)
     saved = with_scales(saved, args.model, args.image_size, args.v_patch_nums)
     if args.format == "diffusers":
-        _write_vq_model(saved, args.model, Path(args.out).expanduser())
+        _write_vq_model(saved, args)
         return
     vqvae, shape = build(saved, args.model), saved.description
     if args.format == "safetensors":
@@ -48,28 +42,17 @@ def export(args: Export) -> None:
     say(f"Wrote {out}. {how}.")
 
 
-def _write_vq_model(saved: SavedModel, origin: str, folder: Path) -> None:
+def _write_vq_model(saved: SavedModel, args: Export) -> None:
     shape = saved.description
     if misfits := beyond_single_scale(shape):
         raise UserError(
             f"diffusers' VQModel cannot hold a model with {misfits}. Train one that it can with "
             "vqvae-hpu-train --single-scale, or use --format safetensors."
         )
-    if folder.exists() and not _may_write_in(folder):
-        raise UserError(f"--out {folder} holds other files. Give a new or empty folder.")
-    weights = vq_model_weights(build(saved, origin).state_dict(), len(shape["ch_mult"]))
-    write_text(folder / _CONFIG, json.dumps(vq_model_config(shape), indent=2) + "\n")
-    with replacing(folder / _WEIGHTS) as aside:
-        aside.write_bytes(save({k: v.clone() for k, v in weights.items()}, {"format": "pt"}))
-    write_card(saved, folder, origin)
+    weights = vq_model_weights(build(saved, args.model).state_dict(), len(shape["ch_mult"]))
+    files = {"config.json": vq_model_config(shape), "diffusion_pytorch_model.safetensors": weights}
+    folder = export_diffusers(files, saved, args.out, args.model)
     say(f"Wrote {folder}. Give it to paella-train as --tokenizer, or to VQModel.from_pretrained.")
-
-
-def _may_write_in(folder: Path) -> bool:
-    """An empty folder or an earlier export; other kinds of model use the same file names."""
-    if (folder / _CONFIG).is_file():
-        return b'"VQModel"' in (folder / _CONFIG).read_bytes()
-    return folder.is_dir() and all(path.name.startswith(".") for path in folder.iterdir())
 
 
 def _differences(shape: Mapping[str, Any], usual: Mapping[str, Any]) -> str:

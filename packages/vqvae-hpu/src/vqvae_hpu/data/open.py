@@ -20,10 +20,6 @@ class Dataset:
     transform: PairTransform
     """Without augmentation."""
 
-    @property
-    def length(self) -> int | None:
-        return len(self.source) if isinstance(self.source, IndexedSource) else None
-
     def training_transform(self) -> PairTransform:
         return replace(self.transform, training=True)
 

@@ -56,6 +56,10 @@ class Source:
     fields: frozenset[str] = frozenset()
     """What samples were seen to hold: "image", "caption", "label", and members or columns."""
 
+    def sample_count(self) -> int | None:
+        """None for a stream, whose length is unknown."""
+        return len(self) if isinstance(self, IndexedSource) else None
+
 
 class IndexedSource(Source, ABC):
     """A finite set that can be read in any order."""

@@ -1,4 +1,5 @@
 from .logs.log import Log as Log
+from .models.export import export_diffusers as export_diffusers
 from .models.export import export_model as export_model
 from .models.export import export_path as export_path
 from .models.export import export_torch as export_torch

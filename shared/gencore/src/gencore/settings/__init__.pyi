@@ -1,3 +1,4 @@
+from .common import DataReading as DataReading
 from .common import DeviceChoice as DeviceChoice
 from .common import Implied as Implied
 from .common import MachineConfig as MachineConfig
@@ -8,6 +9,8 @@ from .flags import PrepareFlags as PrepareFlags
 from .flags import parse_flags as parse_flags
 from .flags import parse_seeds as parse_seeds
 from .flags import parse_training as parse_training
+from .flags import print_configs as print_configs
+from .schema import BelowOne as BelowOne
 from .schema import Count as Count
 from .schema import Fraction as Fraction
 from .schema import NonNegative as NonNegative

@@ -70,7 +70,13 @@ class MachineConfig(DeviceChoice):
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunConfig(MachineConfig):
+class DataReading:
+    source: DataOptions = field(default_factory=DataOptions)
+    """How --data is read."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class RunConfig(DataReading, MachineConfig):
     """A package subclasses this, adds its own settings, and fills in the tables below."""
 
     PACKAGE: ClassVar[str]
@@ -97,8 +103,6 @@ class RunConfig(MachineConfig):
     """Where the other settings start from. small is the default when --data is given."""
     data: str | None = None
     """Path or address of the training data. Without it, the demo's scenes."""
-    source: DataOptions = field(default_factory=DataOptions)
-    """How the data is read."""
     run_dir: str = "runs/run"
     """The run's folder. If it holds a checkpoint, the run resumes."""
     init_from: str | None = None

@@ -4,15 +4,14 @@ import io
 import re
 import sys
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, NoReturn, TypeVar
 
 import tyro
 
 from gencore.errors import UserError
-from gencore.settings.common import CONFIG_FORMAT, MachineConfig, RunConfig
-from gencore.settings.data_options import DataOptions
+from gencore.settings.common import CONFIG_FORMAT, DataReading, MachineConfig, RunConfig
 from gencore.settings.schema import EmaWidth, checked, flatten, suggest, updated
 from gencore.settings.yaml_file import read_yaml
 
@@ -49,15 +48,13 @@ class ExportFlags(ModelChoice):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PrepareFlags(MachineConfig):
+class PrepareFlags(DataReading, MachineConfig):
     """For the `-prepare` commands."""
 
     data: str
     """Path or address of the data to encode."""
     out: str
     """The folder to write. Run the command again to go on after a stop."""
-    source: DataOptions = field(default_factory=DataOptions)
-    """How the data is read."""
 
 
 def parse_flags(cls: type[T], prog: str, argv: Sequence[str] | None = None) -> T:
@@ -111,11 +108,15 @@ def parse_training(
     )
     config = config.with_typed([*base.typed_keys(), *flagged]).resolved()
     if file_flags.print_config:
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            sys.stdout.reconfigure(encoding="utf-8")  # as --config reads it, whatever the locale
-        print(config.to_yaml(shared_names=True), end="")
-        raise SystemExit(0)
+        print_configs([config])
     return config
+
+
+def print_configs(configs: Sequence[RunConfig]) -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # as --config reads it, whatever the locale
+    print("---\n".join(config.to_yaml(shared_names=True) for config in configs), end="")
+    raise SystemExit(0)
 
 
 def parse_seeds(listed: str) -> list[range]:

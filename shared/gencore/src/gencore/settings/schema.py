@@ -25,6 +25,7 @@ PositiveCount = Annotated[int, Range("1 or more", lambda value: value >= 1)]
 NonNegative = Annotated[float, Range("0 or more", lambda value: value >= 0)]
 Positive = Annotated[float, Range("above 0", lambda value: value > 0)]
 Fraction = Annotated[float, Range("between 0 and 1", lambda value: 0 <= value <= 1)]
+BelowOne = Annotated[float, Range("0 or more, and below 1", lambda value: 0 <= value < 1)]
 EmaWidth = Annotated[float, Range("above 0 and below 0.2886", lambda value: 0 < value < 12**-0.5)]
 
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}

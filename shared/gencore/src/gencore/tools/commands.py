@@ -1,16 +1,15 @@
 """The arguments of each subcommand."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Annotated
 
 import tyro
 
-from gencore.data import DataOptions
-from gencore.settings import Count, MachineConfig, PositiveCount
+from gencore.settings import Count, DataReading, MachineConfig, PositiveCount
 
 
 @dataclass(frozen=True)
-class Inspect:
+class Inspect(DataReading):
     """Describe a run, a checkpoint or an export; or say what of some data is usable."""
 
     data: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="PATH")]
@@ -21,8 +20,6 @@ class Inspect:
     """A new folder for each decoded image as STEM.png, with its captions in STEM.txt."""
     limit: PositiveCount | None = None
     """The most samples to read. Unset: all, but 10,000 of a stream, which may have no end."""
-    source: DataOptions = field(default_factory=DataOptions)
-    """How the data is read."""
 
 
 @dataclass(frozen=True)

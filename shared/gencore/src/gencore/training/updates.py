@@ -1,7 +1,7 @@
 """One optimizer update: accumulation, loss scaling, clipping, and the guard against NaN."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 from gencore.console import warn
 from gencore.errors import RunError
 from gencore.processes import World, gaudi
+from gencore.settings import RunConfig
 from gencore.training.parallel import full_tensor, gradient_sync, is_sharded, shard_like
 
 T = TypeVar("T")
@@ -58,6 +59,14 @@ class Updater:
         self._micro_batches = 1
         self._skipped = self._skipped_in_a_row = 0
         self._spoiled = torch.zeros((), dtype=torch.bool, device=world.device)
+
+    @classmethod
+    def configured(
+        cls, net: nn.Module, optimizer: Optimizer, world: World, config: RunConfig
+    ) -> Self:
+        """With the clipping and skipping of `--max-grad-norm` and `--skip-nonfinite`."""
+        limit = config.flat()[config.SHARED_NAMES.get("max_grad_norm", "max_grad_norm")]
+        return cls(net, optimizer, world, max_grad_norm=limit, skip_nonfinite=config.skip_nonfinite)
 
     def accumulate(self, micro_batches: Sequence[T]) -> Iterator[T]:
         """Yield a step's micro-batches. Ranks exchange gradients during the last one only."""

@@ -15,6 +15,7 @@ from gencore.files import write_text
 from gencore.runs.history import SPEEDS, History, is_run
 from gencore.runs.models.saved_model import MODEL_NAME, SavedModel, run_of, write_model
 from gencore.runs.models.torch_files import write_torch_file
+from gencore.runs.tensor_files import write_tensors
 from gencore.settings.yaml_file import dump_yaml
 
 _MARK = "<!-- Written by gencore. Remove this line to keep your changes from a later export. -->"
@@ -44,6 +45,27 @@ def export_torch(
     write_torch_file(content, path)
     write_card(saved, path, model)
     return path
+
+
+def export_diffusers(
+    files: Mapping[str, Mapping[str, Any]], saved: SavedModel, out: str | Path, model: str | Path
+) -> Path:
+    """Write a folder for diffusers: its JSON and safetensors `files` by name, and the card."""
+    folder = Path(out).expanduser()
+    is_earlier_export = (folder / "README.md").is_file() and _is_ours(folder / "README.md")
+    if (
+        folder.exists()
+        and not is_earlier_export
+        and (folder.is_file() or any(folder.glob("[!.]*")))
+    ):
+        raise UserError(f"--out {out} holds other files. Give a new or empty folder.")
+    for name, content in files.items():
+        if name.endswith(".json"):
+            write_text(folder / name, json.dumps(content, indent=2) + "\n")
+        else:
+            write_tensors(content, {}, folder / name)
+    write_card(saved, folder, model)
+    return folder
 
 
 def write_card(saved: SavedModel, out: Path, model: str | Path) -> None:
@@ -115,8 +137,12 @@ def _card_beside(path: Path) -> Path:
     return path.with_name(f"{path.name}.md")
 
 
+def _is_ours(card: Path) -> bool:
+    return _MARK.encode() in card.read_bytes()
+
+
 def _write_card(text: str, path: Path) -> None:
-    if path.exists() and _MARK.encode() not in path.read_bytes():
+    if path.exists() and not _is_ours(path):
         warn(f"{path} is yours, so the model card was not written over it.")
     else:
         write_text(path, text)
