@@ -3,7 +3,6 @@
 import functools
 import importlib
 import statistics
-import time
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
@@ -44,7 +43,7 @@ def _measure(package: str, device: str, folder: Path) -> dict[str, Any]:
     def now() -> float:
         if device == "cuda":
             torch.cuda.synchronize()
-        return time.perf_counter()
+        return clock()
 
     def clock(owner: Any, name: str, part: str, sign: int = 1) -> None:
         inner = getattr(owner, name)

@@ -44,7 +44,9 @@ def parse_arguments() -> argparse.Namespace:
     add("--no-compile", action="store_true", help="leave out ours with torch.compile")
     add("--no-deterministic", action="store_true", help="let ours use the fastest CUDA kernels")
     add("--minutes", type=float, help="give up on sides that take too long to start; 9 on cuda")
+    add("--processor-time", action="store_true", help="for one CPU thread on a shared machine")
     args = parser.parse_args()
+    os.environ["BENCH_PROCESSOR_TIME"] = "1" * args.processor_time
     args.device = args.device or ("cuda" if torch.cuda.is_available() else "cpu")
     on_gpu = args.device == "cuda"
     args.scale = args.scale or ("gpu" if on_gpu else "cpu")

@@ -22,6 +22,11 @@ from gencore.settings import RunConfig
 from gencore.training.flops import counting_flops
 
 
+def clock() -> float:
+    """With --processor-time, other jobs on the machine do not count."""
+    return time.process_time() if os.getenv("BENCH_PROCESSOR_TIME") else time.perf_counter()
+
+
 class LeftOut(Exception):
     """This side cannot be measured here, for the reason given."""
 
@@ -93,11 +98,11 @@ def _serve(
 
 
 def _seconds(step: Step, world: World, between: bool) -> float:
-    start = time.perf_counter()
+    start = clock()
     finish: Any = step()
     if world.kind == "cuda":
         torch.cuda.synchronize()
-    seconds = time.perf_counter() - start
+    seconds = clock() - start
     if between:
         finish()
     return seconds

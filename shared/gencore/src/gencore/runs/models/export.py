@@ -52,12 +52,9 @@ def export_diffusers(
 ) -> Path:
     """Write a folder for diffusers: its JSON and safetensors `files` by name, and the card."""
     folder = Path(out).expanduser()
-    is_earlier_export = (folder / "README.md").is_file() and _is_ours(folder / "README.md")
-    if (
-        folder.exists()
-        and not is_earlier_export
-        and (folder.is_file() or any(folder.glob("[!.]*")))
-    ):
+    # diffusers itself saves more keys than we do, so equal keys tell an earlier export of ours.
+    is_ours = all(_keys(folder / n) == files[n].keys() for n in files if n.endswith(".json"))
+    if not is_ours and (folder.is_file() or any(folder.glob("[!.]*"))):
         raise UserError(f"--out {out} holds other files. Give a new or empty folder.")
     for name, content in files.items():
         if name.endswith(".json"):
@@ -137,12 +134,15 @@ def _card_beside(path: Path) -> Path:
     return path.with_name(f"{path.name}.md")
 
 
-def _is_ours(card: Path) -> bool:
-    return _MARK.encode() in card.read_bytes()
+def _keys(path: Path) -> set[str]:
+    try:
+        return set(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return set()
 
 
 def _write_card(text: str, path: Path) -> None:
-    if path.exists() and not _is_ours(path):
+    if path.exists() and _MARK.encode() not in path.read_bytes():
         warn(f"{path} is yours, so the model card was not written over it.")
     else:
         write_text(path, text)

@@ -10,7 +10,7 @@ collective_timeout: 1800
 workers: 0
 deterministic: true
 tf32: false
-data: /tmp/tmpb_7ipos4/photos
+data: /tmp/tmp_riccm28/photos
 source:
   split: null
   image_column: null
@@ -55,7 +55,7 @@ model:
   - 1
   num_res_blocks: 1
   attn_resolutions: []
-  dropout: 0.1
+  dropout: 0.0
   resamp_with_conv: true
   num_groups: 2
 diffusion:
