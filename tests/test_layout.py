@@ -9,10 +9,10 @@ from trainers import ROOT, TRAINERS
 GENCORE = ROOT / "shared" / "gencore" / "src" / "gencore"
 # Each part may import those in earlier rows, and itself.
 GENCORE_ORDER = [
-    "errors console installed lazy secrets",
+    "errors console installed lazy secrets run_folder",
     "files locks ranks",
     "command hub picture_files",
-    "settings pictures",
+    "settings pictures overwriting",
     "processes outputs layers sampling",
     "training data benchmarking testing",
     "demo",

@@ -82,3 +82,14 @@ def test_load_takes_a_repository_of_the_hub(trainer, finished, monkeypatch):
     load = importlib.import_module(trainer.module).load
     ours, theirs = load(finished).state_dict(), load("someone/model").state_dict()
     assert set(asked) == {"someone/model"} and same_bits(ours, theirs)
+
+
+def test_a_time_budget_is_planned_once_and_resumes(trainer, call, tmp_path):
+    flags = [*trainer.flags("train"), "--global-batch-size", 4, "--device", "cpu"]
+    # So short that starting uses it up: this tests the plan's use, and not the clock.
+    command = trainer.command("train", *flags, "--run-dir", tmp_path, "--time-budget", "0.1s")
+    assert "--max-steps" in call([*command, "--max-steps", 5], status=2).err
+    assert "Plan for 0.1s: 1 steps" in call(command).err
+    assert len(metrics(tmp_path)) == 1 and any(tmp_path.glob("samples/*.png"))
+    said = call([*command[:-1], "0.3s"]).err
+    assert "Timing" not in said and "after step 1" in said and metrics(tmp_path)[-1]["step"] == 3

@@ -1,5 +1,6 @@
 """The smallest trainer that uses every part of a run."""
 
+import json
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -8,7 +9,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from gencore.processes import open_world
-from gencore.runs import Run
+from gencore.runs import Run, within_budget
 from gencore.settings import Fraction, Positive, PositiveCount, RunConfig
 from gencore.training import EMA, Updater, distribute, fast_optimizer
 
@@ -57,8 +58,13 @@ def toy_config(folder, **settings):
 def train(folder, during=None, **settings):
     """Returns the averaged weights. `during(run, step)` is called before each step ends."""
     config = toy_config(folder, **settings)
-    with open_world(config) as world:
-        return train_in(world, config, during)
+
+    @within_budget
+    def train(config):
+        with open_world(config) as world:
+            return train_in(world, config, during)
+
+    return train(config)
 
 
 def train_in(world, config, during=None):
@@ -103,3 +109,7 @@ def crash_at(last):
 
 def assert_same(actual, expected):
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def read_metrics(folder):
+    return list(map(json.loads, (folder / "metrics.jsonl").read_text().splitlines()))

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from gencore.processes import on_every_rank, open_world
-from gencore.runs import Run
+from gencore.runs import Run, within_budget
 from gencore.training import EMA, Updater, distribute
 from mdt_latent.build import make_optimizer, set_up
 from mdt_latent.config import Config
@@ -14,6 +14,7 @@ from mdt_latent.scores.monitor import Monitor
 
 
 @on_every_rank
+@within_budget
 def train(config: Config) -> Path:
     """Train, or resume the run in `config.run_dir`. Returns that folder."""
     with open_world(config) as world, Run(config, world) as run:
@@ -69,9 +70,11 @@ def train(config: Config) -> Path:
             run.log.record(lr=lr, grad_norm=updater.grad_norm)
 
             if run.is_due(step, config.sample_every):
-                monitor.show(ema.module(), step, run.log)
+                with run.stop.cutting_short():
+                    monitor.show(ema.module(), step, run.log)
             if run.is_due(step, config.eval.every):
-                monitor.evaluate(ema.module(), step, run.log)
+                with run.stop.cutting_short():
+                    monitor.evaluate(ema.module(), step, run.log)
             run.end_step(step)  # logs and saves when due, and stops after a signal
         return run.finish()
 

@@ -7,7 +7,7 @@ import torch
 
 from gencore.data import Cache, IndexedSource
 from gencore.processes import on_every_rank, open_world
-from gencore.runs import Run
+from gencore.runs import Run, within_budget
 from gencore.training import EMA, Updater, distribute, fast_optimizer
 from paella.build import model_and_examples
 from paella.config import Config
@@ -25,6 +25,7 @@ def train(config: Config) -> Path:
 
 
 @on_every_rank
+@within_budget
 def train_rank(config: Config) -> Path:
     with open_world(config) as world, Run(config, world) as run:
         model, examples = model_and_examples(run, world)
@@ -85,7 +86,8 @@ def train_rank(config: Config) -> Path:
             run.log.record(lr=lr, grad_norm=updater.grad_norm)
 
             if run.is_due(step, config.sample_every):
-                preview.show(ema.module(), step, run.log)
+                with run.stop.cutting_short():
+                    preview.show(ema.module(), step, run.log)
             run.end_step(step)  # logs and saves when due, and stops after a signal
         return run.finish()
 

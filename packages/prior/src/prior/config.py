@@ -80,6 +80,7 @@ class Config(RunConfig):
         *("model", "filter", "text_encoder", "image_encoder", "image_size"),
         *("cache", "normalize", "embedding_scale"),
     )
+    EARLY_STEPS: ClassVar[tuple[str, ...]] = ("warmup_steps", "ema_start")
     SHARED_NAMES: ClassVar[Mapping[str, str]] = {"warmup_steps": "warmup_updates"}
     ALIASES: ClassVar[Mapping[str, str]] = original.ALIASES
     LAYERED: ClassVar[tuple[str, ...]] = original.COMPOUND

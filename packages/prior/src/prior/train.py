@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from gencore.processes import on_every_rank, open_world
-from gencore.runs import Run
+from gencore.runs import Run, within_budget
 from gencore.training import EMA, Updater, distribute, fast_optimizer
 from prior.build import model_and_pairs
 from prior.config import Config
@@ -15,6 +15,7 @@ from prior.scores.preview import Preview
 
 
 @on_every_rank
+@within_budget
 def train(config: Config) -> Path:
     """Train, or resume the run in `config.run_dir`. Returns that folder."""
     with open_world(config) as world, Run(config, world) as run:
@@ -61,7 +62,8 @@ def train(config: Config) -> Path:
             run.log.record(lr=lr, grad_norm=updater.grad_norm)
 
             if run.is_due(step, config.sample_every):
-                preview.show(ema.module(), step, run.log)
+                with run.stop.cutting_short():
+                    preview.show(ema.module(), step, run.log)
             run.end_step(step)  # logs and saves when due, and stops after a signal
         return run.finish()
 

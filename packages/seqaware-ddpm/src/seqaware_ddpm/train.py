@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 from gencore.processes import on_every_rank, open_world
-from gencore.runs import Run
+from gencore.runs import Run, within_budget
 from gencore.settings import to_plain
 from gencore.training import Updater, distribute
 from seqaware_ddpm import build
@@ -18,6 +18,7 @@ from seqaware_ddpm.scores.monitor import Monitor
 
 
 @on_every_rank
+@within_budget
 def train(config: Config) -> Path:
     """Train, or resume the run in `config.run_dir`. Returns that folder."""
     with open_world(config) as world, Run(config, world) as run:
@@ -72,9 +73,11 @@ def train(config: Config) -> Path:
                 if epoch % config.snapshot_freq == 0:
                     log_folder.save_snapshot(ema.module(), run.folder, epoch, world)
             if run.is_due(step, config.sample_every):
-                monitor.show(ema.module(), step, run.log)
+                with run.stop.cutting_short():
+                    monitor.show(ema.module(), step, run.log)
             if run.is_due(step, config.evaluation.every):
-                monitor.score(ema.module(), run.log)
+                with run.stop.cutting_short():
+                    monitor.score(ema.module(), run.log)
             run.end_step(step)  # logs and saves when due, and stops after a signal
         return run.finish()
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from gencore.processes import on_every_rank, open_world
-from gencore.runs import Run
+from gencore.runs import Run, within_budget
 from gencore.training import EMA, distribute
 from vqvae_hpu.build import describe, make_updater, model_and_data
 from vqvae_hpu.compat.checkpoints import DISCRIMINATOR
@@ -19,6 +19,7 @@ from vqvae_hpu.scores.monitor import Validation
 
 
 @on_every_rank
+@within_budget
 def train(config: Config) -> Path:
     """Train, or resume the run in `config.run_dir`. Returns that folder."""
     with open_world(config) as world, Run(config, world) as run:
@@ -51,12 +52,12 @@ def train(config: Config) -> Path:
         )
         if d_updater.applied and config.disc_start < 1:  # extending a run must not send it away
             gan.disc_start = min(gan.disc_start, done)
-        if config.dry_run and gan.disc_start < config.max_steps:  # measure the costlier steps
-            gan.disc_start = 0
         warmup = in_steps(config.lr_warmup_steps, config.max_steps)
 
         for step in run.steps():
             t = step - 1  # the schedule and `disc_start` count the steps before this one
+            if config.dry_run:  # time steps from all over the run, as their cost differs
+                t = int((config.max_steps - 1) * (1 - 0.618 * t % 1))
             lr = config.lr * lr_factor(config.lr_scheduler, t, warmup, config.max_steps, config.lr)
             pairs = []
             for batch in g_updater.accumulate(next(batches)):

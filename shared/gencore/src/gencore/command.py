@@ -6,9 +6,13 @@ import functools
 import gc
 import json
 import math
+import os
+import re
 import signal
+import socket
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from types import FrameType
@@ -22,8 +26,11 @@ __all__ = ["command", "print_scores", "to_json"]
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 _BAD_PATH = {errno.EACCES, errno.EEXIST, errno.EISDIR, errno.ENAMETOOLONG, errno.ENOENT}
-_BAD_PATH |= {errno.ENOTDIR, errno.EPERM, errno.EROFS}
+_BAD_PATH |= {errno.ENOTDIR, errno.EPERM, errno.EROFS, errno.ELOOP}
 _NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
+_NO_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|bad_alloc", re.I)
+_STARTED = "GENCORE_STARTED"
+_GRACE_SECONDS = 2
 
 
 def command(main: Callable[[], None]) -> Callable[[], None]:
@@ -32,26 +39,56 @@ def command(main: Callable[[], None]) -> Callable[[], None]:
     @functools.wraps(main)
     def run() -> None:
         collect_less_garbage()
+        os.environ[_STARTED] = str(time.time())  # ranks that this process starts see it too
         try:
             console.set_main(find_placement().rank == 0)
-            with handling_stop_signals(raise_stopped):
+            with stopping_at_once(), explaining_failures():
                 main()
         except (UserError, RunError) as error:
-            _exit(f"error: {error}", error.status)
+            console.say(f"error: {error}", every_rank=True)
+            raise SystemExit(error.status) from None
         except (Stopped, KeyboardInterrupt) as stop:
             for number in STOP_SIGNALS:  # a repeated signal must not change the status
                 signal.signal(number, signal.SIG_IGN)
             console.say(str(stop) or str(Stopped()))
             raise SystemExit(Stopped.status) from None
-        except OSError as error:
-            place = f"{error.filename}: " if error.filename else ""
-            if error.errno in _NO_ROOM:
-                _exit(f"error: {place}{error.strerror}. Free some space and run it again.", 1)
-            if error.errno in _BAD_PATH and place:
-                _exit(f"error: {place}{error.strerror}. Check that path.", UserError.status)
-            raise
+        finally:
+            os.environ.pop(_STARTED, None)
 
     return run
+
+
+def seconds_since_start() -> float:
+    """How long the command took to get here. Only the first job of a sweep is charged with it."""
+    return time.time() - float(os.environ.pop(_STARTED, time.time()))
+
+
+@contextmanager
+def explaining_failures() -> Iterator[None]:
+    """Turns a bad path, a full disk or a lack of memory into one message."""
+    try:
+        yield
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        if error.errno in _NO_ROOM:
+            raise RunError(f"{place}{error.strerror}. Free some space and run it again.") from None
+        if error.errno in _BAD_PATH and place:
+            raise UserError(f"{place}{error.strerror}. Check that path.") from None
+        raise
+    except (RuntimeError, MemoryError) as error:
+        if str(error).startswith("Symlink loop"):  # pathlib's, before Python 3.13
+            raise UserError(f"{error}. Check that path.") from None
+        if is_out_of_memory(error):
+            raise RunError(
+                "Out of memory. In training, lower --device-batch-size, which keeps the global "
+                "batch, or add --activation-checkpointing. Elsewhere, lower --batch-size."
+            ) from None
+        raise
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """torch has a class for it on CUDA only."""
+    return isinstance(error, MemoryError) or bool(_NO_MEMORY.search(str(error)))
 
 
 def print_scores(evaluate: Callable[[], Mapping[str, Any]]) -> None:
@@ -94,11 +131,37 @@ def handling_stop_signals(handler: Callable[[int, FrameType | None], object]) ->
             signal.signal(number, previous)
 
 
-def raise_stopped(_number: int, _frame: object) -> NoReturn:
-    """The handler for times when there is nothing to save."""
-    raise Stopped
+@contextmanager
+def stopping_at_once() -> Iterator[None]:
+    """For times when there is nothing to save: a stop signal raises `Stopped`.
 
+    Python runs a handler only between two of torch's operations, and one can take minutes. So a
+    thread learns of the signal too, and ends the process if the handler has not run in time.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    handled = threading.Event()
 
-def _exit(message: str, status: int) -> NoReturn:
-    console.say(message, every_rank=True)
-    raise SystemExit(status)
+    def stop(_number: int, _frame: object) -> NoReturn:
+        handled.set()
+        raise Stopped
+
+    def watch() -> None:
+        with reader:
+            while numbers := reader.recv(1):
+                if signal.getsignal(numbers[0]) is stop and not handled.wait(_GRACE_SECONDS):
+                    console.say(str(Stopped()))
+                    os._exit(Stopped.status)
+
+    reader, writer = socket.socketpair()
+    writer.setblocking(False)
+    threading.Thread(target=watch, daemon=True).start()
+    before = signal.set_wakeup_fd(writer.fileno())
+    try:
+        with handling_stop_signals(stop):
+            yield
+    finally:
+        signal.set_wakeup_fd(before)
+        handled.set()
+        writer.close()

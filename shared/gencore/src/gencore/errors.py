@@ -16,11 +16,11 @@ class RunError(Exception):
 
 
 class Stopped(SystemExit):
-    """A signal ended the work after it was saved. The same command goes on from there."""
+    """A signal ended the work. Training and `-prepare` have saved theirs, and can go on."""
 
     status = 75
 
-    def __init__(self, message: str = "Stopped. Run the same command to go on.") -> None:
+    def __init__(self, message: str = "Stopped before the end. Run the command again.") -> None:
         super().__init__(self.status)
         self.message = message
 

@@ -1,5 +1,6 @@
 """What `--out` of the sampling commands means: a grid, an array, or a folder of pictures."""
 
+import json
 import mimetypes
 import os
 from collections.abc import Sequence
@@ -12,6 +13,8 @@ from torch import Tensor
 
 from gencore.errors import UserError
 from gencore.files import replacing, write_text
+from gencore.overwriting import ARRAY_MARK
+from gencore.picture_files import CAPTIONS
 from gencore.pictures import grid, save_picture, to_picture
 
 __all__ = ["output_kind", "save_array", "save_grid", "save_image"]
@@ -49,7 +52,9 @@ def save_grid(images: Tensor, path: Path, labels: Sequence[str] = ()) -> None:
 
 def save_image(image: Tensor, path: Path, caption: str | None = None) -> None:
     """One (C, H, W) image of a folder, with its caption in a .txt file beside it."""
-    save_picture(to_picture(image), path)
+    picture = to_picture(image)
+    picture.info |= {} if caption is None else {CAPTIONS: json.dumps([caption])}
+    save_picture(picture, path)
     if caption is not None:
         write_text(path.with_suffix(".txt"), f"{caption}\n")
 
@@ -57,3 +62,4 @@ def save_image(image: Tensor, path: Path, caption: str | None = None) -> None:
 def save_array(array: Tensor, path: Path) -> None:
     with replacing(path) as aside, aside.open("wb") as file:
         np.save(file, array.cpu().numpy())
+        np.save(file, np.array(ARRAY_MARK))

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
 from PIL.PngImagePlugin import PngInfo
@@ -19,6 +20,7 @@ def save_picture(picture: Image.Image, path: Path) -> None:
     if file_format not in ("PNG", "JPEG", "WEBP", "BMP", "TIFF"):
         raise UserError(f"Cannot write a picture to {path}. End its name in .png, .jpg or .webp.")
     texts = PngInfo()
+    texts.add_text("Software", "gencore")
     if 0 < len(captions := picture.info.get(CAPTIONS, "")) < _MAX_LETTERS:
         texts.add_text(CAPTIONS, captions)
     with replacing(path) as aside:
@@ -27,7 +29,18 @@ def save_picture(picture: Image.Image, path: Path) -> None:
 
 def read_captions(path: Path) -> list[str]:
     try:
-        with Image.open(path, formats=["PNG"]) as picture:
-            return [str(caption) for caption in json.loads(picture.info.get(CAPTIONS, "[]"))]
-    except (OSError, ValueError, TypeError):
+        return [str(caption) for caption in json.loads(_texts(path).get(CAPTIONS, "[]"))]
+    except (ValueError, TypeError):
         return []
+
+
+def is_our_picture(path: Path) -> bool:
+    return _texts(path).get("Software") == "gencore"
+
+
+def _texts(path: Path) -> dict[Any, Any]:
+    try:
+        with Image.open(path, formats=["PNG"]) as picture:
+            return picture.info
+    except (OSError, ValueError, Image.DecompressionBombError):
+        return {}

@@ -11,10 +11,9 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file
-from toy_trainer import assert_same, toy_config, train
+from toy_trainer import assert_same, read_metrics, toy_config, train
 
 from gencore import UserError
-from gencore.runs.history import read_metrics
 
 HERE = Path(__file__).parents[1]
 QUIET = {"log_every": 100, "save_every": 100}
@@ -62,7 +61,7 @@ def order(events, *names):
 
 
 def losses(run_dir):
-    return [row["loss"] for _, row in read_metrics(run_dir)]
+    return [row["loss"] for row in read_metrics(run_dir)]
 
 
 def weights(run_dir):

@@ -1,5 +1,6 @@
 """Work between steps, on one rank, may take longer than the collective timeout."""
 
+import signal
 import time
 from dataclasses import dataclass
 from datetime import timedelta
@@ -32,8 +33,19 @@ def train(config):
             if world.is_main and step == 1:
                 time.sleep(3)
             run.end_step(step)
-        return total.item()
+        return total.item(), abandon(run, world)
 
 
-def test_a_long_evaluation_does_not_time_out_the_next_step(tmp_path):
-    assert train(Config(run_dir=str(tmp_path), nproc=2, max_steps=2, device="cpu")) == 4
+def abandon(run, world):
+    """Only the second rank gets a signal, between two collectives of an evaluation."""
+    sums = []
+    with run.stop.cutting_short():
+        for number in range(5):
+            if number == 2 and not world.is_main:
+                signal.raise_signal(signal.SIGTERM)
+            sums.append(world.sum(torch.nn.Identity()(torch.ones(7))))
+    return world.gather(len(sums))
+
+
+def test_a_long_evaluation_neither_times_out_the_next_step_nor_delays_a_stop(tmp_path):
+    assert train(Config(run_dir=str(tmp_path), nproc=2, max_steps=2, device="cpu")) == (4, [2, 2])

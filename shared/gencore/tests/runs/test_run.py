@@ -1,6 +1,7 @@
 import errno
 import json
 import os
+import shutil
 import signal
 from functools import partialmethod
 
@@ -9,9 +10,10 @@ import torch
 from toy_trainer import Crash, ToyConfig, assert_same, crash_at, train
 
 from gencore.errors import RunError, Stopped, UserError
-from gencore.runs import Log, Run, resuming
+from gencore.runs import Log, Run, read_model, resuming
 from gencore.runs.checkpoints import format as checkpoint_format
 from gencore.runs.checkpoints.rotation import list_checkpoints
+from gencore.runs.history import History
 
 
 @pytest.fixture(scope="module")
@@ -178,3 +180,95 @@ def test_leaving_out_a_flag_deletes_no_checkpoint(tmp_path):
     assert saved_steps(tmp_path) == [1, 2, 3, 4, 5, 6, 7]
     train(tmp_path, save_every=1, max_steps=8, keep_last=3)  # the default, but typed
     assert saved_steps(tmp_path) == [6, 7, 8]
+
+
+@pytest.mark.parametrize("mount_point_stays", [False, True])
+def test_checkpoints_on_a_disk_that_is_not_mounted_lose_nothing(tmp_path, mount_point_stays):
+    run, disk = tmp_path / "run", tmp_path / "disk"
+    for folder in (run, disk):
+        folder.mkdir()
+    (run / "checkpoints").symlink_to(disk)
+    with pytest.raises(Crash):
+        train(run, crash_at(8), max_steps=9, post_hoc_ema=True)
+    disk.rename(tmp_path / "unmounted")
+    if mount_point_stays:
+        disk.mkdir()
+    before = contents(run)
+    with pytest.raises(UserError, match="Mount its disk"):
+        train(run, max_steps=9, post_hoc_ema=True)
+    assert contents(run) == before
+
+
+def test_a_new_run_deletes_and_replaces_none_of_the_users_files(tmp_path):
+    (tmp_path / "averages").mkdir()
+    for name in ("step-500", "step-00000500"):
+        (tmp_path / "averages" / f"{name}.safetensors").write_text("mine")
+    with pytest.raises(UserError, match="averages/step-00000500"):
+        train(tmp_path)
+    (tmp_path / "averages/step-00000500.safetensors").unlink()
+    train(tmp_path)
+    assert (tmp_path / "averages/step-500.safetensors").read_text() == "mine"
+
+
+def test_fewer_steps_than_are_done_are_not_written_into_the_run(tmp_path):
+    with pytest.raises(Crash):
+        train(tmp_path, crash_at(5))
+    with pytest.raises(UserError, match="step 4 of 6"):
+        train(tmp_path, max_steps=3)
+    train(tmp_path)
+    train(tmp_path, max_steps=3)
+    assert "max_steps: 6\n" in (tmp_path / "config.yaml").read_text()
+    assert "Step 6 of 6" in (tmp_path / "report.html").read_text()
+
+
+def test_a_run_that_skipped_every_update_is_not_done(tmp_path, monkeypatch):
+    monkeypatch.setattr("toy_trainer.toy_loss", lambda net, x: net(x).sum() * torch.inf)
+    with pytest.raises(RunError, match="nothing was trained"):
+        train(tmp_path, precision="fp16")
+    assert not (tmp_path / "model.safetensors").exists()
+
+
+def test_a_signal_cuts_a_preview_short(tmp_path, unbroken):
+    passes = []
+
+    def preview(run, step):
+        with run.stop.cutting_short():
+            for number in range(10 if step == 3 else 0):
+                passes.append(torch.nn.Identity()(number))
+                if number == 1:
+                    signal.raise_signal(signal.SIGTERM)
+
+    with pytest.raises(Stopped, match="saved at step 3"):
+        train(tmp_path, preview)
+    assert passes == [0, 1]
+    assert_same(train(tmp_path), unbroken)
+
+
+@pytest.mark.parametrize("moment", ["find_damage", "read_part"])
+def test_a_run_is_read_while_its_checkpoint_is_rotated_away(tmp_path, monkeypatch, moment):
+    with pytest.raises(Crash):
+        train(tmp_path, crash_at(5))
+    newer = (tmp_path / "checkpoints/step-00000004").rename(tmp_path / "newer")
+    usual = getattr(checkpoint_format, moment)
+
+    def after_rotation(folder, *more):
+        if newer.exists():
+            newer.rename(folder.with_name("step-00000004"))
+            shutil.rmtree(folder)
+        return usual(folder, *more)
+
+    monkeypatch.setattr(checkpoint_format, moment, after_rotation)
+    assert read_model(tmp_path, "toy").step == 4
+
+
+def test_a_long_log_is_thinned_without_losing_its_scores_or_its_end(tmp_path):
+    train(tmp_path)
+    with (tmp_path / "metrics.jsonl").open("w") as log:
+        for step in range(1, 20_002):
+            row = {"step": step, "loss": 1 / step} | ({"fid": 1} if step % 997 == 0 else {})
+            log.write(json.dumps(row) + "\n")
+    whole, thinned = History.read(tmp_path), History.read(tmp_path, thinned=True)
+    assert 2000 < len(thinned.series["loss"]) < 4100 and thinned.latest() == whole.latest()
+    assert thinned.series["fid"] == whole.series["fid"]
+    train(tmp_path, max_steps=7)
+    assert logged_steps(tmp_path) == [1, 2, 3, 4, 5, 6, 7]

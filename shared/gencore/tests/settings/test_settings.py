@@ -84,7 +84,7 @@ def test_batch_sizes_are_derived():
         ("--zzz", "See --help"),
         ("--max-steps 0", "max_steps.*1 or more"),
         ("--lr nan", "`lr` must be a number"),
-        ("--preset big", "one of demo, small, original"),
+        ("--preset big", "one of demo, small, modern, original"),
         ("--accumulation 3", "multiple of 3"),
         ("--data=", "--data is empty"),
         ("--config nowhere.yaml", "Cannot read.*nowhere.yaml"),

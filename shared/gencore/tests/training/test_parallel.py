@@ -8,12 +8,20 @@ from pathlib import Path
 import pytest
 import torch
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
-from toy_trainer import assert_same, toy_batch, toy_config, toy_loss, toy_model, train, train_in
+from toy_trainer import (
+    assert_same,
+    read_metrics,
+    toy_batch,
+    toy_config,
+    toy_loss,
+    toy_model,
+    train,
+    train_in,
+)
 
 from gencore.errors import RunError
 from gencore.processes import on_every_rank, open_world
 from gencore.runs import read_model
-from gencore.runs.history import read_metrics
 from gencore.training import Updater, distribute, fast_optimizer
 
 SHARDINGS = ["ddp", "fsdp"]
@@ -123,7 +131,7 @@ def test_all_ranks_halve_the_scale_when_one_shard_overflows(found):
 @pytest.mark.parametrize("kind", SHARDINGS)
 def test_two_ranks_train_and_log_like_one(found, alone, root, kind):
     torch.testing.assert_close(found[kind], alone)
-    ours, theirs = ([row["loss"] for _, row in read_metrics(root / n)] for n in (kind, "alone"))
+    ours, theirs = ([row["loss"] for row in read_metrics(root / n)] for n in (kind, "alone"))
     assert len(ours) == 6 and ours == pytest.approx(theirs, rel=1e-5)
 
 
@@ -141,5 +149,5 @@ def test_later_averages_recomputing_and_dry_runs_work_over_ranks(found, root, ki
     train(root / "averaged", post_hoc_ema=True)
     ours, theirs = (read_model(root / n, "toy", 0.2) for n in (f"options-{kind}", "averaged"))
     torch.testing.assert_close(ours.tensors, theirs.tensors, rtol=0, atol=2e-3)
-    assert all(row["mfu"] > 0 for _, row in read_metrics(root / f"options-{kind}"))
+    assert all(row["mfu"] > 0 for row in read_metrics(root / f"options-{kind}"))
     assert not (root / f"dry-{kind}").exists()

@@ -13,6 +13,7 @@ from gencore.settings import (
     MachineConfig,
     ModelChoice,
     NonNegative,
+    Overwriting,
     Positive,
     PositiveCount,
     PrepareFlags,
@@ -52,7 +53,7 @@ class _Sampling(_UsingModel):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sample(_Sampling, DeviceChoice):
+class Sample(Overwriting, _Sampling, DeviceChoice):
     """Generate images."""
 
     out: str

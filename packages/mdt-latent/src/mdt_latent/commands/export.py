@@ -1,7 +1,7 @@
 """`mdt-latent-export`: the averaged weights as one file."""
 
 from gencore.console import say
-from gencore.runs import export_model, export_path, export_torch
+from gencore.runs import export_model, export_torch
 from mdt_latent.commands.arguments import Export
 from mdt_latent.compat.checkpoints import as_checkpoint
 from mdt_latent.pipeline import build, latest_in, read
@@ -11,9 +11,10 @@ def export(args: Export) -> None:
     saved = read(args.model, **args.choices())
     model = build(saved, args.model, "cpu")
     if args.format == "safetensors":
-        say(f"Wrote {export_model(saved, args.out, latest_in(args.model))}.")
+        out = export_model(saved, args.out, latest_in(args.model), overwrite=args.overwrite)
+        say(f"Wrote {out}.")
         return
     maskdit = args.format == "maskdit" or bool(model.decoder_blocks)
     content = as_checkpoint(saved, model.state_dict(), maskdit=maskdit)
-    out = export_torch(content, saved, export_path(args.out, latest_in(args.model)), args.model)
+    out = export_torch(content, saved, args.out, latest_in(args.model), overwrite=args.overwrite)
     say(f"Wrote {out}, in the format of {'MaskDiT' if maskdit else 'TREAD'}.")

@@ -15,6 +15,7 @@ from gencore.settings import (
     MachineConfig,
     ModelChoice,
     NonNegative,
+    Overwriting,
     Positive,
     PositiveCount,
     PrepareFlags,
@@ -64,7 +65,7 @@ class _Drawing(_Model):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sample(DeviceChoice, _Drawing):
+class Sample(Overwriting, DeviceChoice, _Drawing):
     """Draw pictures for prompts, or repaint or extend a picture."""
 
     out: str

@@ -12,6 +12,7 @@ from gencore import UserError
 from gencore.console import say
 from gencore.files import decode_text
 from gencore.outputs import output_kind, save_grid, save_image
+from gencore.overwriting import claim_samples, claim_typed
 from gencore.processes import open_world
 from paella.commands.arguments import Sample
 from paella.commands.inpainting import starting_tokens
@@ -29,6 +30,11 @@ def sample(args: Sample) -> None:
         saved = read_paella(args.model, args.tokenizer, args.text_encoders, args.ema_width)
         paella = build(saved, args.model, world.device, args.cpu_kernels)
         paella.sampling = replace(paella.sampling, **args.sampling())
+        if kind == "folder":
+            names = (f"{n:06d}{end}" for n in range(len(each)) for end in (".png", ".txt"))
+            claim_samples(out, names, args.overwrite, [args.image, args.mask, args.prompts_file])
+        else:
+            claim_typed(out, "picture", args.overwrite, [args.image, args.mask])
         images = _draw(paella, each, args)
         if kind == "folder":
             for index, (image, prompt) in enumerate(zip(images, each, strict=True)):

@@ -12,6 +12,7 @@ from gencore.settings import (
     DeviceChoice,
     ExportFlags,
     ModelChoice,
+    Overwriting,
     PositiveCount,
     PrepareFlags,
     parse_flags,
@@ -43,7 +44,7 @@ class _UsingModel(DataReading, DeviceChoice, Sampling, ModelChoice):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sample(_UsingModel):
+class Sample(Overwriting, _UsingModel):
     """Turn prompts into image embeddings, and show the real images nearest to them."""
 
     out: str

@@ -9,6 +9,7 @@ from torch import Tensor
 from gencore import UserError
 from gencore.console import say, warn
 from gencore.outputs import output_kind, save_array
+from gencore.overwriting import claim_chosen, claim_samples, claim_typed
 from gencore.pictures import save_picture
 from gencore.processes import World, open_world
 from prior.commands.arguments import Sample
@@ -19,11 +20,9 @@ _MAX_ROWS_SHOWN = 64
 
 
 def sample(args: Sample) -> None:
-    array_path, picture_path = _output_paths(args.out)
     saved = read_prior(args.model, args.ema_width)
-    is_demo = saved.config.get("data", "") is None
-    if picture_path.name == Path(args.out).name and not (args.data or is_demo):
-        raise UserError("A picture shows the nearest real images, so it needs --data.")
+    has_images = bool(args.data) or saved.config.get("data", "") is None  # the demo draws its own
+    array_path, picture_path = _claim_outputs(args, has_images)
     with open_world(args.machine()) as world:
         names = {"text_encoder": args.text_encoder, "image_encoder": args.image_encoder}
         prior = build(saved, args.model, world.device, **names)
@@ -42,16 +41,29 @@ def sample(args: Sample) -> None:
         ).cpu()
         save_array(embeddings, array_path)
         say(f"Wrote {array_path}: {len(embeddings)} × {prior.image_dim}.")
-        if args.data or is_demo:
+        if has_images:
             labels = [label for label in labels for _ in range(args.num)]
             _show_nearest(prior, embeddings, labels, args, world, picture_path)
 
 
-def _output_paths(name: str) -> tuple[Path, Path]:
-    out, kind = Path(name).expanduser(), output_kind(name, arrays=True)
+def _claim_outputs(args: Sample, has_images: bool) -> tuple[Path, Path]:
+    """Where the embeddings go, and the picture of their nearest images."""
+    out, kind = Path(args.out).expanduser(), output_kind(args.out, arrays=True)
+    inputs = [args.data, args.text_embeddings]
     if kind == "folder":
-        return out / "embeddings.npy", out / "nearest.png"
-    return (out, out.with_suffix(".png")) if kind == "array" else (out.with_suffix(".npy"), out)
+        names = ["embeddings.npy", "nearest.png"]
+        claim_samples(out, names[: 1 + has_images], args.overwrite, inputs)
+        return out / names[0], out / names[1]
+    if kind == "array":
+        claim_typed(out, "array", args.overwrite, inputs)
+        claim_chosen([out.with_suffix(".png")] * has_images, args.overwrite)
+        return out, out.with_suffix(".png")
+    if not has_images:
+        raise UserError("A picture shows the nearest real images, so it needs --data.")
+    claim_typed(out, "picture", args.overwrite, inputs)
+    claim_typed(out.with_suffix(".npy"), "array", args.overwrite, inputs)
+    claim_chosen([out.with_suffix(".npy")], args.overwrite)
+    return out.with_suffix(".npy"), out
 
 
 def _conditions(prior: TrainedPrior, args: Sample) -> tuple[Tensor, list[str]]:

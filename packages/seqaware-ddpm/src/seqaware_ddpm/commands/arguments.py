@@ -14,6 +14,7 @@ from gencore.settings import (
     MachineConfig,
     ModelChoice,
     NonNegative,
+    Overwriting,
     PositiveCount,
     parse_seeds,
 )
@@ -63,7 +64,7 @@ class _Drawing(MachineConfig, ModelChoice):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sample(_Drawing):
+class Sample(Overwriting, _Drawing):
     """Draw images, as one grid or as a folder of PNG files. Takes generate.py's flags too."""
 
     model: Annotated[tyro.conf.Positional[str | None], _MODEL] = None  # type: ignore[assignment]

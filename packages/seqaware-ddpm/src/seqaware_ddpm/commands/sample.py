@@ -12,6 +12,7 @@ from gencore.console import say
 from gencore.data import DataOptions
 from gencore.evaluation import ImageScorer
 from gencore.outputs import output_kind, save_grid, save_image
+from gencore.overwriting import claim_samples, claim_typed
 from gencore.processes import World, on_every_rank, open_world
 from gencore.runs import SavedModel
 from seqaware_ddpm.commands.arguments import Sample, choose_seeds
@@ -34,7 +35,7 @@ def sample(args: Sample) -> None:
         sampling = args.sampler(model.design)
         model.check_sampler(sampling)
         scorer = _scorer(args, saved, model, world, len(seeds))
-        (out.parent if is_grid else out).mkdir(parents=True, exist_ok=True)
+        world.on_main(lambda: _claim(out, is_grid, seeds, args))
         steps = f"{sampling.timesteps} {sampling.skip_type} steps of {sampling.sample_type}"
         steps += f", eta {sampling.eta:g}" if sampling.sample_type == "generalized" else ""
         say(f"Drawing {len(seeds):,} images, with {steps}.")
@@ -80,6 +81,14 @@ def _destination(args: Sample, count: int) -> tuple[Path, bool]:
             raise UserError("Give --out: x.png for a grid, or a folder for a file per image.")
         return Path(args.exp, "image_samples", args.image_folder or "images").expanduser(), False
     return Path(args.out).expanduser(), output_kind(args.out, count) == "grid"
+
+
+def _claim(out: Path, is_grid: bool, seeds: Sequence[int], args: Sample) -> None:
+    if is_grid:
+        claim_typed(out, "picture", args.overwrite, [args.reference])
+    else:
+        claim_samples(out, (f"{seed:06d}.png" for seed in seeds), args.overwrite)
+    (out.parent if is_grid else out).mkdir(parents=True, exist_ok=True)
 
 
 def _scorer(

@@ -136,6 +136,14 @@ def as_snapshot(model: UNet) -> dict[str, Tensor]:
     return {_PREFIX + name: value.cpu().contiguous() for name, value in model.state_dict().items()}
 
 
+def is_exported_settings(path: Path) -> bool:
+    """The original's own files have more sections than `write_settings` writes."""
+    try:
+        return read_yaml(path).keys() == {"data", "diffusion", "model", "sampling"}
+    except UserError:
+        return False
+
+
 def write_settings(design: DDPMConfig, dataset: str | None, path: Path) -> None:
     """What generate.py reads of a configuration. It passes over the keys that are ours alone."""
     values = to_plain(design)

@@ -10,6 +10,7 @@ from gencore.settings import (
     ExportFlags,
     MachineConfig,
     ModelChoice,
+    Overwriting,
     PositiveCount,
     PrepareFlags,
 )
@@ -37,7 +38,7 @@ class UsingData(DataReading, _UsingModel):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reconstruct(DeviceChoice, UsingData):
+class Reconstruct(Overwriting, DeviceChoice, UsingData):
     """Draw images beside their reconstructions, from the coarsest scale to the finest."""
 
     out: str

@@ -26,7 +26,8 @@ def export(args: Export) -> None:
         return
     vqvae, shape = build(saved, args.model), saved.description
     if args.format == "safetensors":
-        say(f"Wrote {export_model(saved, args.out, args.model)}.")
+        out = export_model(saved, args.out, args.model, overwrite=args.overwrite)
+        say(f"Wrote {out}.")
         return
     misfits = _differences(shape, _FIXED_IN_VAR)
     if misfits and args.format == "var":
@@ -34,7 +35,7 @@ def export(args: Export) -> None:
             f"VAR's class cannot hold a model with {misfits}. Train with --preset original "
             "--mask-mode none, or from VAR's weights; or use --format original or safetensors."
         )
-    out = export_torch(vqvae.state_dict(), saved, args.out, args.model)
+    out = export_torch(vqvae.state_dict(), saved, args.out, args.model, overwrite=args.overwrite)
     if unrecorded := _differences(shape, _UNRECORDED):
         warn(f"this format cannot record {unrecorded}. Whoever loads it must be told.")
     arguments = ", ".join(f"{k}={v}" for k, v in shape.items() if k not in _FIXED_IN_VAR)
@@ -51,7 +52,7 @@ def _write_vq_model(saved: SavedModel, args: Export) -> None:
         )
     weights = vq_model_weights(build(saved, args.model).state_dict(), len(shape["ch_mult"]))
     files = {"config.json": vq_model_config(shape), "diffusion_pytorch_model.safetensors": weights}
-    folder = export_diffusers(files, saved, args.out, args.model)
+    folder = export_diffusers(files, saved, args.out, args.model, overwrite=args.overwrite)
     say(f"Wrote {folder}. Give it to paella-train as --tokenizer, or to VQModel.from_pretrained.")
 
 

@@ -16,6 +16,7 @@ from gencore.console import say, warn
 from gencore.data import BadSample, Sample, decode_image, draw_samples
 from gencore.data.formats import is_image
 from gencore.outputs import output_kind
+from gencore.overwriting import claim_samples, claim_typed
 from gencore.pictures import save_picture
 from gencore.processes import open_world
 from vqvae_hpu.commands.arguments import Reconstruct
@@ -24,20 +25,24 @@ from vqvae_hpu.data.transforms import PairTransform
 from vqvae_hpu.method.vqvae import VQVAE
 from vqvae_hpu.scores.evaluator import picture, stages
 
+_NAME = "reconstructions.png"
 _MAX_PIXELS = 250_000_000
 _SPARE_SAMPLES = 256  # tried in place of bad ones; on a stream, also what the seed chooses among
 
 
 def reconstruct(args: Reconstruct) -> None:
     out = Path(args.out).expanduser()
-    out = out / "reconstructions.png" if output_kind(args.out) == "folder" else out
     vqvae, saved = open_model(args)
+    inputs = [args.data] if args.data else [saved.config.get(key) for key in ("data", "val_data")]
+    if output_kind(args.out) == "folder":
+        claim_samples(out, [_NAME], args.overwrite, inputs)
+        out /= _NAME
+    else:
+        claim_typed(out, "picture", args.overwrite, inputs)
     file = Path(args.data or "").expanduser()
     if file.is_file() and is_image(file.name):
         if vqvae.mask_mode == "residual":
             raise UserError(f"{args.model} needs masks to encode. Give a data set that has them.")
-        if out.resolve() == file.resolve():
-            raise UserError(f"--out {out} is the image that is being read. Choose another name.")
         samples = iter([Sample(str(file), partial(decode_image, file))])
         transform = PairTransform(vqvae.image_size, "imagenet", masks=False)
     else:

@@ -45,9 +45,12 @@ class Validation:
     def run_if_due(self, ema: EMA[VQVAE], run: Run[Config], step: int) -> None:
         """Call on every rank."""
         shows = run.is_due(step, self._config.sample_every)
-        if not (shows or run.is_due(step, self._every)):
-            return
-        vqvae, world = ema.module(), self._world
+        if shows or run.is_due(step, self._every):
+            with run.stop.cutting_short():
+                self._validate(ema.module(), run, step, shows)
+
+    def _validate(self, vqvae: VQVAE, run: Run[Config], step: int, shows: bool) -> None:
+        world = self._world
         scores = Scores(vqvae, world, self._perceptual, is_demo=self._is_demo)
         for batch in self._batches:
             scores.add(to_device(batch, world.device))

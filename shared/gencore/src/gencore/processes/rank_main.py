@@ -8,7 +8,7 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from gencore.command import collect_less_garbage, handling_stop_signals, raise_stopped
+from gencore.command import collect_less_garbage, explaining_failures, stopping_at_once
 from gencore.errors import RunError, Stopped, UserError
 
 
@@ -24,7 +24,7 @@ def main(folder: Path) -> int:
     rank = os.environ["RANK"]
     outcome: tuple[str, Any]
     try:
-        with handling_stop_signals(raise_stopped), (folder / "job").open("rb") as job:
+        with stopping_at_once(), explaining_failures(), (folder / "job").open("rb") as job:
             sys.path[:] = pickle.load(job)
             work, config = pickle.load(job)
             outcome, status = ("result", work(config)), 0

@@ -2,22 +2,43 @@
 
 import signal
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Self
 
+from torch.nn.modules.module import register_module_forward_pre_hook
+
 from gencore.command import handling_stop_signals
+from gencore.processes.world import Abandoned, World
 
 
 class StopSignal:
     """Within its block, SIGTERM, SIGUSR1 and Ctrl-C only set a flag. A later Ctrl-C interrupts."""
 
-    def __init__(self) -> None:
+    def __init__(self, world: World | None = None) -> None:
+        self._world = world or World()
         self._received_at: float | None = None
         self._handling = handling_stop_signals(self._note)
 
     def received(self) -> bool:
         """Whether this rank got a signal. Ranks agree with `world.any(stop.received())`."""
         return self._received_at is not None
+
+    @contextmanager
+    def cutting_short(self) -> Iterator[None]:
+        """For previews and scores, which can outlast a scheduler's grace. Enter it on every rank.
+
+        After a signal, the block ends at the next call of any module, and the other ranks leave
+        it at their next collective.
+        """
+
+        def check(*_: object) -> None:
+            if self.received():
+                raise Abandoned
+
+        with register_module_forward_pre_hook(check), self._world.abandonable():
+            yield
 
     def _note(self, number: int, _frame: FrameType | None) -> None:
         if self._received_at is None:

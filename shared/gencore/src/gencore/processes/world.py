@@ -1,8 +1,8 @@
 """This process among the others: its rank, its device, and the few things they agree on."""
 
 import json
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
@@ -15,6 +15,10 @@ from gencore.errors import RunError, UserError
 T = TypeVar("T")
 
 _AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Abandoned(BaseException):
+    """Ends an `abandonable` block on every rank."""
 
 
 @dataclass
@@ -35,6 +39,7 @@ class World:
     """The most arithmetic that the device does in a second at this precision, where known."""
     flops: int = 0
     """The arithmetic of this rank's training passes so far; counted if the peak is known."""
+    _is_abandonable: bool = field(default=False, init=False, repr=False, compare=False)
 
     @property
     def is_main(self) -> bool:
@@ -58,7 +63,32 @@ class World:
         else:
             torch.manual_seed(value)  # Gaudi's plugin wraps this one to seed the card too
 
+    @contextmanager
+    def abandonable(self) -> Iterator[None]:
+        """A block that any rank may end for all by raising `Abandoned`.
+
+        In it, each collective begins with a roll call. A rank that leaves answers one last roll
+        call, which the others meet at their next collective or at the block's end.
+        """
+        self._is_abandonable = True
+        try:
+            yield
+            self._roll_call()
+        except Abandoned:
+            with suppress(Abandoned):
+                self._roll_call(leaving=True)
+        finally:
+            self._is_abandonable = False
+
+    def _roll_call(self, *, leaving: bool = False) -> None:
+        if self._is_abandonable and self.size > 1:
+            dist.all_reduce(left := torch.tensor(int(leaving)), group=self.control)
+            if left:
+                self._is_abandonable = False  # all ranks know now
+                raise Abandoned
+
     def barrier(self) -> None:
+        self._roll_call()
         if self.size > 1:
             dist.barrier(self.control)
 
@@ -71,6 +101,7 @@ class World:
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         """The sum over ranks, on the CPU. For logs and scores, not for the training step."""
         total = tensor.detach().to("cpu", copy=True).contiguous()
+        self._roll_call()
         if self.size > 1:
             dist.all_reduce(total, group=self.control)
         return total

@@ -1,3 +1,4 @@
+from .budget import within_budget as within_budget
 from .logs.log import Log as Log
 from .models.export import export_diffusers as export_diffusers
 from .models.export import export_model as export_model

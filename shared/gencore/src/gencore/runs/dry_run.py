@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
-from statistics import median
+from statistics import fmean
 
 import torch
 from torch import nn
@@ -32,30 +32,41 @@ _CACHED_SAMPLES = 64
 class DryRun:
     def __init__(self, home: Path, world: World) -> None:
         """`home` is where the real run would go."""
-        self._world, self._seconds = world, list[float]()
+        self._home, self._world, self._seconds = home, world, list[float]()
+        self.has_all_data = True
         self._cache_seconds = self._cache_bytes = 0.0
         self._disk = next(path for path in (home, *home.absolute().parents) if path.exists())
         if not (self._disk.is_dir() and os.access(self._disk, os.W_OK | os.X_OK)):
             raise UserError(f"Cannot write a run in {self._disk}. Choose another --run-dir.")
 
     @contextmanager
-    def caching(self, source: IndexedSource, folder: Path) -> Iterator[IndexedSource]:
-        """A few of the samples, to be encoded into `folder`; the rest are reckoned from them."""
+    def caching(
+        self, source: IndexedSource, folder: Path
+    ) -> Iterator[tuple[Path, World, IndexedSource]]:
+        """Each rank encodes a few samples into its `folder`; the rest are estimated from them."""
+        self.has_all_data = False
         few = IndexedSelection(source, source.name, DataOptions(max_samples=_CACHED_SAMPLES), ())
         start, times = time.perf_counter(), len(source) / len(few)
-        yield few
+        yield folder, self._world.alone(), few
         self._cache_seconds = times * (time.perf_counter() - start) / self._world.size
         self._cache_bytes = times * sum(path.stat().st_size for path in folder.glob("part-*/*"))
 
     def timing(self, steps: range) -> Iterator[int]:
         for step in steps:
-            start = time.perf_counter()
-            yield step
-            torch.zeros((), device=self._world.device).item()  # waits for an accelerator
-            self._seconds.append(time.perf_counter() - start)
+            yield from self._timed(step)
             timed = self._seconds[1:]
             if self._world.any(len(timed) >= _TIMED_STEPS or sum(timed) > _TIMED_SECONDS):
                 return
+
+    def is_due(self, every: int) -> bool:
+        """Previews and scores are left out."""
+        return False
+
+    def _timed(self, step: int) -> Iterator[int]:
+        start = time.perf_counter()
+        yield step
+        torch.zeros((), device=self._world.device).item()  # waits for an accelerator
+        self._seconds.append(time.perf_counter() - start)
 
     def summarise(
         self, config: RunConfig, parts: Mapping[str, Stateful], export: Mapping[str, str], done: int
@@ -81,7 +92,7 @@ class DryRun:
     def _time_text(self, config: RunConfig, steps: int) -> str:
         if not self._seconds:
             return "none: every step is done"
-        each = median(self._seconds[1:] or self._seconds)
+        each = fmean(self._seconds[1:] or self._seconds)
         total = timedelta(seconds=math.ceil(self._seconds[0] + (steps - 1) * each))
         text = f"{total} for {steps:,} steps of {each:.3g} s"
         text += f" ({config.global_batch_size / each:,.1f} samples/s), without sampling"

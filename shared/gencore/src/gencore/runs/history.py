@@ -1,11 +1,13 @@
 """What a run folder says of itself, apart from its weights. Imports no torch."""
 
+import itertools
 import json
 import math
 import shlex
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from mmap import ACCESS_READ, mmap
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,21 +15,32 @@ from gencore.console import warn
 from gencore.data.cache.manifest import CACHE_MANIFEST
 from gencore.data.loader.bad_samples import BAD, BROKEN, EMPTY, FILTERED
 from gencore.errors import UserError
+from gencore.run_folder import CONFIG_NAME, METRICS_NAME, SKIPPED_NAME, is_run
+from gencore.secrets import without_secrets
 from gencore.settings.yaml_file import read_yaml
 
-CONFIG_NAME, METRICS_NAME, SKIPPED_NAME = "config.yaml", "metrics.jsonl", "skipped.jsonl"
 SPEEDS = ("samples_per_s", "mfu")
+_MOST_LINES = 4000
 
 Point = tuple[float, float]
 
 
-def read_metrics(folder: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each whole line of a run's metrics, after the offset at which it ends."""
-    offset = 0
-    for line, row in _objects(folder / METRICS_NAME):
-        offset += len(line)
-        if line.endswith(b"\n") and isinstance(row.get("step"), int):
-            yield offset, row
+def end_of_step(folder: Path, step: int) -> int:
+    """Where the last whole line of the metrics up to `step` ends. It is sought from the end."""
+    if not (folder / METRICS_NAME).stat().st_size:
+        return 0
+    with (
+        (folder / METRICS_NAME).open("rb") as file,
+        mmap(file.fileno(), 0, access=ACCESS_READ) as text,
+    ):
+        end = text.rfind(b"\n") + 1
+        while end:
+            start = text.rfind(b"\n", 0, end - 1) + 1
+            found = _object(text[start:end]).get("step")
+            if isinstance(found, int) and found <= step:
+                break
+            end = start
+    return end
 
 
 def note_skipped(folder: Path, reasons: Mapping[str, str]) -> None:
@@ -36,10 +49,6 @@ def note_skipped(folder: Path, reasons: Mapping[str, str]) -> None:
     if new := [{"name": name, "reason": why} for name, why in reasons.items() if name not in known]:
         with (folder / SKIPPED_NAME).open("a") as file:
             file.writelines(json.dumps({"format": 1, **entry}) + "\n" for entry in new)
-
-
-def is_run(folder: Path) -> bool:
-    return (folder / CONFIG_NAME).is_file() and (folder / METRICS_NAME).is_file()
 
 
 @dataclass(frozen=True)
@@ -57,9 +66,10 @@ class History:
     """The first bad samples, each with its reason."""
 
     @classmethod
-    def read(cls, folder: Path, *, quiet: bool = False) -> Self:
+    def read(cls, folder: Path, *, quiet: bool = False, thinned: bool = False) -> Self:
+        """`thinned` reads only enough of a long log to draw its curves."""
         folder = folder.expanduser()
-        settings = read_yaml(folder / CONFIG_NAME) if is_run(folder) else {}
+        settings = without_secrets(read_yaml(folder / CONFIG_NAME)) if is_run(folder) else {}
         versions = settings.pop("versions", None)
         names = versions.keys() - {"format", "gencore", "torch"} if type(versions) is dict else ()
         if not names or not isinstance(settings.get("max_steps"), int):
@@ -69,7 +79,9 @@ class History:
             )
         series: dict[str, list[Point]] = defaultdict(list)
         unread = []
-        for number, (line, row) in enumerate(_objects(folder / METRICS_NAME), start=1):
+        lines = _lines(folder / METRICS_NAME)
+        for number, line in _thinned(lines) if thinned else lines:
+            row = _object(line)
             if not isinstance(row.get("step"), int):
                 unread += [number] if line.strip() else []
                 continue
@@ -107,8 +119,8 @@ def _is_count(name: str) -> bool:
 
 
 def _skipped(folder: Path) -> dict[str, str]:
-    entries = (entry for _, entry in _objects(folder / SKIPPED_NAME) if "name" in entry)
-    return {str(entry["name"]): str(entry.get("reason")) for entry in entries}
+    entries = (_object(line) for _, line in _lines(folder / SKIPPED_NAME))
+    return {str(entry["name"]): str(entry.get("reason")) for entry in entries if "name" in entry}
 
 
 def _cache_summary(path: Path) -> dict[str, Any]:
@@ -118,14 +130,31 @@ def _cache_summary(path: Path) -> dict[str, Any]:
         return {}
 
 
-def _objects(path: Path) -> Iterator[tuple[bytes, dict[str, Any]]]:
-    """Each line with its JSON object, which is empty if the line holds none."""
-    if not path.is_file():
-        return
-    with path.open("rb") as file:
-        for line in file:
-            try:
-                row = json.loads(line)
-            except ValueError:
-                row = None
-            yield line, row if isinstance(row, dict) else {}
+def _lines(path: Path) -> Iterator[tuple[int, bytes]]:
+    if path.is_file():
+        with path.open("rb") as file:
+            yield from enumerate(file, start=1)
+
+
+def _thinned(lines: Iterable[tuple[int, bytes]]) -> list[tuple[int, bytes]]:
+    """A few thousand evenly spaced lines of each kind, so that rare ones with scores all stay."""
+    kept: dict[int, list[tuple[int, bytes]]] = defaultdict(list)
+    seen, strides, last = defaultdict(int), defaultdict(lambda: 1), {}
+    for entry in lines:
+        kind = entry[1].count(b":")  # its number of values
+        last[kind], count = entry, seen[kind]
+        seen[kind] = count + 1
+        if count % strides[kind] == 0:
+            kept[kind].append(entry)
+            if len(kept[kind]) > _MOST_LINES:
+                kept[kind], strides[kind] = kept[kind][::2], 2 * strides[kind]
+    return sorted({*last.values(), *itertools.chain(*kept.values())})
+
+
+def _object(line: bytes) -> dict[str, Any]:
+    """The line's JSON object, which is empty if it holds none."""
+    try:
+        row = json.loads(line)
+    except ValueError:
+        return {}
+    return row if isinstance(row, dict) else {}

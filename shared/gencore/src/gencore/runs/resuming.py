@@ -1,5 +1,6 @@
 """Whether a folder may take a new run, and whether these settings may continue the one in it."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import fields, replace
 from pathlib import Path
@@ -9,9 +10,9 @@ from gencore.console import say
 from gencore.errors import UserError
 from gencore.processes import World
 from gencore.processes.devices import choose_precision
-from gencore.runs.history import CONFIG_NAME, METRICS_NAME
-from gencore.runs.logs.report import REPORT_NAME
-from gencore.runs.models.saved_model import MODEL_NAME
+from gencore.run_folder import CONFIG_NAME, FOLDERS, MODEL_NAME, WRITTEN, WRITTEN_BY_STEP, is_run
+from gencore.runs.history import SPEEDS, History
+from gencore.secrets import without_secrets
 from gencore.settings import MachineConfig, RunConfig
 from gencore.settings.schema import flatten, to_plain, updated
 from gencore.settings.yaml_file import read_yaml
@@ -33,6 +34,15 @@ def with_absolute_paths(config: C) -> C:
     return config
 
 
+def require_reachable(folder: Path) -> None:
+    for name in FOLDERS:
+        if (folder / name).is_symlink() and not (folder / name).exists():
+            raise UserError(
+                f"{folder / name} is a link to {os.readlink(folder / name)}, which is not there. "
+                "Mount its disk, or mend the link."
+            )
+
+
 def require_unused(folder: Path, package: str) -> None:
     """Refuse a folder without checkpoints in which a new run would overwrite someone's files."""
     if (folder / MODEL_NAME).exists():
@@ -40,12 +50,31 @@ def require_unused(folder: Path, package: str) -> None:
             f"{folder} holds a finished model but no checkpoint to resume. Choose another "
             f"--run-dir, with --init-from {folder} to train that model further."
         )
-    present = [n for n in (CONFIG_NAME, METRICS_NAME, REPORT_NAME) if (folder / n).exists()]
+    present = [path for name in (*WRITTEN, *WRITTEN_BY_STEP) for path in folder.glob(name)]
     if present and not _was_started_by(folder, package):
         raise UserError(
-            f"{folder} holds a {present[0]} that is not from a {package} run. "
+            f"{folder} holds a {present[0].relative_to(folder)} that is not from a {package} run. "
             "Move it, or choose another --run-dir."
         )
+    # A second save begins only when the first is whole, so no kill explains such a log.
+    run = History.read(folder, quiet=True, thinned=True) if is_run(folder) else None
+    steps = [step for step, _ in run.series.get(SPEEDS[0], ())] if run else []
+    if run and steps and steps[-1] - steps[0] > 2 * run.settings["save_every"]:
+        raise UserError(
+            f"{folder} has trained to step {run.step}, but {folder / 'checkpoints'} holds no "
+            "checkpoint. Mount its disk or restore it. To start anew, choose another --run-dir."
+        )
+
+
+def is_past_its_end(config: RunConfig, state: Mapping[str, Any], folder: Path) -> bool:
+    """Whether `max_steps` lies before the checkpoint. Only a finished run may be told so."""
+    done, planned = state["step"], state["config"]["max_steps"]
+    if config.max_steps < done < planned:
+        raise UserError(
+            f"{folder} is at step {done} of {planned}, past --max-steps {config.max_steps}. "
+            f"Give {done} or more."
+        )
+    return config.max_steps < done
 
 
 def request(config: RunConfig) -> dict[str, Any]:
@@ -122,4 +151,5 @@ def _was_started_by(folder: Path, package: str) -> bool:
 
 
 def _changes(keys: list[str], before: Mapping[str, Any], after: Mapping[str, Any]) -> str:
+    before, after = without_secrets(before), without_secrets(after)
     return ", ".join(f"{key} was {before[key]!r} and is now {after[key]!r}" for key in keys)

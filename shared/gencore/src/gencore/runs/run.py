@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
@@ -16,19 +17,19 @@ from gencore.errors import RunError, Stopped
 from gencore.files import write_text
 from gencore.locks import LOCK_NAME, folder_lock
 from gencore.processes import StopSignal, World
+from gencore.run_folder import CONFIG_NAME, MODEL_NAME, REPORT_NAME
 from gencore.runs import resuming
 from gencore.runs.checkpoints.ema_snapshots import drop_snapshots_after, write_snapshot
 from gencore.runs.checkpoints.format import read_part, read_state
 from gencore.runs.checkpoints.rotation import Checkpoints, Stateful, list_checkpoints, newest_whole
-from gencore.runs.dry_run import DryRun
-from gencore.runs.history import CONFIG_NAME
 from gencore.runs.logs.live_report import LiveReport
 from gencore.runs.logs.log import Log
-from gencore.runs.logs.report import REPORT_NAME
-from gencore.runs.models.saved_model import MODEL_NAME, from_checkpoint, write_model
+from gencore.runs.models.saved_model import from_checkpoint, write_model
+from gencore.runs.trial import dry_run_for
 from gencore.settings import RunConfig
 from gencore.settings.schema import to_plain
 from gencore.training.power_ema import WIDTHS, PostHocEMA
+from gencore.training.updates import require_an_update
 
 C = TypeVar("C", bound=RunConfig)
 
@@ -40,7 +41,8 @@ class Run(Generic[C]):
     """
 
     log: Log
-    """Available after `resume`."""
+    stop: StopSignal
+    """Both are available after `resume`."""
 
     def __init__(self, config: C, world: World) -> None:
         self.config = resuming.with_absolute_paths(config.resolved())
@@ -55,10 +57,9 @@ class Run(Generic[C]):
         self._request = resuming.request(self.config)
         self._exits = ExitStack()
         self._checkpoint: Path | None = None
-        self._dry = DryRun(self.home, world) if config.dry_run else None
+        self._dry = dry_run_for(self.home, world) if config.dry_run else None
         self._post_hoc: PostHocEMA | None = None
         self._batches: Batches | None = None
-        self._has_all_data = True
 
     @property
     def is_new(self) -> bool:
@@ -109,9 +110,8 @@ class Run(Generic[C]):
         if self._dry is None or is_finished_cache(self.home / "cache"):
             yield self.home / "cache", self._world, source
             return
-        self._has_all_data = False
         with self._dry.caching(source, self.folder / "cache") as few:
-            yield self.folder / "cache", self._world.alone(), few  # each has its own folder
+            yield few
 
     def post_hoc_ema(self, model: nn.Module) -> PostHocEMA:
         """The averages for `--post-hoc-ema`, which the run saves. Call it before `distribute`."""
@@ -150,10 +150,14 @@ class Run(Generic[C]):
         )
         self._exits.callback(self._checkpoints.close)
         if self._checkpoint is not None:
-            unfit = [n for n in parts if parts[n] is self._batches and not self._has_all_data]
+            state = read_state(self._checkpoint)
+            if resuming.is_past_its_end(self.config, state, self.home):
+                self.config = replace(self.config, max_steps=state["step"])
+            is_partial = self._dry and not self._dry.has_all_data
+            unfit = [name for name in parts if parts[name] is self._batches and is_partial]
             self._checkpoints.restore(self._checkpoint, leave=unfit)
-            done = read_state(self._checkpoint)["step"]
-        self._stop = self._exits.enter_context(StopSignal())
+            done = state["step"]
+        self.stop = self._exits.enter_context(StopSignal(self._world))
         self._world.barrier()  # all ranks have read before anything is changed
         if self._world.is_main:
             self._checkpoints.clear_after(done)
@@ -175,13 +179,14 @@ class Run(Generic[C]):
 
     def is_due(self, step: int, every: int) -> bool:
         """Every so many steps and at the last; never if `every` is 0, or in a dry run."""
-        is_due = every > 0 and (step % every == 0 or step == self.config.max_steps)
-        return is_due and not self._dry
+        if self._dry:
+            return self._dry.is_due(every)
+        return every > 0 and (step % every == 0 or step == self.config.max_steps)
 
     def end_step(self, step: int) -> None:
         """Log and save when due. After a signal to any rank, all save and raise `Stopped`."""
         config = self.config
-        stopping = self._world.any(self._stop.received()) and step < config.max_steps
+        stopping = self._world.any(self.stop.received()) and step < config.max_steps
         if self._dry:
             self._counts()  # raises if the update was not finite
             if stopping:
@@ -213,6 +218,8 @@ class Run(Generic[C]):
             self._dry.summarise(self.config, self._parts, self._export, self._done)
             return self.home
 
+        require_an_update(self._parts.values())
+
         def export() -> None:
             self._checkpoints.wait()
             *_, last = list_checkpoints(self.folder / "checkpoints").values()
@@ -228,6 +235,7 @@ class Run(Generic[C]):
             if not self.home.exists():
                 exits.callback(self._remove_if_unused)
             exits.enter_context(folder_lock(self.home))
+        resuming.require_reachable(self.home)
         checkpoint = newest_whole(self.home / "checkpoints")
         if checkpoint is None:
             resuming.require_unused(self.home, self.config.PACKAGE)

@@ -5,6 +5,7 @@ from .common import MachineConfig as MachineConfig
 from .common import RunConfig as RunConfig
 from .flags import ExportFlags as ExportFlags
 from .flags import ModelChoice as ModelChoice
+from .flags import Overwriting as Overwriting
 from .flags import PrepareFlags as PrepareFlags
 from .flags import parse_flags as parse_flags
 from .flags import parse_seeds as parse_seeds

@@ -1,6 +1,8 @@
 """The settings that every trainer has."""
 
-from collections.abc import Iterable, Mapping
+import math
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -22,6 +24,10 @@ from gencore.settings.schema import (
 )
 
 CONFIG_FORMAT = 1
+_UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_DURATION = re.compile(
+    r"(\d*\.?\d+)(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:ours?|rs?)?|d(?:ays?)?)"
+)
 
 
 class Implied(dict[str, Any]):
@@ -96,11 +102,14 @@ class RunConfig(DataReading, MachineConfig):
     """A name that all packages share, such as `lr`, and the key under which this one keeps it."""
     IGNORED: ClassVar[tuple[str, ...]] = ()
     """Settings that the original accepts and never uses."""
+    EARLY_STEPS: ClassVar[tuple[str, ...]] = ("warmup_steps",)
+    """Settings that count the first steps of a run, and shrink when --time-budget shortens it."""
     LAYERED: ClassVar[tuple[str, ...]] = ()
     """Our own flags that `translate` and `from_layers` must see, as others follow from them."""
 
-    preset: Literal["demo", "small", "original"] = "demo"
-    """Where the other settings start from. small is the default when --data is given."""
+    preset: Literal["demo", "small", "modern", "original"] = "demo"
+    """Where the other settings start from. With --data the default is small, or modern if
+    --time-budget is given too."""
     data: str | None = None
     """Path or address of the training data. Without it, the demo's scenes."""
     run_dir: str = "runs/run"
@@ -114,6 +123,8 @@ class RunConfig(DataReading, MachineConfig):
     epochs: PositiveCount | None = None
     """The run's length in passes over the data. It replaces --max-steps, unless only that is
     given."""
+    time_budget: str | None = None
+    """The run's length as a time, such as 10m, 8h or 2d, in place of --max-steps."""
     global_batch_size: Count = 64
     """Samples per update, over all ranks. 0: device batch × processes × accumulation."""
     device_batch_size: PositiveCount | None = None
@@ -170,8 +181,11 @@ class RunConfig(DataReading, MachineConfig):
     def from_layers(cls, *layers: Mapping[str, Any]) -> Self:
         """The preset that the layers name or imply, with each layer applied over the last."""
         given = {key: value for layer in layers for key, value in layer.items()}
-        name = given.get("preset", "demo" if given.get("data") in (None, "None") else "small")
-        config = updated(cls(), {"preset": name})
+        has = {key for key, value in given.items() if value not in (None, "None")}
+        usual = "modern" if "time_budget" in has and "modern" in cls.PRESETS else "small"
+        config = updated(cls(), {"preset": given.get("preset", usual if "data" in has else "demo")})
+        if config.preset not in cls.PRESETS:
+            raise UserError(f"{cls.PACKAGE} has the presets {', '.join(cls.PRESETS)}. Choose one.")
         for layer in (cls.PRESETS[config.preset], *layers):
             config = updated(config, layer)
         typed = (flatten(layer) for layer in layers if not isinstance(layer, Implied))
@@ -218,6 +232,7 @@ class RunConfig(DataReading, MachineConfig):
         config = checked(self)
         if config.data is not None and not config.data.strip():
             raise UserError("--data is empty. Give a path or an address, or leave it out.")
+        config.budget_seconds()
         shares = process_count(config) * config.accumulation
         if config.global_batch_size == 0:
             if config.device_batch_size is None:
@@ -279,6 +294,45 @@ class RunConfig(DataReading, MachineConfig):
         steps = self.epochs * self.steps_per_epoch(sample_count)
         say(f"{self.epochs} epochs of {sample_count:,} samples set --max-steps to {steps:,}.")
         return replace(self, max_steps=steps)
+
+    def budget_seconds(self) -> float:
+        """`time_budget`, or infinity without one."""
+        if self.time_budget is None:
+            return math.inf
+        text = re.sub(r"\s", "", self.time_budget.lower())
+        parts = _DURATION.findall(text)
+        seconds = sum(float(number) * _UNITS[unit[0]] for number, unit in parts)
+        if not seconds or _DURATION.sub("", text):
+            raise UserError(
+                f"`time_budget` must be a time with its unit, such as 90s, 10m, 1h30m or 2d, "
+                f"not {self.time_budget!r}."
+            )
+        return seconds
+
+    def require_one_length(self) -> None:
+        if self.time_budget is not None and (self.epochs or self.is_typed("max_steps")):
+            other = "--epochs" if self.epochs else "--max-steps"
+            raise UserError(f"--time-budget and {other} both set the run's length. Give one.")
+
+    def ladder(self) -> Sequence[tuple[Mapping[str, Any], int]]:
+        """Sizes for --time-budget, smallest first: their settings, and the fewest steps that make
+        each better than the one before. Return none where the user has typed a size."""
+        return ()
+
+    def for_length(self, steps: int) -> dict[str, Any]:
+        """The settings that suit a run of `steps`, by dotted key. Typed ones are ignored later."""
+        flat, ratio = self.flat(), steps / self.max_steps
+        settings: dict[str, Any] = {
+            "max_steps": steps,
+            "log_every": min(self.log_every, -(-steps // 20)),
+        }
+        for key in (self.SHARED_NAMES.get(name, name) for name in self.EARLY_STEPS):
+            if (flat.get(key) or 0) >= 1 and ratio < 1:  # below 1, it is a share of the run
+                settings[key] = math.ceil(flat[key] * ratio)
+        # The EMA remembers the same share of the run as in the preset.
+        if decay := flat.get(key := self.SHARED_NAMES.get("ema_decay", "ema_decay")):
+            settings[key] = round(min(max(1 - (1 - decay) / ratio, 0.5), 0.9999), 6)
+        return settings
 
     def snapshot_interval(self) -> int:
         return self.post_hoc_every or -(-self.max_steps // 32)

@@ -18,6 +18,8 @@ from gencore.settings.yaml_file import read_yaml
 T = TypeVar("T")
 C = TypeVar("C", bound=RunConfig)
 
+_LENGTHS = ("max_steps", "epochs", "time_budget")
+
 
 @dataclass(frozen=True)
 class _FileFlags:
@@ -39,7 +41,15 @@ class ModelChoice:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExportFlags(ModelChoice):
+class Overwriting:
+    """For the commands that write to `--out`."""
+
+    overwrite: bool = False
+    """Also replace files that this command did not write."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportFlags(Overwriting, ModelChoice):
     """For the `-export` commands."""
 
     out: str
@@ -76,16 +86,7 @@ def parse_training(
     """
     argv = [_renamed(word, cls.SHARED_NAMES) for word in (sys.argv[1:] if argv is None else argv)]
     defaults = cls().flat()
-    early = {
-        "preset",
-        "data",
-        "config",
-        "max_steps",
-        "epochs",
-        *cls.ALIASES,
-        *cls.IGNORED,
-        *cls.LAYERED,
-    }
+    early = {"preset", "data", "config", *_LENGTHS, *cls.ALIASES, *cls.IGNORED, *cls.LAYERED}
     switches = {key for key, value in defaults.items() if isinstance(value, bool)}
     given, argv = _take(argv, early, switches)
     _refuse_unknown(argv, [*defaults, *early, *cls.SHARED_NAMES, "print_config"])
@@ -94,7 +95,10 @@ def parse_training(
     if not isinstance(file, str | None):
         raise UserError("--config takes one file.")
     from_file = _read_layer(cls, cls.find_file(file)) if file is not None else {}
-    base = cls.from_layers(from_file, *layers, cls.translate(given))
+    given = cls.translate(given)
+    if given.keys() & _LENGTHS:  # a flag's length replaces the file's, of whatever kind
+        from_file = {key: value for key, value in from_file.items() if key not in _LENGTHS}
+    base = cls.from_layers(from_file, *layers, given)
     flagged = [_unnegated(_key(word), defaults) for word in argv if word.startswith("--")]
 
     unnamed = tyro.conf.arg(name="")
@@ -107,6 +111,7 @@ def parse_training(
         args=argv,
     )
     config = config.with_typed([*base.typed_keys(), *flagged]).resolved()
+    config.require_one_length()
     if file_flags.print_config:
         print_configs([config])
     return config
@@ -137,6 +142,8 @@ def _read_layer(cls: type[RunConfig], path: Path) -> dict[str, Any]:
     versions = values.pop("versions", None)
     if isinstance(versions, dict) and versions.get("format", CONFIG_FORMAT) != CONFIG_FORMAT:
         raise UserError(f"{path} has settings format {versions['format']}. Upgrade {cls.PACKAGE}.")
+    if versions and values.get("time_budget"):  # a file of ours lists every setting
+        values.pop("max_steps", None)
     try:
         layer = cls.translate(flatten(values))
         updated(cls(), layer)

@@ -95,6 +95,8 @@ class _Dumper(yaml.SafeDumper):
 for _name, _pattern in _SCALARS.items():
     _Loader.add_implicit_resolver(_TAG + _name, re.compile(f"^(?:{_pattern})$"), None)
     _Dumper.add_implicit_resolver(_TAG + _name, re.compile(f"^(?:{_pattern})$"), None)
+_Dumper.add_representer(_Int, _Dumper.represent_int)
+_Dumper.add_representer(_Float, _Dumper.represent_float)
 _Loader.add_constructor(_TAG + "int", _Loader.construct_number)
 _Loader.add_constructor(_TAG + "float", _Loader.construct_number)
 _Loader.add_constructor(_TAG + "str", _Loader.construct_text)

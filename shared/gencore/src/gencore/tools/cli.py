@@ -47,7 +47,7 @@ def report(args: Report) -> None:
         raise UserError("Name one or more run folders, as in: gencore report runs/a runs/b")
     runs = {run.folder: run for run in (History.read(Path(name)) for name in args.runs)}
     out = Path(args.out).expanduser()
-    if out.exists() and not is_report(out):
-        raise UserError(f"{out} exists and is not a report. Choose another --out.")
+    if out.exists() and not (args.overwrite or is_report(out)):
+        raise UserError(f"{out} is not a report. Choose another --out, or add --overwrite.")
     write_report(list(runs.values()), out)
     say(f"Wrote {out}.")

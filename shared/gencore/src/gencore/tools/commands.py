@@ -30,6 +30,8 @@ class Report:
     """Run folders, of any packages, finished or not."""
     out: str = "comparison.html"
     """The page to write."""
+    overwrite: bool = False
+    """Also replace a file that is not a report."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,12 @@ from torch import Tensor
 from gencore import UserError
 from gencore.command import to_json
 from gencore.console import printable, size_text
+from gencore.run_folder import is_run
 from gencore.runs import MODEL_NAME, read_model, read_torch_file
 from gencore.runs.checkpoints import format as disk
 from gencore.runs.checkpoints.ema_snapshots import list_snapshots
 from gencore.runs.checkpoints.rotation import list_checkpoints
-from gencore.runs.history import History, is_run
+from gencore.runs.history import History
 from gencore.runs.models.saved_model import from_checkpoint
 from gencore.tools.commands import Inspect
 
@@ -86,8 +88,12 @@ def _tensors(tree: Mapping[str, Any]) -> dict[str, int]:
 
 
 def _size(path: Path) -> int:
-    files = [path] if path.is_file() else (file for file in path.rglob("*") if file.is_file())
-    return sum(file.stat().st_size for file in files)
+    files = [path] if path.is_file() else [Path(r, n) for r, _, ns in os.walk(path) for n in ns]
+    total = 0
+    for file in files:
+        with suppress(FileNotFoundError):  # a job that is training rotates its checkpoints
+            total += file.stat().st_size
+    return total
 
 
 def _lines(summary: Mapping[str, Any]) -> Iterator[str]:

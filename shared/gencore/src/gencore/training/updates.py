@@ -195,3 +195,13 @@ class Updater:
     def _mark_step(self) -> None:
         if self._world.kind == "hpu":
             gaudi.mark_step()
+
+
+def require_an_update(parts: Iterable[object]) -> None:
+    """A run that skipped every update has trained nothing, and must not pass for done."""
+    updaters = [part for part in parts if isinstance(part, Updater)]
+    if updaters and updaters[0].counts() and not any(updater.applied for updater in updaters):
+        raise RunError(
+            "Every update was skipped as not finite, so nothing was trained. fp16 needs some steps "
+            "to find its loss scale: raise --max-steps, or use --precision bf16 or fp32."
+        )

@@ -8,17 +8,16 @@ from html.parser import HTMLParser
 
 import pytest
 import torch
-from toy_trainer import Crash, assert_same, crash_at, toy_config, train
+from toy_trainer import Crash, assert_same, crash_at, read_metrics, toy_config, train
 
 from gencore.errors import UserError
 from gencore.pictures import grid, save_picture
 from gencore.processes import World
 from gencore.runs import Log
-from gencore.runs.history import read_metrics
 
 
 def rows(folder):
-    return [row for _, row in read_metrics(folder)]
+    return read_metrics(folder)
 
 
 def test_a_line_holds_means_last_numbers_counts_and_strict_json(tmp_path):

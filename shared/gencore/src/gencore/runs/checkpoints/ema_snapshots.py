@@ -23,7 +23,7 @@ FOLDER_NAME = "averages"
 def list_snapshots(run: Path) -> dict[int, Path]:
     """Snapshots by rising step."""
     paths = (run / FOLDER_NAME).glob("step-*.safetensors")
-    matches = ((re.fullmatch(r"step-(\d+)", path.stem), path) for path in paths)
+    matches = ((re.fullmatch(r"step-(\d{8,})", path.stem), path) for path in paths)
     return dict(sorted((int(match[1]), path) for match, path in matches if match))
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import os
 import re
 import shutil
 from collections.abc import Collection, Mapping
@@ -28,8 +29,9 @@ class Stateful(Protocol):
 
 def list_checkpoints(folder: Path) -> dict[int, Path]:
     """Checkpoints by rising step."""
-    folders = (path for path in folder.glob("step-*") if path.is_dir())
-    matches = (re.fullmatch(r"step-(\d+)", path.name) for path in folders)
+    # In one look, since a job that is training may rotate them meanwhile.
+    _, names, _ = next(os.walk(folder), (None, [], None))
+    matches = (re.fullmatch(r"step-(\d+)", name) for name in names)
     return dict(sorted((int(match[1]), folder / match[0]) for match in matches if match))
 
 
@@ -42,6 +44,8 @@ def newest_whole(folder: Path) -> Path | None:
             for problem in damaged:
                 warn(f"the checkpoint {problem} is damaged; using {path.name}.")
             return path
+        if not path.exists():  # rotated away while it was checked, so there is a newer one
+            return newest_whole(folder)
         damaged.append(f"{path} ({damage})")
     if damaged:
         raise UserError(

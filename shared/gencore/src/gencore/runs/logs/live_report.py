@@ -7,8 +7,9 @@ from pathlib import Path
 
 from gencore.console import warn
 from gencore.errors import UserError
+from gencore.run_folder import REPORT_NAME
 from gencore.runs.history import History, note_skipped
-from gencore.runs.logs.report import REFRESH_SECONDS, REPORT_NAME, write_report
+from gencore.runs.logs.report import REFRESH_SECONDS, write_report
 
 
 class LiveReport:
@@ -23,10 +24,10 @@ class LiveReport:
             return
         try:
             note_skipped(self._folder, skipped or {})
-            history = History.read(self._folder, quiet=True)
+            history = History.read(self._folder, quiet=True, thinned=True)
             write_report([history], self._folder / REPORT_NAME, live=not last)
         except (OSError, UserError) as error:
             warn(f"could not write {REPORT_NAME}: {getattr(error, 'strerror', error)}.")
         if skipped is not None:
-            # The log of a long run takes seconds to read: spend at most 1% of the time on it.
+            # Spend at most 1% of the time on it, however long the log.
             self._next = start + max(REFRESH_SECONDS, 100 * (time.monotonic() - start))

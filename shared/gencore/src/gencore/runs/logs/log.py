@@ -16,7 +16,8 @@ from gencore.command import to_json
 from gencore.console import say
 from gencore.pictures import grid, save_picture, to_picture
 from gencore.processes import World
-from gencore.runs.history import METRICS_NAME, read_metrics
+from gencore.run_folder import METRICS_NAME
+from gencore.runs.history import end_of_step
 from gencore.runs.logs.dashboards import Dashboards, Table
 from gencore.settings import RunConfig
 
@@ -145,8 +146,7 @@ class Log:
         """Steps past the checkpoint are about to be taken again, and no step may stand twice."""
         path = self._folder / METRICS_NAME
         path.touch()
-        ends = (end for end, row in read_metrics(self._folder) if row["step"] <= step)
-        os.truncate(path, max(ends, default=0))
+        os.truncate(path, end_of_step(self._folder, step))
 
 
 def _pairs(values: Mapping[str, Any]) -> str:

@@ -11,13 +11,12 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from gencore.files import decode_text, write_text
+from gencore.files import write_text
 from gencore.picture_files import read_captions
-from gencore.runs.history import CONFIG_NAME, SPEEDS, History
+from gencore.runs.history import SPEEDS, History
 from gencore.runs.logs.charts import chart, stroke
-from gencore.settings.schema import flatten
+from gencore.settings import dump_yaml, flatten
 
-REPORT_NAME = "report.html"
 REFRESH_SECONDS = 30
 _GENERATOR = '<meta name="generator" content="gencore">'
 _MAX_PICTURES = 6
@@ -172,7 +171,7 @@ def _skipped(run: History) -> str:
 
 
 def _settings(run: History) -> str:
-    return f"<pre>{escape(decode_text((run.folder / CONFIG_NAME).read_bytes()))}</pre>"
+    return f"<pre>{escape(dump_yaml({**run.settings, 'versions': run.versions}))}</pre>"
 
 
 def _differing_settings(runs: Sequence[History], names: Sequence[str]) -> str:

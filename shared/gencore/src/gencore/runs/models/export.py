@@ -12,25 +12,31 @@ from gencore import installed
 from gencore.console import warn
 from gencore.errors import UserError
 from gencore.files import write_text
-from gencore.runs.history import SPEEDS, History, is_run
-from gencore.runs.models.saved_model import MODEL_NAME, SavedModel, run_of, write_model
+from gencore.overwriting import Kind, claim_chosen, claim_typed
+from gencore.run_folder import MODEL_NAME, is_run
+from gencore.runs.history import SPEEDS, History
+from gencore.runs.models.saved_model import SavedModel, is_export, run_of, write_model
 from gencore.runs.models.torch_files import write_torch_file
 from gencore.runs.tensor_files import write_tensors
+from gencore.secrets import without_secrets
 from gencore.settings.yaml_file import dump_yaml
 
 _MARK = "<!-- Written by gencore. Remove this line to keep your changes from a later export. -->"
 
 
-def export_model(saved: SavedModel, out: str | Path, model: str | Path) -> Path:
+def export_model(
+    saved: SavedModel, out: str | Path, model: str | Path, *, overwrite: bool = False
+) -> Path:
     """Write the model file and its card. A folder gets them as the Hugging Face Hub names them."""
     path = Path(out).expanduser()
     if path.is_dir() or os.fspath(out).endswith("/"):
         if is_run(path):
             raise UserError(f"--out {out} is a run's folder. Choose another.")
         path, card = path / MODEL_NAME, path / "README.md"
+        claim_chosen([path], overwrite, is_export)
     else:
         card = _card_beside(path)
-    path = export_path(path, model)
+    path = export_path(path, model, kind="model file", overwrite=overwrite)
     text = model_card(saved, model, path.name)
     write_model(replace(saved, card=text), path)
     _write_card(text, card)
@@ -38,24 +44,39 @@ def export_model(saved: SavedModel, out: str | Path, model: str | Path) -> Path:
 
 
 def export_torch(
-    content: Mapping[str, Any], saved: SavedModel, out: str | Path, model: str | Path
+    content: Mapping[str, Any],
+    saved: SavedModel,
+    out: str | Path,
+    model: str | Path,
+    *,
+    overwrite: bool = False,
 ) -> Path:
     """Write `content` as a torch file for the original code, with `saved`'s card beside it."""
-    path = export_path(out, model)
+    path = export_path(out, model, kind="torch file", overwrite=overwrite)
     write_torch_file(content, path)
     write_card(saved, path, model)
     return path
 
 
 def export_diffusers(
-    files: Mapping[str, Mapping[str, Any]], saved: SavedModel, out: str | Path, model: str | Path
+    files: Mapping[str, Mapping[str, Any]],
+    saved: SavedModel,
+    out: str | Path,
+    model: str | Path,
+    *,
+    overwrite: bool = False,
 ) -> Path:
     """Write a folder for diffusers: its JSON and safetensors `files` by name, and the card."""
     folder = Path(out).expanduser()
     # diffusers itself saves more keys than we do, so equal keys tell an earlier export of ours.
     is_ours = all(_keys(folder / n) == files[n].keys() for n in files if n.endswith(".json"))
-    if not is_ours and (folder.is_file() or any(folder.glob("[!.]*"))):
-        raise UserError(f"--out {out} holds other files. Give a new or empty folder.")
+    others = [folder] if folder.is_file() else sorted(folder.glob("[!.]*"))
+    if others and not (is_ours or overwrite):
+        named = next((folder / name for name in files if (folder / name).exists()), others[0])
+        raise UserError(
+            f"--out {out} holds other files, such as {named}. Give a new or empty folder, or add "
+            "--overwrite."
+        )
     for name, content in files.items():
         if name.endswith(".json"):
             write_text(folder / name, json.dumps(content, indent=2) + "\n")
@@ -71,13 +92,19 @@ def write_card(saved: SavedModel, out: Path, model: str | Path) -> None:
     _write_card(model_card(saved, model, None), card)
 
 
-def export_path(out: str | Path, model: str | Path) -> Path:
-    """`out` as a path, unless writing a file there would destroy the model that is being read."""
+def export_path(
+    out: str | Path, model: str | Path, *, kind: Kind | None = None, overwrite: bool = False
+) -> Path:
+    """`out` as a path, unless writing a `kind` of file there would destroy something else."""
     path, origin = Path(out).expanduser(), Path(model).expanduser().resolve()
     if path.is_dir():
         raise UserError(f"--out {out} is a folder. Give the name of the file to write.")
-    if path.resolve() in (origin, origin / MODEL_NAME):
-        raise UserError(f"--out {out} is the model that is being exported. Choose another name.")
+    if path.resolve() in (origin, origin / MODEL_NAME) and not overwrite:
+        raise UserError(
+            f"--out {out} is the model that is being exported. Choose another name, or add "
+            "--overwrite to replace it."
+        )
+    claim_typed(path, kind, overwrite, ())
     return path
 
 
@@ -94,14 +121,20 @@ def model_card(saved: SavedModel, origin: str | Path, file: str | None) -> str:
     facts = f"{values:,} values in {len(saved.tensors):,} tensors"
     facts += f", after step {saved.step:,}" * bool(saved.step)
     facts += f", averaged with width {saved.ema_width}" * bool(saved.ema_width)
-    lines += ["## Weights", "", f"{facts}.", "", _block("yaml", dump_yaml(saved.description))]
+    lines += [
+        "## Weights",
+        "",
+        f"{facts}.",
+        "",
+        _block("yaml", dump_yaml(without_secrets(saved.description))),
+    ]
     if logged := _last_logged(saved, Path(origin).expanduser()):
         lines += ["## Last logged in training", "", _block("yaml", dump_yaml(logged))]
     unknown = "The weights were converted from a file that does not record its training.\n"
     lines += [
         "## Settings",
         "",
-        _block("yaml", dump_yaml(saved.config)) if saved.config else unknown,
+        _block("yaml", dump_yaml(without_secrets(saved.config))) if saved.config else unknown,
     ]
     lines += ["## Limits", "", "The model reflects its training data, whose terms may apply to it."]
     return "\n".join(lines) + "\n"

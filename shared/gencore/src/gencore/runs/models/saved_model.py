@@ -13,16 +13,17 @@ from torch import Tensor, nn
 from gencore.data.formats.transports import WITHHELD, may_run_command
 from gencore.errors import UserError
 from gencore.hub import fetch_file, is_repository
+from gencore.run_folder import CONFIG_NAME, METRICS_NAME, MODEL_NAME, is_run
 from gencore.runs.checkpoints import format as disk
 from gencore.runs.checkpoints.ema_snapshots import mix
 from gencore.runs.checkpoints.rotation import list_checkpoints, newest_whole
-from gencore.runs.history import METRICS_NAME, is_run
 from gencore.runs.tensor_files import is_safetensors, write_tensors
+from gencore.secrets import without_secrets
+from gencore.settings import read_yaml
 
 M = TypeVar("M", bound=nn.Module)
 
 FORMAT = 1
-MODEL_NAME = "model.safetensors"
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,8 @@ def write_model(model: SavedModel, path: Path) -> None:
         "gencore_format": str(FORMAT),
         "package": model.package,
         "step": str(model.step),
-        "description": json.dumps(model.description),
-        "config": json.dumps(model.config),
+        "description": json.dumps(without_secrets(model.description)),
+        "config": json.dumps(without_secrets(model.config)),
     }
     metadata |= {"ema_width": str(model.ema_width)} if model.ema_width else {}
     metadata |= {"model_card": model.card} if model.card else {}
@@ -156,12 +157,32 @@ def _from_folder(folder: Path) -> SavedModel | None:
     export = _from_export(folder / MODEL_NAME) if (folder / MODEL_NAME).is_file() else None
     last_step = max(list_checkpoints(folder / "checkpoints"), default=-1)
     if export is not None and export.step >= last_step:
-        return export
-    if checkpoint := newest_whole(folder / "checkpoints"):
-        return from_checkpoint(checkpoint)
+        return _with_address_of_run(export, folder) if is_run(folder) else export
+    while checkpoint := newest_whole(folder / "checkpoints"):
+        try:
+            return from_checkpoint(checkpoint)
+        except (OSError, RuntimeError, SafetensorError):
+            if checkpoint.exists():  # otherwise a job that is training has just rotated it away
+                raise
     if (folder / METRICS_NAME).exists():
         raise UserError(f"The run in {folder} has not saved a checkpoint yet. Let it train longer.")
     return None
+
+
+def _with_address_of_run(model: SavedModel, folder: Path) -> SavedModel:
+    """A model file holds no URL's query, but `-eval` needs it, and the run's settings have it."""
+    recorded = model.config.get("data")
+    if not (isinstance(recorded, str) and "://" in recorded):
+        return model
+    data = read_yaml(folder / CONFIG_NAME).get("data")
+    is_same = without_secrets(data) == recorded
+    return replace(model, config={**model.config, "data": data}) if is_same else model
+
+
+def is_export(path: Path) -> bool:
+    """Whether `-export` wrote this file: a run's own model file has no card."""
+    model = _from_export(path) if path.is_file() else None
+    return model is not None and bool(model.card)
 
 
 def _from_export(path: Path) -> SavedModel | None:

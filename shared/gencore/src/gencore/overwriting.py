@@ -1,0 +1,129 @@
+"""No command replaces a file that it did not write, unless it is given `--overwrite`.
+
+A command claims its outputs before it works. What we write carries a mark inside, so that a
+repeated command knows its own files without any record beside them.
+"""
+
+import itertools
+import os
+import re
+import zipfile
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import Literal
+
+from PIL import Image
+
+from gencore.console import say
+from gencore.errors import UserError
+from gencore.picture_files import is_our_picture, read_captions
+from gencore.run_folder import run_that_owns
+
+__all__ = ["claim_chosen", "claim_samples", "claim_typed"]
+
+Kind = Literal["picture", "array", "model file", "torch file"]
+
+ARRAY_MARK = b"written by gencore"
+"""A second array at the end of a .npy file, where `np.load` never looks."""
+_SAMPLE_NAME = re.compile(
+    r"\d{6,}(-class\d+)?\.(png|txt)|embeddings\.npy|(nearest|reconstructions)\.png"
+)
+
+
+def claim_typed(
+    path: Path, kind: Kind | None, overwrite: bool, inputs: Iterable[str | Path | None]
+) -> None:
+    """`--out` may replace a file of its own `kind` that is neither a run's nor one of `inputs`."""
+    if overwrite:
+        return
+    if run := run_that_owns(path):
+        raise _refusal(path, f"belongs to the run in {run}")
+    if not path.exists() or (path.is_file() and not path.stat().st_size):
+        return
+    if any(_is_read_through(path, name) for name in inputs if name):
+        raise _refusal(path, "is one of this command's inputs")
+    # One of our exports may be replaced by an export in another format.
+    if kind and (found := _kind_of(path)) != kind and (found, kind) != ("model file", "torch file"):
+        raise _refusal(path, f"holds another kind of content than the {kind} to be written")
+
+
+def claim_chosen(
+    paths: Iterable[Path], overwrite: bool, is_ours: Callable[[Path], bool] | None = None
+) -> None:
+    """Files whose names the command chose may be replaced only if we wrote them."""
+    for path in () if overwrite else paths:
+        if os.path.lexists(path) and not (is_ours or _is_our_sample)(path):
+            raise _refusal(path, "was not written by this command")
+
+
+def claim_samples(
+    folder: Path, names: Iterable[str], overwrite: bool, inputs: Sequence[str | None] = ()
+) -> None:
+    """The files of a folder of samples. Call it on one rank."""
+    present = set() if overwrite or not folder.is_dir() else set(os.listdir(folder))
+    paths = [folder / name for name in names if name in present]
+    for path, name in itertools.product(paths, filter(None, inputs)):
+        if _is_read_through(path, name):
+            raise _refusal(path, "is one of this command's inputs")
+    if all(map(_is_our_sample, paths)):
+        return
+    others = sorted(name for name in present if not re.fullmatch(r"\..*|earlier-\d+", name))
+    is_read = any(_is_read_through(folder / name, one) for name in others for one in inputs if one)
+    if is_read or not all(_SAMPLE_NAME.fullmatch(name) for name in others):
+        claim_chosen(paths, overwrite)
+    # 0.1.0 marked nothing, so these may be its samples or may be someone's photographs.
+    unmarked = [folder / name for name in others if not _is_our_sample(folder / name)]
+    asides = (folder / f"earlier-{number}" for number in itertools.count(1))
+    (aside := next(path for path in asides if not path.exists())).mkdir()
+    for path in unmarked:
+        path.rename(aside / path.name)
+    say(f"Moved {len(unmarked):,} file(s) that this version did not write aside, to {aside}.")
+
+
+def _is_our_sample(path: Path) -> bool:
+    picture = path.with_suffix(".png")
+    if not path.is_file():
+        return False
+    if path.suffix == ".txt":  # the picture beside it holds the caption that we wrote
+        return [path.read_bytes()] == [f"{text}\n".encode() for text in read_captions(picture)]
+    if path.suffix == ".npy":
+        with path.open("rb") as file:
+            file.seek(max(path.stat().st_size - len(ARRAY_MARK), 0))
+            # 0.1.0 wrote an array beside each picture that has captions but no mark.
+            return file.read() == ARRAY_MARK or (
+                bool(read_captions(picture)) and not is_our_picture(picture)
+            )
+    return is_our_picture(path) or bool(read_captions(path))
+
+
+def _is_read_through(path: Path, name: str | Path) -> bool:
+    """Whether the input `name` is this file, or a folder or pattern that holds it."""
+    place, real = Path(os.path.realpath(os.path.expanduser(name))), Path(os.path.realpath(path))
+    is_inside = real.is_relative_to(place) or real.match(str(place))
+    return real == place or (is_inside and not is_our_picture(path))
+
+
+def _kind_of(path: Path) -> Kind | None:
+    if not path.is_file():
+        return None
+    with path.open("rb") as file:
+        start = file.read(9)
+        if start[8:] == b"{":  # safetensors: a header's length, then the header
+            header = file.read(min(int.from_bytes(start[:8], "little"), 100 << 20))
+            return "model file" if b'"gencore_format"' in header else None
+    if start.startswith(b"\x93NUMPY"):
+        return "array"
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            return (
+                "torch file" if any(n.endswith("/data.pkl") for n in archive.namelist()) else None
+            )
+    try:
+        Image.open(path).close()
+    except (OSError, ValueError, Image.DecompressionBombError):
+        return None
+    return "picture"
+
+
+def _refusal(path: Path, why: str) -> UserError:
+    return UserError(f"{path} {why}. Choose another --out, or add --overwrite to replace it.")
