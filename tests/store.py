@@ -42,10 +42,22 @@ def store_demo(trainer, folder):
         (folder / "run" / unwanted).unlink()
 
 
-def store_on_files(trainer, folder):
+def nested_folder(root, count):
+    """Splits below the classes, and NVIDIA's dataset.json: version 0.1 overlooked both."""
+    picture_folder(root, count)
+    labels = []
+    for number, image in enumerate(sorted(root.glob("*/*.JPG"))):
+        (split := image.with_name(("train", "train", "test")[number % 3])).mkdir(exist_ok=True)
+        for file in (image, image.with_suffix(".txt")):
+            file.rename(split / file.name)
+        labels.append([str((split / image.name).relative_to(root)), number % 5])
+    (root / "dataset.json").write_text(json.dumps({"labels": labels}))
+
+
+def store_on_files(trainer, folder, make=picture_folder):
     with tempfile.TemporaryDirectory() as temporary:  # a run records its data's absolute path
         here, expected = Path(temporary), {}
-        picture_folder(here / "photos", 10)
+        make(here / "photos", 10)
         run(on_files(trainer, "photos", "run", STEPS), cwd=here)
         if f"{trainer.name}-prepare" in trainer.scripts:
             flags = [flag.replace("{run}", "run") for flag in trainer.flags("prepare")]
@@ -69,3 +81,4 @@ if __name__ == "__main__":
     home.mkdir(parents=True)
     store_demo(chosen, home)
     store_on_files(chosen, home / "on-files")
+    store_on_files(chosen, home / "on-nested", nested_folder)

@@ -29,6 +29,11 @@ def muted(is_muted: bool = True) -> Iterator[None]:
         _is_muted = before
 
 
+def is_heard() -> bool:
+    """Whether `say` would print."""
+    return _is_main and not _is_muted
+
+
 def printable(text: str) -> str:
     """File names and captions come from users' data, and must not drive the terminal."""
     return _CONTROL_CHARACTERS.sub(lambda match: repr(match[0])[1:-1], text)

@@ -1,6 +1,6 @@
 """Reading text as people save it, and writing files that are either whole or absent."""
 
-import codecs
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,17 +8,19 @@ from pathlib import Path
 
 __all__ = ["decode_text", "replacing", "write_text"]
 
+logging.getLogger("bs4.dammit").setLevel(logging.ERROR)  # It warns of each empty file.
+
 
 def decode_text(raw: bytes) -> str:
-    """Decode UTF-8, UTF-16 or UTF-32 with a byte-order mark, or else Windows-1252."""
-    if raw.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return raw.decode("utf-32", errors="replace")
-    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return raw.decode("utf-16", errors="replace")
-    try:
-        return raw.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return raw.decode("cp1252", errors="replace")
+    """Decode UTF-8, UTF-16 or UTF-32 with a byte-order mark, or Windows-1252; guess other bytes."""
+    return decode_with_encoding(raw)[0]
+
+
+def decode_with_encoding(raw: bytes) -> tuple[str, str]:
+    from bs4.dammit import UnicodeDammit
+
+    decoded = UnicodeDammit(raw, user_encodings=["utf-8", "windows-1252"])
+    return decoded.unicode_markup or "", decoded.original_encoding or "utf-8"
 
 
 def sync(path: Path) -> None:

@@ -47,12 +47,7 @@ def fetching(name: str, what: str, *, way_out: str | None = None) -> Iterator[No
     except (UserError, RunError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # The libraries raise dozens of unrelated types for a bad model.
-        if _is_gated(error):
-            raise UserError(
-                f"The {what} {name!r} is gated. Accept its terms on its page of the Hugging Face "
-                "Hub, then log in with `hf auth login`."
-            ) from error
-        raise UserError(
+        raise gated_error(error, name, what) or UserError(
             f"Cannot load the {what} {name!r}: {_reason(error)}. {way_out or _way_out(name)}"
         ) from error
 
@@ -85,13 +80,18 @@ def fetch_file(repository: str, file: str) -> Path:
         raise UserError(f"{asked}. {error}") from error
 
 
-def _is_gated(error: BaseException | None) -> bool:
+def gated_error(error: BaseException | None, name: str, what: str) -> UserError | None:
     """The libraries wrap the Hub's error in one of their own, which blames the name."""
     from huggingface_hub.errors import GatedRepoError
 
-    if error is None or isinstance(error, GatedRepoError):
-        return error is not None
-    return _is_gated(error.__cause__ or error.__context__)
+    for _ in range(20):  # A chain of errors may be a cycle.
+        if isinstance(error, GatedRepoError):
+            return UserError(
+                f"The {what} {name!r} is gated. Accept its terms on its page of the Hugging Face "
+                "Hub, then log in with `hf auth login`."
+            )
+        error = error and (error.__cause__ or error.__context__)
+    return None
 
 
 def _reason(error: Exception) -> str:

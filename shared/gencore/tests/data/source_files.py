@@ -5,6 +5,8 @@ import tarfile
 
 from PIL import Image
 
+from gencore.data.summary import all_notes
+
 
 def picture(level=0, size=(8, 8), format="PNG"):
     file = io.BytesIO()
@@ -40,3 +42,7 @@ def pairs(numbers):
 
 def samples(source):
     return [source[index] for index in range(len(source))]
+
+
+def notes(source):
+    return "\n".join(all_notes(source))

@@ -5,7 +5,7 @@ import shutil
 import struct
 
 import pytest
-from source_files import level, picture, samples, write
+from source_files import level, notes, picture, samples, write
 
 from gencore.data import BadSample, DataOptions, open_source
 from gencore.errors import UserError
@@ -77,11 +77,11 @@ def test_metadata_as_people_save_it(tmp_path, name, content):
     assert (accented.metadata["score"], level(accented)) == (0.5, 9)
 
 
-def test_rows_give_several_captions_and_named_classes(tmp_path, capsys):
+def test_rows_give_several_captions_and_named_classes(tmp_path):
     table = "file_name,caption,label\na.png,x,dog\na.png,y,dog\ngone.png,z,cat\n"
     source = open_source(write(tmp_path, {"a.png": picture(), "metadata.csv": table}))
     assert (source[0].captions, source.classes[source[0].label]) == (("x", "y"), "dog")
-    assert "gone.png" in capsys.readouterr().err
+    assert "gone.png" in notes(source)
 
 
 @pytest.mark.parametrize(

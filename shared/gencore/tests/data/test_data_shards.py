@@ -7,7 +7,7 @@ import tarfile
 import threading
 
 import pytest
-from source_files import level, pairs, picture, samples, tar, write
+from source_files import level, notes, pairs, picture, samples, tar, write
 
 from gencore.data import BadSample, BrokenShard, DataOptions, open_source
 from gencore.data.formats import records, tar_streamed
@@ -42,10 +42,10 @@ def test_local_shards_are_indexed(tmp_path, pattern):
 
 
 @pytest.mark.parametrize("cut", [4096, 4100, 4620, 5120, 5200, 5633])
-def test_a_cut_shard_keeps_its_whole_samples(tmp_path, capsys, cut):
+def test_a_cut_shard_keeps_its_whole_samples(tmp_path, cut):
     write(tmp_path, {"a.tar": SHARD[:cut]})
     assert [level(s) for s in samples(open_source(str(tmp_path), need=CAPTIONED))] == [0, 1]
-    assert "a.tar is damaged" in capsys.readouterr().err
+    assert "a.tar is damaged" in notes(open_source(str(tmp_path)))
     stream = open_source(f"pipe:cat {tmp_path}/a.tar", need=CAPTIONED)
     assert until_broken(stream, "a.tar") == [0, 1]
 
@@ -137,11 +137,12 @@ def test_large_patterns(tmp_path):
 
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
-def test_a_packed_folder_is_pointed_out(tmp_path, capsys, pack):
-    open_source(write(tmp_path / "flat", {"a.tar": pack(tar([("0.png", picture())]))}))
-    assert not capsys.readouterr().err
-    open_source(write(tmp_path / "deep", {"a.tar": pack(tar([("train/cat/0.png", picture())]))}))
-    assert "Unpack it" in capsys.readouterr().err
+def test_a_packed_folder_is_pointed_out(tmp_path, pack):
+    flat, deep = (
+        open_source(write(tmp_path / str(n), {"a.tar": pack(tar([(name, picture())]))}))
+        for n, name in enumerate(["0.png", "pets/cat/0.png"])
+    )
+    assert not notes(flat) and "Unpack it" in notes(deep)
 
 
 @pytest.mark.parametrize("format", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])

@@ -1,22 +1,25 @@
 """`mdt-latent-prepare`: run the codec once."""
 
 import shlex
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from gencore.console import say
-from gencore.data import IndexedSource, Sample, write_parts
+from gencore.data import IndexedSource, Sample, options_to_continue, write_parts
 from gencore.processes import on_every_rank, open_world
 from gencore.settings import to_plain
 from mdt_latent.commands.arguments import Prepare
 from mdt_latent.config import Config
-from mdt_latent.data.latent_shards import layout
+from mdt_latent.data.latent_shards import MANIFEST, layout
 from mdt_latent.data.open import check_image_size, open_data
 
 
 @on_every_rank
 def prepare(args: Prepare) -> None:
+    args = replace(args, source=options_to_continue(args.out, args.source, MANIFEST))
     settings = {"preset": args.preset, "data": args.data, "source": to_plain(args.source)}
     named = {"codec": args.codec, "image_size": args.image_size}
     settings |= {key: value for key, value in named.items() if value is not None}
@@ -55,12 +58,16 @@ class Shuffled(IndexedSource):
         self._source, self._order = source, np.random.RandomState(0).permutation(len(source))
         self.name, self.kind, self.fingerprint = source.name, source.kind, source.fingerprint
         self.classes, self.split = source.classes, source.split
+        self.inventory, self.announced = source.inventory, source.announced
 
     def __len__(self) -> int:
         return len(self._source)
 
     def __getitem__(self, index: int) -> Sample:
         return self._source[int(self._order[index])]
+
+    def files(self, indices: Iterable[int] | None = None) -> Iterable[Path]:
+        return self._source.files(None if indices is None else self._order[list(indices)])
 
     def key(self, index: int) -> str:
         return self._source.key(int(self._order[index]))

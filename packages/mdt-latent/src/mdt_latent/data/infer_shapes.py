@@ -39,6 +39,7 @@ def count_classes(source: Source, names: int, wanted: int | None, world: World) 
             raise UserError(
                 f"{source.name} has no class labels. Give labelled data, name their column with "
                 "--source.label-column, or train without them: --num-classes 0."
+                + (source.inventory.way_to_unread() if source.inventory else "")
             )
         say(f"{source.name} has no class labels, so the model is unconditional.")
         return 0
@@ -47,7 +48,7 @@ def count_classes(source: Source, names: int, wanted: int | None, world: World) 
     if wanted is not None and wanted < names:
         raise UserError(
             f"{source.name} has {names} classes, but `num_classes` is {wanted}. "
-            "Raise it, or leave it out; with --init-from, it is that model's."
+            "Raise it, or leave it out; with --init-from or on a resume, it is that model's."
         )
     return wanted or names
 

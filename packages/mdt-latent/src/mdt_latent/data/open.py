@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from gencore import UserError
-from gencore.data import Source, open_source
+from gencore.data import Source, announce, open_source
 from gencore.demo import Scenes
 from gencore.processes import World
 from mdt_latent.config import Config
@@ -64,13 +64,14 @@ def open_data(config: Config, world: World) -> TrainingData:
     else:
         manifest = find_manifest(config.data, config.source.split)
         source = open_source(config.data, config.source, need=())
+        announce(source)
         if "latent" in source.fields:
             data = _from_shards(source, manifest, config, world)
         elif "image" in source.fields:
             data = _from_images(source, config, world)
         else:
             raise UserError(
-                f"{config.data} ({source.kind}) has neither images nor latents. Its samples hold: "
+                f"{source.name} ({source.kind}) has neither images nor latents. Its samples hold: "
                 f"{', '.join(sorted(source.fields)[:30]) or 'nothing readable'}. Give shards with "
                 "`latent` or `latent.npy`, or name the images with --source.image-column."
             )

@@ -1,10 +1,11 @@
 """`paella-prepare`: run the tokenizer and the text encoders once."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from gencore import UserError
 from gencore.console import say
-from gencore.data import Cache
+from gencore.data import Cache, options_to_continue
 from gencore.processes import on_every_rank, open_world
 from paella.commands.arguments import Prepare
 from paella.config import Config
@@ -15,6 +16,7 @@ from paella.pipeline import text_recipe
 
 @on_every_rank
 def prepare(args: Prepare) -> None:
+    args = replace(args, source=options_to_continue(args.out, args.source))
     names = (*Config.ENCODING, "preset", "data", "source", "seed", "workers")
     given = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
     config = Config.create(**given)

@@ -1,9 +1,11 @@
 """`prior-prepare`: run the frozen encoders once."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from gencore import UserError
 from gencore.console import say
+from gencore.data import options_to_continue
 from gencore.processes import on_every_rank, open_world
 from prior.commands.arguments import Prepare
 from prior.config import Config
@@ -13,6 +15,7 @@ from prior.data.pairs import EncodedPairs, open_pairs
 
 @on_every_rank
 def prepare(args: Prepare) -> None:
+    args = replace(args, source=options_to_continue(args.out, args.source))
     preset = Config.from_layers({"preset": args.preset})
     space = EmbeddingSpace(
         args.text_encoder or preset.text_encoder,

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from gencore import UserError
-from gencore.data import IndexedSource, NpyColumn, Sample
+from gencore.data import IndexedSource, Inventory, NpyColumn, Sample
 from gencore.hub import require
 
 _FOLDERS = {"image": "img_emb", "text": "text_emb"}
@@ -36,6 +36,13 @@ class EmbeddingFolder(IndexedSource):
         self._starts = np.cumsum([0, *lengths])
         metadata = _partitions(Path(data), "metadata", "parquet")
         self._metadata_files = [metadata.get(number) for number in numbers]
+        self.inventory = Inventory(captions_from="their embeddings in text_emb")
+        used = [
+            *files["image"].values(),
+            *files["text"].values(),
+            *filter(None, self._metadata_files),
+        ]
+        self.inventory.note_others(Path(data), {str(path.relative_to(data)) for path in used})
         self._table: tuple[int, Any] = (-1, None)
         first_rows = self.rows("image", self._starts[:-1][np.array(lengths) > 0])
         self.fingerprint = hashlib.sha256(self._starts.tobytes() + first_rows.tobytes()).hexdigest()

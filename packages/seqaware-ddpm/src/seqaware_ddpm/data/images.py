@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -11,12 +12,12 @@ import numpy as np
 from PIL import Image
 
 from gencore import UserError
-from gencore.console import say
 from gencore.data import (
     BadSample,
     DataOptions,
     ImageTransform,
     IndexedSource,
+    Inventory,
     Sample,
     Source,
     decode_image,
@@ -61,8 +62,6 @@ def open_images(
     if _CELEBA_IMAGES in names and root.parts[-2:] == ("celeba", "celeba"):
         raise UserError(f"{root} lacks {_CELEBA_PARTITION}. Put CelebA's file of that name there.")
     if "data.mdb" in names:
-        if options.split:
-            raise UserError(f"{data} has no splits. Leave out --source.split.")
         return IndexedSelection(Lmdb(root), data, options, ["image"])
     return open_source(data, options)
 
@@ -81,7 +80,10 @@ class CelebA(IndexedSource):
         names = [row[0] for row in rows if row[1:] == [_CELEBA_SPLITS[split]]]
         self._folder, self._names, self.split = root / _CELEBA_IMAGES, PackedStrings(names), split
         self.fingerprint = digest([self.kind, *names])
-        say(f"Reading {root} as CelebA: its {split} part, cropped to the faces.")
+        self.inventory = Inventory()
+        self.inventory.note(f"Reading {root} as CelebA: its {split} part, cropped to the faces.")
+        listed = {_CELEBA_PARTITION, *(f"{_CELEBA_IMAGES}/{row[0]}" for row in rows if row)}
+        self.inventory.note_others(root, listed)
 
     def __len__(self) -> int:
         return len(self._names)
@@ -91,6 +93,11 @@ class CelebA(IndexedSource):
 
     def __getitem__(self, index: int) -> Sample:
         return Sample(self.key(index), partial(_face, self._folder / self.key(index)))
+
+    def files(self, indices: Iterable[int] | None = None) -> Iterable[Path]:
+        return (
+            self._folder / self.key(n) for n in (range(len(self)) if indices is None else indices)
+        )
 
 
 def _face(path: Path, min_side: int | None) -> Image.Image:
@@ -112,6 +119,11 @@ class Lmdb(IndexedSource):
             keys = reader.cursor().iternext(values=False)
             self._keys = PackedStrings(key.decode("latin-1") for key in keys)
         self.fingerprint = file_digest(folder / "data.mdb")
+        self.inventory = Inventory()
+        self.inventory.note_others(folder, {"data.mdb", "lock.mdb"})
+
+    def files(self, indices: Iterable[int] | None = None) -> Iterable[Path]:
+        return [Path(self._folder, "data.mdb")]
 
     def __len__(self) -> int:
         return len(self._keys)

@@ -1,12 +1,13 @@
 """`vqvae-hpu-prepare`: a data set's tokens, for whoever trains a model on them."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from gencore.console import say
-from gencore.data import write_cache
+from gencore.data import options_to_continue, write_cache
 from gencore.data.formats import digest
 from gencore.processes import on_every_rank, open_world
 from vqvae_hpu.commands.arguments import Prepare
@@ -17,6 +18,8 @@ from vqvae_hpu.pipeline import PACKAGE
 
 @on_every_rank
 def prepare(args: Prepare) -> None:
+    if args.data:
+        args = replace(args, source=options_to_continue(args.out, args.source))
     vqvae, saved = open_model(args)
     weights = digest(tensor.numpy().tobytes() for tensor in vqvae.state_dict().values())
     dtype = torch.int16 if vqvae.quantize.vocab_size <= 2**15 else torch.int32

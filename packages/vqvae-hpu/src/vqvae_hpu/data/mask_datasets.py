@@ -1,13 +1,14 @@
 """The folders in which data sets keep images and their masks."""
 
 import json
+import os
 import posixpath
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
 from gencore import UserError
-from gencore.data import IndexedSource, Sample, decode_image
+from gencore.data import IndexedSource, Inventory, Sample, decode_image
 from gencore.data.formats import (
     PackedStrings,
     SplitChoice,
@@ -80,6 +81,7 @@ class Paired(IndexedSource):
         self._root, self.split = root.absolute(), "+".join(beside) or None
         rows: list[list[str]] = []
         sizes: list[int] = []
+        self.inventory = Inventory()
         for folder, mask_folders in beside.items():
             files = walk(root / folder)
             names = sorted(filter(is_image, files))
@@ -87,10 +89,13 @@ class Paired(IndexedSource):
             columns += [_partners(root, names, *place) for place in mask_folders if masks]
             rows += map(list, zip(*columns, strict=True))
             sizes += [files[name] for name in names]
+            used = {name for column in columns for name in column}
+            self.inventory.note_unread({posixpath.join(folder, name) for name in files} - used)
         self._rows = PackedStrings("\0".join(row) for row in rows)
         self.fingerprint = digest(zip(rows, sizes, strict=True))
         if self.split:
             self.classes = sorted({row[0].split("/")[1] for row in rows if row[0].count("/") > 1})
+        self.inventory.classes_from = "the folders' names" if self.classes else None
         self._labels = {name: number for number, name in enumerate(self.classes)}
 
     def __len__(self) -> int:
@@ -104,6 +109,10 @@ class Paired(IndexedSource):
         label = self._labels.get(image.parent.name)
         load = partial(decode_image, image)
         return Sample(self.key(index), load, label=label, members={"masks": masks}, path=image)
+
+    def files(self, indices: Iterable[int] | None = None) -> Iterable[Path]:
+        rows = (self._rows[index] for index in (range(len(self)) if indices is None else indices))
+        return (self._root / name for row in rows for name in row.split("\0"))
 
 
 def _partners(root: Path, images: Sequence[str], folder: str, suffix: str) -> list[str]:
@@ -130,7 +139,10 @@ class Annotated(IndexedSource):
             raise UserError(
                 f"This layout needs the file {file} and the folder {folder}. Check both."
             )
-        images, by_image = read_annotations(file)
+        self.inventory = Inventory()
+        images, by_image = read_annotations(file, self.inventory)
+        used = {os.path.relpath(file, folder), *(str(image["file_name"]) for image in images)}
+        self.inventory.note_others(folder, used)
         self._folder, self.split = folder.absolute(), split
         self._records = PackedStrings(
             json.dumps([image, by_image[image["id"]]]) for image in images
@@ -142,6 +154,11 @@ class Annotated(IndexedSource):
 
     def key(self, index: int) -> str:
         return self[index].key
+
+    def files(self, indices: Iterable[int] | None = None) -> Iterable[Path]:
+        return (
+            self._folder / self.key(n) for n in (range(len(self)) if indices is None else indices)
+        )
 
     def __getitem__(self, index: int) -> Sample:
         record, annotations = json.loads(self._records[index])

@@ -45,8 +45,8 @@ def open_dataset(
     layout, source = _open(dataset_name, annotations, request, masks)
     if masks and layout == "imagenet":
         raise UserError(
-            f"{data} ({source.kind}) has no masks, and this model's mask_mode needs them. Name "
-            "their layout with --dataset-name, or train with --mask-mode none."
+            f"{source.name} ({source.kind}) has no masks, and this model's mask_mode needs them. "
+            "Name their layout with --dataset-name, or train with --mask-mode none."
         )
     dataset = Dataset(source, PairTransform(image_size, layout, masks))
     if masks and layout in _MEASURED:
@@ -77,8 +77,8 @@ def _open(
                 "coco" if source.kind == "COCO" and "annotations" in source.fields else "imagenet"
             )
         return layout, source
-    if options.split and own.split is None:
-        raise UserError(f"{data} has no splits. Leave out --source.split.")
+    assert own.inventory is not None
+    own.inventory.splits = request.inventory.splits
     return layout, IndexedSelection(own, data, options, ("image",))
 
 

@@ -6,12 +6,14 @@ from .cache.captions import distinct as distinct
 from .cache.columns import NpyColumn as NpyColumn
 from .cache.manifest import is_cache as is_cache
 from .cache.manifest import load_manifest as load_manifest
+from .cache.manifest import options_to_continue as options_to_continue
 from .cache.writer import Layout as Layout
 from .cache.writer import write_parts as write_parts
 from .formats.file_lists import cache_folder as cache_folder
 from .images import ImageTransform as ImageTransform
 from .images import decode_image as decode_image
 from .images import square_image as square_image
+from .inventory import Inventory as Inventory
 from .loader.collate import to_device as to_device
 from .open import open_source as open_source
 from .options import DataOptions as DataOptions
@@ -25,3 +27,4 @@ from .source import Sample as Sample
 from .source import Source as Source
 from .source import StreamSource as StreamSource
 from .source import Transform as Transform
+from .summary import announce as announce

@@ -10,6 +10,7 @@ from gencore.data.loader.preflight import probe
 from gencore.data.loader.streamed import StreamFeed
 from gencore.data.loader.workers import Workers
 from gencore.data.source import Filter, IndexedSource, Source, StreamSource, Transform
+from gencore.data.summary import announce
 from gencore.errors import UserError
 from gencore.processes.world import World
 
@@ -48,6 +49,7 @@ class Batches:
         self._resumed: Counter[str] = Counter()  # by all ranks, before this start
         self._tally = Tally()  # by this rank, since this start
 
+        announce(source)
         self._feed: IndexedFeed | StreamFeed
         share = (seed, world.rank, world.size, self._batch_size)
         if isinstance(source, StreamSource):
@@ -104,6 +106,7 @@ class Batches:
         return {
             "version": _STATE_VERSION,
             "fingerprint": self._source.fingerprint,
+            "first_digest": self._source.first_digest,
             "streamed": isinstance(self._feed, StreamFeed),
             "counts": dict(self._counts_while_training()),
             **self._feed.state(self._world),
@@ -112,8 +115,10 @@ class Batches:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["version"] > _STATE_VERSION:
             raise UserError("This run was saved by a newer version. Upgrade to resume it.")
-        now = (self._source.fingerprint, isinstance(self._feed, StreamFeed))
-        if (state["fingerprint"], state["streamed"]) != now:
+        is_same = state["fingerprint"] == self._source.fingerprint
+        if state.get("first_digest") and self._source.first_digest:  # The address may have changed.
+            is_same = state["first_digest"] == self._source.first_digest
+        if not is_same or state["streamed"] != isinstance(self._feed, StreamFeed):
             raise UserError(
                 f"The setting `data` ({self._source.name}) gives other samples than when this run "
                 "began. Restore the data, or start a new run in another folder."

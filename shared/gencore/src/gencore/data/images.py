@@ -2,8 +2,9 @@
 
 import io
 import warnings
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -28,11 +29,7 @@ def decode_image(file: bytes | Path, min_side: int | None = None) -> Image.Image
     A JPEG may be decoded at a half, a quarter or an eighth of its size, down to `min_side`.
     """
     try:
-        with (
-            io.BytesIO(file) if isinstance(file, bytes) else open(file, "rb") as stream,
-            warnings.catch_warnings(action="ignore"),
-        ):
-            image = _open(stream)
+        with open_image(file) as image:
             if min_side is not None:
                 image.draft(None, (min_side, min_side))
             image.load()
@@ -44,6 +41,16 @@ def decode_image(file: bytes | Path, min_side: int | None = None) -> Image.Image
     except Exception as error:  # Pillow's decoders raise almost any type on damaged files.
         reason = getattr(error, "strerror", None) or error
         raise BadSample(f"the image cannot be read: {reason}") from error
+
+
+@contextmanager
+def open_image(file: bytes | Path) -> Iterator[Image.Image]:
+    """An image of which only the header has been read."""
+    with (
+        io.BytesIO(file) if isinstance(file, bytes) else open(file, "rb") as stream,
+        warnings.catch_warnings(action="ignore"),
+    ):
+        yield _open(stream)
 
 
 def _open(stream: io.BufferedIOBase) -> Image.Image:
@@ -146,6 +153,8 @@ class ImageTransform:
     captions: bool = False
     labels: bool = False
     crop_step: int = 1
+    squash: bool = field(default=False, kw_only=True, repr=False)
+    """Resize the whole image to the square, for an encoder that `squashes`."""
 
     def __post_init__(self) -> None:
         if self.size < 1:
@@ -155,6 +164,8 @@ class ImageTransform:
     def __call__(self, sample: Sample, rng: np.random.Generator) -> dict[str, Any]:
         # Twice the size leaves the antialiasing to the filter, not to the JPEG decoder.
         image = sample.image(2 * self.size)
+        if self.squash:
+            image = image.resize((self.size, self.size), _resampling(self.resample))
         crop_rng = rng if self.random_crop else None
         pixels = square_image(
             image,

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -56,6 +57,12 @@ def _permute_grid(cells: np.ndarray, keys: np.ndarray, size: int) -> np.ndarray:
         rows, columns = columns, (rows + (_mix(keys + columns) >> np.uint64(1))) % height
         height, width = width, height
     return rows * width + columns
+
+
+def visit(size: int) -> Iterator[int]:
+    """range(size) in a fixed shuffled order, so that any beginning of it is a fair sample."""
+    for start in range(0, size, 4096):
+        yield from shuffled(size, 0, np.arange(start, min(start + 4096, size))).tolist()
 
 
 def spread(size: int, count: int) -> np.ndarray:

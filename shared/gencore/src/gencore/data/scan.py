@@ -13,10 +13,11 @@ from gencore.console import say, warn
 from gencore.data.loader.bad_samples import Skip, SkipStreak, Tally, Warnings
 from gencore.data.loader.collate import Batch, Chunk, fetch, read_shard, to_device
 from gencore.data.loader.one_pass import Pass, Record
-from gencore.data.loader.preflight import probe, visit
+from gencore.data.loader.preflight import probe
 from gencore.data.loader.workers import Read, Workers
-from gencore.data.order import shuffled, spread
+from gencore.data.order import shuffled, spread, visit
 from gencore.data.source import Filter, IndexedSource, Sample, Source, StreamSource, Transform
+from gencore.data.summary import announce
 from gencore.errors import UserError
 from gencore.processes.world import World
 
@@ -55,6 +56,7 @@ def scan(
 
 def draw_samples(source: Source, count: int, seed: int) -> Iterator[Sample]:
     """At most `count` samples in an order that the seed decides; of a stream, early ones."""
+    announce(source)
     if isinstance(source, StreamSource):
         shards = shuffled(len(source.shards), seed, np.arange(min(len(source.shards), count)))
         records = (record for shard in shards for _, record in read_shard(source, shard, None))

@@ -1,13 +1,16 @@
 """What every kind of data looks like to a trainer: samples, read by number or shard by shard."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from PIL import Image
+
+if TYPE_CHECKING:
+    from gencore.data.inventory import Inventory
 
 
 class BadSample(Exception):
@@ -30,6 +33,8 @@ class Sample:
     """The image's own file, where it has one."""
     fast: bool = False
     """Whether its pixels may differ slightly from a full decoding and Pillow's resize."""
+    encoded: bytes | None = None
+    """The bytes of the image's file, where it has no `path`."""
 
     def image(self, min_side: int | None = None) -> Image.Image:
         """The picture, upright and in RGB. If `fast`, a JPEG may shrink down to `min_side`."""
@@ -55,6 +60,20 @@ class Source:
     """The split that was chosen; None if the data has no splits."""
     fields: frozenset[str] = frozenset()
     """What samples were seen to hold: "image", "caption", "label", and members or columns."""
+    inventory: "Inventory | None" = None
+    """Where captions and classes came from, and the notes on what was left out."""
+    announced = False
+    """Whether the summary has been printed."""
+    first_digest: str | None = None
+    """Of remote shards, a hash of their names and first sample, which tells them at any address."""
+
+    def files(self, indices: Iterable[int] | None = None) -> Iterable[Path]:
+        """The local files that hold all samples, or those at `indices`. Caches look for edits."""
+        return ()
+
+    def unchecked(self) -> "Source":
+        """The same data, without the trainer's demands on each sample."""
+        return self
 
     def sample_count(self) -> int | None:
         """None for a stream, whose length is unknown."""
@@ -80,6 +99,10 @@ class StreamSource(Source, ABC):
     """Shards that can only be read from their start."""
 
     shards: Sequence[str]
+
+    def key(self, shard: int) -> str:
+        """The name of a shard in messages and logs."""
+        return self.shards[shard]
 
     @abstractmethod
     def read(self, shard: int) -> Iterator[Sample | tuple[str, BadSample]]:

@@ -4,7 +4,8 @@ import hashlib
 import json
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +13,9 @@ import torch
 
 from gencore.console import say, warn
 from gencore.data import DataOptions, ImageTransform, open_source, scan
+from gencore.data.cache.freshness import content_digest
+from gencore.data.formats.file_lists import stamp
+from gencore.data.order import spread
 from gencore.data.source import IndexedSource, Source
 from gencore.errors import UserError
 from gencore.evaluation.features import Features
@@ -68,11 +72,18 @@ def from_source(
     if isinstance(source, IndexedSource):
         count = min(count or len(source), len(source))
     key = [_VERSION, source.fingerprint, features.label, features.size, repr(transform), count]
+    key += ["squash"] * getattr(transform, "squash", False)
     digest = hashlib.sha256(json.dumps(key).encode()).hexdigest()[:16]
     path = cache_dir / f"{features.label}-{digest}.npz" if cache_dir and world.is_main else None
     # A name does not pin a network's weights, but its answer to a fixed picture does.
     probe = features((torch.arange(3 * 32 * 32) * 7 % 251).byte().view(1, 3, 32, 32)).cpu()
-    cached = _load(path, probe) if path and path.exists() else None
+    indices = (
+        spread(len(source), count).tolist() if count and isinstance(source, IndexedSource) else None
+    )
+    content = content_digest(source, indices) if path else None
+    cached = None
+    if path and path.exists() and _is_current(path, content, source.files(indices)):
+        cached = _load(path, probe)
     if world.any(cached is not None):
         return cached
 
@@ -81,13 +92,23 @@ def from_source(
     rows = (features(batch["image"]) for batch in batches)
     statistics = summarise(rows, features.width, world, f"reference images in {source.name}")
     if path:
-        _save(path, statistics, probe)
+        _save(path, statistics, probe, content)
     return statistics
 
 
 def _read(path: Path, *names: str) -> list[torch.Tensor]:
     with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as arrays:
         return [torch.from_numpy(arrays[name]) for name in names]
+
+
+def _is_current(path: Path, content: str | None, files: Iterable[Path]) -> bool:
+    """Whether the images are still those that were measured. A damaged file is left to `_load`."""
+    with suppress(*_UNREADABLE), path.open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
+        if "content" in arrays:
+            return str(arrays["content"]) == (content or "")
+        written = path.stat().st_mtime_ns  # by version 0.1, which kept no hash
+        return all(max(stamp(file)[1:]) <= written for file in files)
+    return True
 
 
 def _load(path: Path, probe: torch.Tensor) -> Statistics | None:
@@ -102,9 +123,9 @@ def _load(path: Path, probe: torch.Tensor) -> Statistics | None:
     return Statistics(mu, sigma, int(count), rows)
 
 
-def _save(path: Path, statistics: Statistics, probe: torch.Tensor) -> None:
+def _save(path: Path, statistics: Statistics, probe: torch.Tensor, content: str | None) -> None:
     try:
         with replacing(path) as aside, aside.open("wb") as file:
-            np.savez(file, version=_VERSION, probe=probe, **vars(statistics))
+            np.savez(file, version=_VERSION, probe=probe, content=content or "", **vars(statistics))
     except OSError as error:
         warn(f"The reference statistics could not be cached in {path.parent}: {error}")

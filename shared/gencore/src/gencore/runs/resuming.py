@@ -87,7 +87,7 @@ def continued(config: C, state: Mapping[str, Any], folder: Path, world: World) -
     if state["package"] != config.PACKAGE:
         raise UserError(f"{folder} holds a {state['package']} run. Choose another --run-dir.")
     # A setting that is newer than the run has its default, which means what the run did.
-    defaults = type(config)().flat()
+    defaults = type(config)().flat() | {"source.reader": 1}
     # A run may have replaced what was asked for, say by the shape of its --init-from model.
     asked, used = (defaults | flatten(state[name]) for name in ("requested", "config"))
     typed = config.typed_keys()
@@ -98,9 +98,9 @@ def continued(config: C, state: Mapping[str, Any], folder: Path, world: World) -
     now = config.flat()
     changed = [key for key in now if now[key] not in (asked[key], used[key])]
     fixed = [key for key in now if _is_fixed(key, config)]
+    if "data" in fixed and _may_be_the_same_data(used["data"], now["data"], state):
+        fixed.remove("data")
     refused = [key for key in changed if key in fixed]
-    if "data" in refused and _was_moved(used["data"], now["data"]):
-        refused.remove("data")  # the loader still compares the content
     if refused:
         raise UserError(
             f"{folder} holds a run with other settings: {_changes(refused, used, now)}. "
@@ -119,21 +119,24 @@ def _left_to_the_run(
         typed = ["data", "max_steps", "epochs", *(field.name for field in fields(MachineConfig))]
     untyped = config.flat().keys() - config.typed_keys()
     kept = untyped - {*typed, *_OF_ONE_COMMAND} if config.preset == asked["preset"] else set()
-    # Forgetting a flag must not delete checkpoints.
-    return {k: asked[k] for k in kept} | {k: used[k] for k in untyped & {"keep_last"}}
+    # Forgetting a flag must not delete checkpoints, nor change how the data is listed.
+    lasting = untyped & {"keep_last", "source.reader"}
+    return {k: asked[k] for k in kept} | {k: used[k] for k in lasting}
 
 
 def _is_fixed(key: str, config: RunConfig) -> bool:
-    # These say how patiently or how fast to read the data, not what the data is.
-    if key in ("source.max_bad_share", "source.stream_timeout", "source.fast_images"):
+    # These say how patiently, how fast or from where to read the data, not what the data is.
+    if key in {f"source.{n}" for n in ("max_bad_share", "stream_timeout", "fast_images", "table")}:
         return False
     return any(key == name or key.startswith(f"{name}.") for name in config.FIXED)
 
 
-def _was_moved(before: str | None, after: str | None) -> bool:
-    if before is None or after is None or not before.startswith("/"):
+def _may_be_the_same_data(before: Any, now: Any, state: Mapping[str, Any]) -> bool:
+    """A loader compares the samples, wherever they are. Without one, data may only have moved."""
+    if before is None or now is None:
         return False
-    return not _exists(Path(before)) and _exists(Path(after))
+    has_loader = any(isinstance(p, dict) and "fingerprint" in p for p in state["parts"].values())
+    return has_loader or (before.startswith("/") and _exists(Path(now)) > _exists(Path(before)))
 
 
 def _exists(path: Path) -> bool:

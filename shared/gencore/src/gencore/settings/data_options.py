@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from gencore.errors import UserError
 
+READER = 2
+
 
 @dataclass(frozen=True)
 class DataOptions:
@@ -28,6 +30,10 @@ class DataOptions:
     """Stop when more than this share of the samples cannot be used."""
     stream_timeout: float = 60.0
     """Seconds without data after which an http or pipe: shard is opened again."""
+    table: str | None = None
+    """The table of captions or labels in a folder of images. By default, found by its contents."""
+    reader: int = READER
+    """The rules by which files are listed. A run or cache keeps its own; version 0.1 used 1."""
 
     def __post_init__(self) -> None:
         if self.max_samples is not None and self.max_samples < 1:
@@ -38,6 +44,8 @@ class DataOptions:
             raise UserError(
                 f"source.stream_timeout must be a positive number, not {self.stream_timeout}."
             )
+        if not 1 <= self.reader <= READER:
+            raise UserError(f"source.reader must be from 1 to {READER}, not {self.reader}.")
         if "{}" not in self.class_caption:
             raise UserError(
                 f"source.class_caption is {self.class_caption!r}, which leaves out the class. "

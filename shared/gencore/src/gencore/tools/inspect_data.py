@@ -18,6 +18,7 @@ from gencore.data import BadSample, Cache, IndexedSource, Sample, StreamSource, 
 from gencore.data.loader.bad_samples import AT_START, BAD, BROKEN, Skip, SkipStreak
 from gencore.data.loader.collate import fetch, read_shard
 from gencore.data.order import spread
+from gencore.data.summary import SampleNotes, summary_lines
 from gencore.files import write_text
 from gencore.pictures import save_picture
 from gencore.tools.commands import Inspect
@@ -55,11 +56,12 @@ def inspect_data(args: Inspect) -> None:
     source = open_source(args.data, args.source, need=())
     has_images = not isinstance(source, Cache) and "image" in source.fields
     limit = args.limit or (None if isinstance(source, IndexedSource) else _STREAM_LIMIT)
-    found = _Findings()
+    found, looked_at = _Findings(), SampleNotes(source)
     for record in tqdm(_records(source, limit), unit=" samples", disable=None, leave=False):
         if isinstance(record, Skip):
             found.skips.append(record)
             continue
+        looked_at.add(record)
         try:
             image = record.image() if has_images else None
         except BadSample as error:
@@ -69,7 +71,13 @@ def inspect_data(args: Inspect) -> None:
         if dump is not None and image is not None:
             dump.write(record, image)
     summary = _summarise(source, found, limit)
-    print(to_json(summary) if args.json else printable("\n".join(_lines(summary))))
+    summary["notes"] = looked_at.notes(saw_all=summary["read_all"])
+    lines = [
+        *summary_lines(source),
+        *(f"note: {note}" for note in summary["notes"]),
+        *_lines(summary),
+    ]
+    print(to_json(summary) if args.json else printable("\n".join(lines)))
 
 
 def _records(source: IndexedSource | StreamSource, limit: int | None) -> Iterator[Sample | Skip]:
@@ -93,12 +101,16 @@ def _stream(source: StreamSource) -> Iterator[Sample | Skip]:
 def _summarise(
     source: IndexedSource | StreamSource, found: _Findings, limit: int | None
 ) -> dict[str, Any]:
+    assert source.inventory is not None
     names = dict(enumerate(source.classes))
     bad = [skip for skip in found.skips if skip.kind == BAD]
     read = found.usable + len(found.skips)
     return {
         "kind": source.kind,
         "split": source.split,
+        "splits": source.inventory.splits,
+        "classes_from": source.inventory.classes_from,
+        "captions_from": source.inventory.captions_from,
         "read_all": read >= len(source) if isinstance(source, IndexedSource) else read != limit,
         "usable": found.usable,
         "skipped": len(bad),
@@ -124,9 +136,7 @@ def _range(counts: Counter[int]) -> dict[str, int] | None:
 
 
 def _lines(summary: dict[str, Any]) -> Iterator[str]:
-    split = f", split {summary['split']}" if summary["split"] else ""
     part = "" if summary["read_all"] else " (of those read; --limit sets how many)"
-    yield f"{summary['kind']}{split}"
     yield f"{summary['usable']:,} usable, {summary['skipped']:,} skipped{part}"
     for name, unit in (("width", "px"), ("height", "px"), ("caption_length", "characters")):
         if values := summary[name]:

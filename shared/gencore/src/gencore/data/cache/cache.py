@@ -19,6 +19,7 @@ from gencore.data.cache.manifest import (
     identity,
     is_cache,
     load_manifest,
+    stored_inventory,
 )
 from gencore.data.cache.writer import Layout, write_parts
 from gencore.data.loader.collate import Batch
@@ -62,7 +63,9 @@ def write_cache(
         seed=seed,
         copies=copies,
     )
-    return Cache(out)
+    cache = Cache(out)
+    cache.announced = True  # by its source, a moment ago
+    return cache
 
 
 @contextmanager
@@ -117,12 +120,15 @@ class Cache(IndexedSource):
         parts = manifest["parts"]
         self._check_sizes(parts)
         content = json.dumps([identity(manifest), parts], sort_keys=True)
+        self.inventory = stored_inventory(manifest)
         self.fingerprint = hashlib.sha256(content.encode()).hexdigest()
         self._parts = [part["name"] for part in parts]
         self._length = sum(part["rows"] for part in parts)
         files = map(Path, parts[0]["bytes"])
         self._files = {file.stem: file for file in files if len(file.suffixes) == 1}
         self.columns = tuple(self._files)
+        is_captioned = "captions" in self.columns
+        self.inventory.captions_from = self.inventory.captions_from or "the cache" * is_captioned
         self._opened: dict[str, NpyColumn | JsonColumn] = {}
 
     def _check_sizes(self, parts: list[dict[str, Any]]) -> None:

@@ -4,12 +4,17 @@ import json
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from gencore.data.cache.freshness import content_digest
+from gencore.data.inventory import READER_1_NOTE, Inventory
 from gencore.data.source import Source
 from gencore.errors import UserError
 from gencore.files import decode_text, write_text
+from gencore.secrets import WITHHELD
+from gencore.settings.data_options import DataOptions
 
 Manifest = dict[str, Any]
 
@@ -28,9 +33,10 @@ def is_finished_cache(path: Path) -> bool:
 
 
 def new_manifest(source: Source, recipe: dict[str, Any], seed: int, copies: int) -> Manifest:
-    name = source.name
+    name, inventory = source.name, source.inventory or Inventory()
     path = Path(name).expanduser()
-    if ":" not in name.partition("/")[0] and (os.path.exists(path) or re.search(r"[*?[{]", name)):
+    is_address = name.startswith(WITHHELD) or ":" in name.partition("/")[0]
+    if not is_address and (os.path.exists(path) or re.search(r"[*?[{]", name)):
         name = str(path.absolute())
     manifest = {
         "format": _FORMAT,
@@ -45,6 +51,8 @@ def new_manifest(source: Source, recipe: dict[str, Any], seed: int, copies: int)
             "split": source.split,
             "fingerprint": source.fingerprint,
             "classes": list(source.classes),
+            "content": content_digest(source),
+            "inventory": asdict(inventory) | {"watched": {}},
         },
     }
     return as_stored(manifest)
@@ -89,6 +97,36 @@ def identity(manifest: Manifest) -> dict[str, Any]:
         "seed": manifest["seed"],
         "copies": manifest["copies"],
     }
+
+
+def stored_inventory(manifest: Manifest) -> Inventory:
+    """Version 0.1 stored none, and listed its data with reader 1."""
+    stored = manifest["source"].get("inventory", {"reader": 1, "notes": [READER_1_NOTE]})
+    return Inventory(**{key: stored[key] for key in asdict(Inventory()) if key in stored})
+
+
+def options_to_continue(
+    out: str, options: DataOptions, manifest_name: str = CACHE_MANIFEST
+) -> DataOptions:
+    """For `-prepare`: `options` with the reader that the folder `out` was begun with."""
+    manifest_path = Path(out, manifest_name).expanduser()
+    if not os.path.isfile(manifest_path):
+        return options
+    return replace(options, reader=stored_inventory(load_manifest(manifest_path)).reader)
+
+
+def changes(stored: Manifest, wanted: Manifest) -> list[str]:
+    """Why the stored folder is not the one that is wanted; empty if it is."""
+    found = differences(identity(stored), identity(wanted))
+    before, now = stored["source"].get("content"), wanted["source"]["content"]
+    reader = stored_inventory(stored).reader
+    if stored["source"]["fingerprint"] != wanted["source"]["fingerprint"]:
+        found.insert(0, "`data` gives other samples")
+    if found and reader != stored_inventory(wanted).reader:
+        found.append(f"its data was listed with source.reader {reader}")
+    if not found and before and now and before != now:
+        found.append("the data's files have changed since")
+    return found
 
 
 def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any], at: str = "") -> list[str]:

@@ -27,6 +27,7 @@ from gencore.data.loader.preflight import probe
 from gencore.data.loader.workers import Workers
 from gencore.data.order import derive
 from gencore.data.source import Filter, IndexedSource, Source, Transform
+from gencore.data.summary import announce
 from gencore.errors import RunError, Stopped, UserError
 from gencore.files import sync, write_text
 from gencore.locks import LOCK_NAME, folder_lock
@@ -63,7 +64,8 @@ def write_parts(
 ) -> Manifest:
     """Write the parts that `out` lacks, and return its manifest. All ranks call it together."""
     job = _Job(out, source, layout, Pass(transform, keep, batch_size, seed, copies))
-    manifest = manifests.new_manifest(source, recipe, seed, copies)
+    announce(source)
+    manifest = world.on_main(lambda: manifests.new_manifest(source, recipe, seed, copies))
     with ExitStack() as lock:
         todo = world.on_main(lambda: job.begin(manifest, lock))
         if todo is not None:
@@ -122,7 +124,7 @@ class _Job:
                 raise UserError(f"{self.out} holds other files. Give --out a new or empty folder.")
             return False
         stored = manifests.load_manifest(self.manifest_path)
-        changes = manifests.differences(manifests.identity(stored), manifests.identity(manifest))
+        changes = manifests.changes(stored, manifest)
         # A start that failed before its first part has nothing worth protecting.
         if changes and (stored["finished"] or self._reports() or len(self._visible()) > 1):
             raise UserError(
@@ -130,7 +132,9 @@ class _Job:
                 "Use the same settings, give --out another folder, or delete this one."
             )
         if stored["finished"]:
-            say(f"{self.out} is already prepared.")
+            unchecked = "content" not in stored["source"] and manifest["source"]["content"]
+            caveat = " Version 0.1 made it, so an edit that kept a file's size would go unnoticed."
+            say(f"{self.out} is already prepared.{caveat if unchecked else ''}")
         return stored["finished"]
 
     def _visible(self) -> list[str]:

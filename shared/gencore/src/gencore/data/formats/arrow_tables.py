@@ -1,8 +1,8 @@
 """Tables of images: parquet files and Hugging Face data sets, read through memory-mapped Arrow."""
 
 import json
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ import numpy as np
 from gencore.console import say
 from gencore.data.formats import records
 from gencore.data.formats.file_lists import cache_folder, digest, extension, file_digest
+from gencore.data.formats.splits import SplitChoice, split_word
 from gencore.data.images import decode_image
 from gencore.data.source import BadSample, IndexedSource, Sample
 from gencore.errors import UserError
@@ -42,6 +43,13 @@ def _load(path: Path, columns: list[str] | None = None) -> Any:
                 return file.read(columns, use_threads=False)
         with arrow.memory_map(str(path)) as file:
             return arrow.ipc.open_stream(file).read_all()
+
+
+def parquet_rows(path: Path, raw: bytes) -> Iterator[dict[str, Any]]:
+    """The rows of a table that describes image files, as JSON values."""
+    with _reading(path) as arrow:
+        for batch in arrow.parquet.ParquetFile(arrow.BufferReader(raw)).iter_batches(4096):
+            yield from json.loads(json.dumps(batch.to_pylist(), default=str))
 
 
 def _as_arrow(path: Path) -> Path:
@@ -92,48 +100,75 @@ def _image_column(schema: Any, options: DataOptions) -> str | None:
 
 class Tables(IndexedSource):
     def __init__(
-        self, kind: str, paths: Sequence[Path], related: Sequence[Path], options: DataOptions
+        self, kind: str, paths: Sequence[Path], related: Sequence[Path], choice: SplitChoice
     ) -> None:
         """`related` are the files of all splits, which share their classes."""
+        options, inventory = choice.options, choice.inventory
         self.kind, self._options, self._originals = kind, options, list(paths)
         self._paths = list(paths)
         if kind == "parquet" and sum(p.stat().st_size for p in paths) > MAX_IN_MEMORY_BYTES:
-            say(f"Reading the parquet files through copies in {cache_folder()}.")
+            say(f"Copying the parquet files to {cache_folder()}, where single rows can be read.")
             self._paths = [_as_arrow(path) for path in paths]
+        for path in (*self._paths, *related):
+            inventory.watch(path)
         self._tables: dict[int, Any] = {}
-        self._rows = [self._usable_rows(number) for number in range(len(paths))]
-        self._ends = np.cumsum([len(rows) for rows in self._rows])
-        self.fingerprint = digest(map(file_digest, paths))
+        self._choose_rows(choice)
+        self.fingerprint = digest([*map(file_digest, paths), *filter(None, [self.split])])
 
         schema = self._table(0).schema
         self._image = _image_column(schema, options)
-        self._label = records.label_column(schema.names, options)
+        names = {*schema.names}
+        for index in range(0, len(self), len(self) // 16 + 1):
+            with suppress(BadSample):
+                names |= self._row(index).keys()
+        captions, self._label = (
+            records.caption_columns(names, options),
+            records.label_column(names, options),
+        )
         self._numbers: dict[str, int] = {}
-        if self._label:
-            self._find_classes(self._label, schema, related)
-        found = {
-            "image": self._image,
-            "caption": records.caption_columns(schema.names, options),
-            "label": self._label and self._has_labels(self._label),
-        }
-        self.fields = frozenset({*schema.names} - found.keys() | {n for n in found if found[n]})
+        if self._label in schema.names:
+            self._find_classes(str(self._label), schema, related, choice)
+        has_labels = self._label and (
+            self._label not in schema.names or self._has_labels(self._label)
+        )
+        found = {"image": self._image, "caption": captions, "label": has_labels}
+        self.fields = frozenset(names - found.keys() | {name for name in found if found[name]})
+        inventory.captions_from = f"the column {', '.join(captions)}" if captions else None
+        inventory.classes_from = f"the column {self._label}" if has_labels else None
+        others = [f.name for f in schema if "bytes: " in str(f.type) and f.name != self._image]
+        inventory.note_files(f"Columns of images that are not read beside {self._image}", others)
 
-    def _usable_rows(self, number: int) -> range | np.ndarray:
-        table = self._table(number)
-        if {"status", "error_message"} <= {*table.column_names}:  # img2dataset's failed downloads
-            return np.flatnonzero(table["status"].to_numpy() == "success")
-        return range(len(table))
+    def _choose_rows(self, choice: SplitChoice) -> None:
+        """Leave out img2dataset's failed downloads, and the rows that name another split."""
+        tables = [self._table(number) for number in range(len(self._paths))]
+        masks = [np.ones(len(table), bool) for table in tables]
+        for table, mask in zip(tables, masks, strict=True):
+            if {"status", "error_message"} <= {*table.column_names}:
+                mask &= table["status"].to_numpy() == "success"
+        if failed := sum(int((~mask).sum()) for mask in masks):
+            choice.inventory.note(
+                f"Rows that img2dataset marked as failed are left out ({failed:,})."
+            )
+        if choice.options.reader > 1 and all("split" in table.column_names for table in tables):
+            names = {str(v) for table in tables for v in table["split"].unique().to_pylist()}
+            if len(set(map(split_word, names)) - {None}) > 1:
+                self.split = choice.choose(names)
+                for table, mask in zip(tables, masks, strict=True):
+                    mask &= table["split"].to_numpy().astype(str) == self.split
+        self._rows = np.concatenate([np.flatnonzero(mask) for mask in masks])
+        self._ends = np.cumsum([mask.sum() for mask in masks])
 
-    def _find_classes(self, column: str, schema: Any, related: Sequence[Path]) -> None:
-        feature = _features(schema).get(column)
+    def _find_classes(
+        self, column: str, schema: Any, related: Sequence[Path], choice: SplitChoice
+    ) -> None:
+        feature, kind = _features(schema).get(column), schema.field(column).type
         if isinstance(feature, dict) and feature.get("names"):
             self.classes = feature["names"]
-        elif (
-            "string" in str(schema.field(column).type) and not schema.field(column).type.num_fields
-        ):
+        elif "string" in str(kind) and not kind.num_fields:
             tables = (_load(path, [column]) for path in related)
             columns = (table[column] for table in tables if column in table.column_names)
-            self.classes = records.class_names(v for c in columns for v in c.unique().to_pylist())
+            values = (value for column in columns for value in column.unique().to_pylist())
+            self.classes = records.class_names(values, choice)
             self._numbers = {name: number for number, name in enumerate(self.classes)}
 
     def _has_labels(self, column: str) -> bool:
@@ -154,32 +189,47 @@ class Tables(IndexedSource):
         return {**self.__dict__, "_tables": {}}
 
     def __len__(self) -> int:
-        return int(self._ends[-1])
+        return len(self._rows)
 
-    def _locate(self, index: int) -> tuple[int, int]:
-        number = int(np.searchsorted(self._ends, index, side="right"))
-        return number, int(self._rows[number][index - self._ends[number]])
+    def _file(self, index: int) -> int:
+        return int(np.searchsorted(self._ends, index, side="right"))
 
     def key(self, index: int) -> str:
-        number, row = self._locate(index)
-        return f"{self._originals[number].name}/{row}"
+        return f"{self._originals[self._file(index)].name}/{self._rows[index]}"
 
-    def __getitem__(self, index: int) -> Sample:
-        number, position = self._locate(index)
+    def _row(self, index: int) -> dict[str, Any]:
+        """With the keys of a `json` column, which is how `datasets` loads WebDataset's .json."""
         try:
-            [row] = self._table(number).slice(position, 1).to_pylist()
+            [row] = self._table(self._file(index)).slice(self._rows[index], 1).to_pylist()
         except ValueError as error:
             raise BadSample(f"its row cannot be read: {error}") from error
-        image = _image_file(row.get(self._image), self._originals[number].parent)
+        nested = row.get("json") if self._options.reader > 1 else None
+        if isinstance(nested, str | bytes):
+            nested = records.read_json(nested.encode() if isinstance(nested, str) else nested)
+        return {**nested, **row} if isinstance(nested, dict) else row
+
+    def __getitem__(self, index: int) -> Sample:
+        row = self._row(index)
+        image = _image_file(row.get(self._image or ""), self._originals[self._file(index)].parent)
         return Sample(
             self.key(index),
             load_image=None if image is None else partial(decode_image, image),
             captions=records.read_captions(row, self._options),
-            label=records.read_label(row.get(self._label), self._numbers),
+            label=records.read_label(row.get(self._label or ""), self._numbers),
             metadata={k: v for k, v in row.items() if not isinstance(v, bytes | dict)},
             members={name: value for name, value in row.items() if value is not None},
             path=image if isinstance(image, Path) else None,
+            encoded=image if isinstance(image, bytes) else None,
         )
+
+    def files(self, indices: Iterable[int] | None = None) -> Iterator[Path]:
+        yield from self._originals
+        # A column of paths leaves the images in files of their own.
+        for index in range(len(self)) if indices is None else indices:
+            with suppress(BadSample):
+                if (sample := self[index]).encoded:
+                    return
+                yield from filter(None, [sample.path])
 
 
 def _image_file(cell: Any, folder: Path) -> bytes | Path | None:

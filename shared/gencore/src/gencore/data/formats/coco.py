@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -11,9 +11,9 @@ from gencore.data.formats.file_lists import PackedStrings, digest, entries
 from gencore.data.formats.records import read_captions
 from gencore.data.formats.splits import SplitChoice
 from gencore.data.images import decode_image
+from gencore.data.inventory import Inventory
 from gencore.data.source import BadSample, IndexedSource, Sample
 from gencore.errors import UserError
-from gencore.files import decode_text
 
 _ANNOTATIONS = re.compile(r"(?:captions|instances)_(.+)\.json")
 
@@ -43,10 +43,12 @@ def _image_folders(root: Path) -> dict[str, Path]:
     }
 
 
-def read_annotations(path: Path) -> tuple[list[dict[str, Any]], dict[Any, list[dict[str, Any]]]]:
+def read_annotations(
+    path: Path, inventory: Inventory | None = None
+) -> tuple[list[dict[str, Any]], dict[Any, list[dict[str, Any]]]]:
     """An annotation file's images in order, and its annotations by image."""
     try:
-        content = json.loads(decode_text(path.read_bytes()))
+        content = json.loads((inventory or Inventory()).decode(path.name, path.read_bytes()))
         images = sorted(content["images"], key=lambda image: image["file_name"])
         by_image: dict[Any, list[dict[str, Any]]] = {image["id"]: [] for image in images}
         for annotation in content["annotations"]:
@@ -98,7 +100,28 @@ class Coco(IndexedSource):
         captions = root / "annotations" / f"captions_{split}.json"
         self._instances = captions.with_name(f"instances_{split}.json")
         captioned = captions.exists()
-        images, by_image = read_annotations(captions if captioned else self._instances)
+        file, inventory = captions if captioned else self._instances, choice.inventory
+        for path in (root, folder, captions.parent, file):
+            inventory.watch(path)
+        images, by_image = read_annotations(file, inventory)
+        inventory.captions_from = f"annotations/{captions.name}" if captioned else None
+        listed = {str(image["file_name"]) for image in images}
+        unread = [
+            f"{folder.name}/{e.name}"
+            for e in entries(folder)
+            if e.name not in listed and e.is_file()
+        ]
+        unread += [entry.name for entry in entries(root) if entry.is_file()]
+        unread += [
+            f"annotations/{e.name}"
+            for e in entries(captions.parent)
+            if not _ANNOTATIONS.fullmatch(e.name)
+        ]
+        inventory.note_unread(unread)
+        bare = [
+            str(image["file_name"]) for image in images if captioned and not by_image[image["id"]]
+        ]
+        inventory.note_files("Images without a caption, skipped where one is needed", bare)
 
         def record(image: dict[str, Any]) -> str:
             notes = by_image[image["id"]] if captioned else []
@@ -129,3 +152,7 @@ class Coco(IndexedSource):
             members=_Members(self._instances, image["id"]) if "annotations" in self.fields else {},
             path=path,
         )
+
+    def files(self, indices: Iterable[int] | None = None) -> Iterable[Path]:
+        chosen = range(len(self)) if indices is None else indices
+        return [*(self._folder.parent / self.key(index) for index in chosen), self._instances]

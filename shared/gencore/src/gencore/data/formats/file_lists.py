@@ -2,15 +2,23 @@
 
 import hashlib
 import os
-from collections.abc import Iterable, Iterator
+import posixpath
+import time
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 
 from gencore.data.images import IMAGE_SUFFIXES
+from gencore.run_folder import FOLDERS, PLAN_NAME, WRITTEN, is_run
 
 _SYSTEM_NAMES = {"__macosx", "thumbs.db", "desktop.ini", "$recycle.bin", "@eadir", "__pycache__"}
 _SYSTEM_NAMES |= {"lost+found", "system volume information"}
+_RUN_FILES = frozenset({*FOLDERS, *WRITTEN, PLAN_NAME, "tensorboard", "wandb", "best.safetensors"})
+
+Stamp = tuple[int, int, int]
+"""A file's size, and the times of the last change to its content and to its entry."""
 
 
 def is_hidden(name: str) -> bool:
@@ -30,16 +38,24 @@ def entries(folder: Path | str) -> list[os.DirEntry[str]]:
         return sorted((e for e in found if not is_hidden(e.name)), key=lambda entry: entry.name)
 
 
-def subfolders(folder: Path) -> list[str]:
-    return [entry.name for entry in entries(folder) if entry.is_dir()]
+def comparable(path: str) -> str:
+    """A relative path in one spelling, whether it was written on Windows, a Mac or Linux."""
+    return unicodedata.normalize("NFC", posixpath.normpath(path.replace("\\", "/")))
 
 
-def walk(root: Path) -> dict[str, int]:
-    """The size of each visible file under `root`, by relative path. Links are followed."""
+def run_files(folder: Path | str) -> frozenset[str]:
+    """The names that a trainer writes in `folder`, if that is a run's folder; else none."""
+    # A run encodes its data before it writes its settings.
+    is_encoding = os.path.exists(f"{folder}/.lock") and os.path.exists(f"{folder}/cache/cache.json")
+    return _RUN_FILES if is_encoding or is_run(Path(folder)) else frozenset()
+
+
+def walk(root: Path, skip: Callable[[str], object] = run_files) -> dict[str, int]:
+    """The size of each visible file under `root`, but not in runs' folders. Links are followed."""
 
     def visit(folder: str, prefix: str, above: frozenset[str]) -> Iterator[tuple[str, int]]:
         real = os.path.realpath(folder)
-        if real in above:
+        if real in above or (above and skip(folder)):
             return
         for entry in entries(folder):
             if entry.is_symlink() and not os.path.exists(entry.path):
@@ -52,26 +68,41 @@ def walk(root: Path) -> dict[str, int]:
     return dict(visit(str(root), "", frozenset()))
 
 
+def stamp(path: Path | str) -> Stamp:
+    """Changes with any write, even one that keeps the size and puts the old time back."""
+    try:
+        status = os.stat(path)
+        # A second write within the same tick of the file system's clock would leave no trace.
+        tick = 0.01 if status.st_ctime_ns % 10**9 else 2
+        if 0 <= (age := time.time() - status.st_ctime) < tick:
+            time.sleep(tick - age)
+            status = os.stat(path)
+    except (OSError, ValueError):
+        return 0, 0, 0
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
 class PackedStrings:
     """Many strings in two buffers, which forked workers share instead of copying."""
 
     def __init__(self, strings: Iterable[str]) -> None:
-        self._text = bytearray()
+        text = bytearray()
 
         def ends() -> Iterator[int]:
             yield 0
             for string in strings:
-                self._text += string.encode("utf-8", "surrogatepass")
-                yield len(self._text)
+                text.extend(string.encode("utf-8", "surrogatepass"))
+                yield len(text)
 
         self._ends = np.fromiter(ends(), np.int64)
+        self._text = np.frombuffer(text, np.uint8)
 
     def __len__(self) -> int:
         return len(self._ends) - 1
 
     def __getitem__(self, index: int) -> str:
         start, end = self._ends[index], self._ends[index + 1]
-        return self._text[start:end].decode("utf-8", "surrogatepass")
+        return self._text[start:end].tobytes().decode("utf-8", "surrogatepass")
 
 
 def digest(parts: Iterable[object]) -> str:

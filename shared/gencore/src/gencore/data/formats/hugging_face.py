@@ -4,9 +4,13 @@ import json
 from pathlib import Path
 
 from gencore.data.formats.arrow_tables import Tables
-from gencore.data.formats.splits import SplitChoice, split_folders
+from gencore.data.formats.shard_patterns import expand_braces
+from gencore.data.formats.shards import TARS, choose_shards, open_shards
+from gencore.data.formats.splits import SplitChoice, split_word
+from gencore.data.formats.tar_streamed import open_remote
+from gencore.data.source import IndexedSource, StreamSource
 from gencore.errors import UserError
-from gencore.hub import require
+from gencore.hub import fetching, gated_error, require, split_revision
 
 _KIND = "Hugging Face data set"
 
@@ -25,7 +29,7 @@ def open_saved(root: Path, choice: SplitChoice) -> Tables | None:
             files = {name: _saved_files(root.parent / name) for name in {*splits, root.name}}
             return _open(files, choice.choose([root.name]), choice)
         source = _open({root.name: _saved_files(root)}, root.name, choice)
-        source.split = choice.choose([root.name]) if split_folders([root.name]) else None
+        source.split = choice.choose([root.name]) if split_word(root.name) else None
         return source
     except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"{root} is a damaged {_KIND} ({error!r}). Save it again.") from error
@@ -40,14 +44,16 @@ def _open(files: dict[str, list[Path]], split: str, choice: SplitChoice) -> Tabl
     if not files[split]:
         raise UserError(f"The split {split} of {choice.name} is empty. Choose another.")
     related = [path for paths in files.values() for path in paths]
-    source = Tables(_KIND, files[split], related, choice.options)
-    source.split = split
+    source = Tables(_KIND, files[split], related, choice)
+    source.split = source.split or split
     return source
 
 
 def open_hub(address: str, choice: SplitChoice, absent: str | None = None) -> Tables:
-    """Download `NAME[:CONFIG]`. `absent` opens the message if a mistyped path is as likely."""
-    name, _, config = address.partition(":")
+    """Download `NAME[@REVISION][:CONFIG]`. `absent` is for when a mistyped path is as likely."""
+    repository, _, config = address.partition(":")
+    name, revision = split_revision(repository)
+    config, _, late_revision = config.partition("@")
     if absent and not _is_on_hub(name):
         raise UserError(
             f"{absent} Nor was a Hugging Face data set of that name found. "
@@ -55,12 +61,14 @@ def open_hub(address: str, choice: SplitChoice, absent: str | None = None) -> Ta
         )
     datasets = require("datasets", "datasets")
     try:
-        splits = datasets.load_dataset(name, config or None)
+        splits = datasets.load_dataset(
+            name, config or None, revision=revision or late_revision or None
+        )
     except Exception as error:  # The library has no common base for its failures.
         reason = " ".join(str(error).split())[:400].rstrip(".")
-        raise UserError(
-            f"{absent or ''} The {_KIND} {name} cannot be loaded: {reason}. Check the name, the "
-            "network and your login; choose a configuration as hf:NAME:CONFIG.".strip()
+        raise gated_error(error, name, "data set") or UserError(
+            f"{absent or ''} The {_KIND} {repository} cannot be loaded: {reason}. Check the name, "
+            "the network and your login; choose a configuration as hf:NAME:CONFIG.".strip()
         ) from error
     files = {
         str(split): [Path(file["filename"]) for file in rows.cache_files]
@@ -71,11 +79,48 @@ def open_hub(address: str, choice: SplitChoice, absent: str | None = None) -> Ta
 
 def _is_on_hub(name: str) -> bool:
     """Whether the data set is cached, or the Hub knows it."""
-    from huggingface_hub import constants, dataset_info
+    from huggingface_hub import HfApi, constants
 
     if Path(constants.HF_HUB_CACHE, f"datasets--{name.replace('/', '--')}/snapshots").is_dir():
         return True
     try:
-        return bool(dataset_info(name, timeout=5))
-    except Exception:  # Offline, refused or unknown: all mean no.
-        return False
+        return bool(HfApi().dataset_info(name, timeout=5))
+    except Exception as error:
+        if gated := gated_error(error, name, "data set"):
+            raise gated from error
+        return False  # Offline, refused or unknown: all mean no.
+
+
+def open_hub_files(address: str, choice: SplitChoice) -> IndexedSource | StreamSource:
+    """`hf://datasets/OWNER/NAME[@REVISION]/FILES`: tars are streamed, parquet is downloaded."""
+    from huggingface_hub import HfFileSystem, hf_hub_download
+
+    names, split, way_out = expand_braces(address), None, "Check the address and your login."
+    with fetching(address, "data set", way_out=way_out):
+        hub = HfFileSystem()
+        if "*" in address or not address.endswith((*TARS, ".parquet", "}")):
+            found = [
+                p for name in names for p in (hub.glob(name) if "*" in name else hub.find(name))
+            ]
+            shards = [p for p in found if p.endswith(TARS)] or [
+                p for p in found if p.endswith(".parquet")
+            ]
+            if not shards:
+                raise UserError(f"{address} holds no .tar or .parquet files. {way_out}")
+            inside = {"/".join(path.split("/")[3:]): f"hf://{path}" for path in sorted(shards)}
+            split, chosen = choose_shards(list(inside), choice, typed="*" in address)
+            names = [inside[name] for name in chosen]
+        if names[0].endswith(".parquet"):
+            paths = [
+                hf_hub_download(
+                    f.repo_id, f.path_in_repo, repo_type=f.repo_type, revision=f.revision
+                )
+                for f in map(hub.resolve_path, names)
+            ]
+    source = (
+        open_shards(paths, paths, choice)
+        if names[0].endswith(".parquet")
+        else open_remote(address, names, choice)
+    )
+    source.split = source.split or split
+    return source

@@ -1,33 +1,26 @@
-"""Folders of images: flat or by class, with captions beside them or in a metadata file."""
+"""Folders of images: flat or by class, with captions beside them or in a table."""
 
 import json
-import os
-import posixpath
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from gencore.console import warn
 from gencore.data.formats import records
-from gencore.data.formats.file_lists import (
-    PackedStrings,
-    digest,
-    entries,
-    extension,
-    is_image,
-    list_names,
-    subfolders,
-)
-from gencore.data.formats.metadata_tables import METADATA_NAMES, Row, comparable, read_rows
+from gencore.data.formats.class_folders import companions, folder_classes, folder_of
+from gencore.data.formats.file_lists import PackedStrings, comparable, digest, extension, is_image
+from gencore.data.formats.file_trees import Archive, FileTree
+from gencore.data.formats.image_tables import read_tables
+from gencore.data.formats.metadata_tables import Row
+from gencore.data.formats.splits import SplitChoice, locate_splits, split_in_name
 from gencore.data.images import decode_image
+from gencore.data.inventory import UNREADABLE_PICTURES
 from gencore.data.source import BadSample, IndexedSource, Sample
 from gencore.settings.data_options import DataOptions
 
+MOST_SIZES = 100_000  # Each start asks for the size of this many images; of more, for a spread.
 _SIDE_SUFFIXES = ("txt", "caption", "json", "cls")
-_NOT_CLASSES = ("images", "imgs", "annotations", "captions", "labels")
 _PROBES = 64
 
 
@@ -35,88 +28,62 @@ class ImageFolder(IndexedSource):
     kind = "image folder"
 
     def __init__(
-        self, root: Path, files: Mapping[str, int], options: DataOptions, splits: Sequence[Path]
+        self,
+        tree: FileTree,
+        images: Sequence[str],
+        sides: Mapping[str, list[str]],
+        rows: Mapping[str, Row],
+        labels: Sequence[int | None],
+        classes: Sequence[str],
+        choice: SplitChoice,
+        prefix: str = "",
     ) -> None:
-        """`files` has the sizes of all files under `root`; `splits` share its classes."""
-        self._root, self._options = root, options
-        images = [name for name in files if is_image(name)]
-        rows = _rows_by_image(root, files, images, options, bool(splits))
-        if absent := [
-            name for name in rows if name not in files and not os.path.isfile(root / name)
-        ]:
-            warn(f"The metadata in {root} names files that are not there: {list_names(absent, 3)}.")
-        images = sorted({*images, *filter(is_image, rows), *(rows.keys() - absent)})
-        side_files = _side_files(files, images, options)
-        self._names = PackedStrings(images)
-        self._side_files = PackedStrings("\0".join(names) for names in side_files)
+        """`sides` are the files beside each image. Keys leave out `prefix`, the split's folder."""
+        self._tree, self._options, self._prefix = tree, choice.options, prefix
+        self.classes, self._names = classes, PackedStrings(images)
+        self._side_files = PackedStrings("\0".join(sides.get(name, ())) for name in images)
         self._rows = PackedStrings(
             json.dumps(rows[name]) if name in rows else "" for name in images
         )
-        self._labels = self._find_labels(images, rows, files, splits)
-        self.fields = self._find_fields(side_files, rows.values())
-        self.fingerprint = digest(
-            (comparable(name), files.get(name), [files[side] for side in sides], self._rows[index])
-            for index, (name, sides) in enumerate(zip(images, side_files, strict=True))
-        )
-        self.fingerprint = digest([self.fingerprint, self._labels.tobytes()])
+        self._labels = np.array([-1 if label is None else label for label in labels], np.int64)
+        if isinstance(tree, Archive):
+            self.kind = "archive of images"
+        stride = 1 if choice.options.reader == 1 else -(-len(images) // MOST_SIZES)
 
-    def _find_labels(
-        self,
-        images: list[str],
-        rows: dict[str, Row],
-        files: Mapping[str, int],
-        splits: Sequence[Path],
-    ) -> np.ndarray:
-        """Labels from the metadata file or else from folders, with -1 for none; sets `classes`."""
-        values: list[object] = []
-        if column := records.label_column({n for row in rows.values() for n in row}, self._options):
-            values = [rows.get(name, {}).get(column) for name in images]
-            tables = [p for f in splits for p in (*_tables_in(f), *_tables_in(f.parent))]
-            others = [r.get(column) for p in set(tables) for _, r in read_rows(p, self._options)]
-            self.classes = records.class_names(values + others)
-        elif not self._options.label_column and not _is_sharded(images, files):
-            tops = [comparable(name.partition("/")[0]) if "/" in name else "" for name in images]
-            names = {top for top in tops if top and top.lower() not in _NOT_CLASSES}
-            if names and splits:
-                names = {comparable(name) for split in splits for name in subfolders(split)}
-                names = {name for name in names if name.lower() not in _NOT_CLASSES}
-            if len(names) > 1:
-                self.classes, values = sorted(names), list(tops)
-        numbers = {name.strip(): number for number, name in enumerate(self.classes)}
-        labels = np.full(len(images), -1, np.int64)
-        for index, value in enumerate(values):
-            if (label := records.read_label(value, numbers)) is not None:
-                labels[index] = label
-        return labels
+        def identity(index: int, name: str) -> tuple[object, ...]:
+            files = [] if index % stride else [name, *sides.get(name, ())]
+            size, *sizes = [tree.watch(file, choice.inventory) for file in files] or [None]
+            return comparable(name.removeprefix(prefix)), size, sizes, self._rows[index]
 
-    def _find_fields(self, side_files: list[list[str]], rows: Iterable[Row]) -> frozenset[str]:
-        fields = {"image", *(column for row in rows for column in row)}
-        fields |= {extension(name) for names in side_files for name in names}
+        listed = digest(identity(index, name) for index, name in enumerate(images))
+        self.fingerprint = digest([listed, self._labels.tobytes()])
+
+        fields = {"image", *(column for name in images for column in rows.get(name, ()))}
+        fields |= {extension(side) for name in images for side in sides.get(name, ())}
         captioned = records.caption_columns(fields, self._options)
         fields -= {"caption", "label"}
-        if captioned:
-            fields.add("caption")
-        if (self._labels >= 0).any():
-            fields.add("label")
-        described = [index for index, names in enumerate(side_files) if names]
+        fields |= {"caption"} if captioned else set()
+        fields |= {"label"} if (self._labels >= 0).any() else set()
+        described = [index for index, name in enumerate(images) if name in sides]
         for index in described[:: len(described) // _PROBES + 1]:
             try:
-                fields |= records.fields_of(self[index])
+                fields |= records.survey(self[index], choice)
             except BadSample as error:
                 self.unreadable = f"{self.key(index)}: {error}"
-        return frozenset(fields)
+        self.fields = frozenset(fields)
 
     def __len__(self) -> int:
         return len(self._names)
 
     def key(self, index: int) -> str:
-        return self._names[index]
+        return self._names[index].removeprefix(self._prefix)
+
+    def _sides(self, index: int) -> Iterator[str]:
+        return filter(None, self._side_files[index].split("\0"))
 
     def __getitem__(self, index: int) -> Sample:
-        name = self._names[index]
-        sides = filter(None, self._side_files[index].split("\0"))
-        members = {extension(side): _read(self._root / side) for side in sides}
-        sample = records.sample_from_members(name, members, self._options)
+        members = {extension(side): self._tree.read(side) for side in self._sides(index)}
+        sample = records.sample_from_members(self.key(index), members, self._options)
         if text := self._rows[index]:
             row = json.loads(text)
             sample.metadata = {**(sample.metadata or {}), **row}
@@ -124,82 +91,115 @@ class ImageFolder(IndexedSource):
             sample.captions = captions if any(captions) else sample.captions or captions
         if self.classes or self._labels[index] >= 0:
             sample.label = int(self._labels[index]) if self._labels[index] >= 0 else None
-        sample.path = self._root / name
-        sample.load_image = partial(decode_image, sample.path)
+        sample.path = self._tree.path(self._names[index])
+        sample.encoded = None if sample.path else self._tree.read(self._names[index])
+        sample.load_image = partial(decode_image, sample.path or sample.encoded or b"")
         return sample
 
-
-def _read(path: Path) -> bytes:
-    try:
-        if path.stat().st_size > records.MAX_MEMBER_BYTES:
-            raise BadSample(f"{path.name} is larger than {records.MAX_MEMBER_BYTES >> 20} MiB")
-        return path.read_bytes()
-    except OSError as error:
-        raise BadSample(f"{path.name} cannot be read: {error.strerror}") from error
+    def files(self, indices: Iterable[int] | None = None) -> Iterable[Path]:
+        if isinstance(self._tree, Archive):
+            return [self._tree.root]
+        chosen = range(len(self)) if indices is None else indices
+        return (self._tree.root / n for i in chosen for n in (self._names[i], *self._sides(i)))
 
 
-def _side_files(files: Iterable[str], images: list[str], options: DataOptions) -> list[list[str]]:
-    """For each image, the files named like it: a.txt or a.jpg.txt for a.jpg."""
+def side_files(
+    files: Iterable[str], images: Iterable[str], options: DataOptions
+) -> dict[str, list[str]]:
+    """For each image that has any, the files named like it: a.txt or a.jpg.txt for a.jpg."""
     suffixes = {*_SIDE_SUFFIXES, *map(records.plain, (options.caption_column or "").split(","))}
     by_stem: dict[str, list[str]] = {}
     for name in files:
         if extension(name) in suffixes:
             by_stem.setdefault(comparable(name.rpartition(".")[0]), []).append(name)
-    if not by_stem:
-        return [[]] * len(images)
-    return [
-        by_stem.get(name.rpartition(".")[0], []) + by_stem.get(name, [])
-        for name in map(comparable, images)
-    ]
+    found = {}
+    for image in images if by_stem else ():
+        name = comparable(image)
+        if sides := by_stem.get(name.rpartition(".")[0], []) + by_stem.get(name, []):
+            found[image] = sides
+    return found
 
 
-def _is_sharded(images: list[str], files: Mapping[str, int]) -> bool:
-    """Whether the folders are img2dataset's numbered shards, which are not classes."""
-    folder = images[0].partition("/")[0] if images else ""
-    return bool(re.fullmatch(r"\d{5,}", folder)) and (
-        f"{folder}_stats.json" in files or bool(re.match(rf"{folder}/{folder}\d+\.", images[0]))
-    )
-
-
-def _tables_in(folder: Path) -> list[Path]:
-    return [Path(entry) for entry in entries(folder) if entry.name.lower() in METADATA_NAMES]
-
-
-def _rows_by_image(
-    root: Path, files: Iterable[str], images: list[str], options: DataOptions, is_split: bool
-) -> dict[str, Row]:
-    tables = [name for name in files if posixpath.basename(name).lower() in METADATA_NAMES]
-    if is_split:
-        tables += [f"../{path.name}" for path in _tables_in(root.parent)]
-    if not tables:
+def _splits_by_name(splits: Mapping[str, str | None]) -> Mapping[str, str | None]:
+    """For train_1.png beside test_1.png, if every name tells a split and no folder does."""
+    if any(splits.values()) or not all(split_in_name(n.rpartition("/")[2]) for n in splits):
         return {}
-    spellings = _spellings(images)
-    rows: dict[str, Row] = {}
-    for table in tables:
-        for written, row in read_rows(root / table, options):
-            name = comparable(posixpath.join(posixpath.dirname(table), written))
-            name = name.removeprefix(f"{root}/").removeprefix(f"../{comparable(root.name)}/")
-            if table.startswith("../") and name.startswith("../"):
-                continue  # The row belongs to another split.
-            name = spellings.get(name) or spellings.get(name.lower()) or name
-            rows[name] = _merged(rows[name], row, options) if name in rows else row
-    return rows
+    named = {name: split_in_name(name.rpartition("/")[2]) for name in splits}
+    return named if len(set(named.values())) > 1 else {}
 
 
-def _spellings(images: list[str]) -> dict[str, str | None]:
-    """Images by their path, and where that is unambiguous, in lower case or by name alone."""
-    spellings: dict[str, str | None] = {}
-    for image in images:
-        path = comparable(image).lower()
-        for loose in {path, posixpath.basename(path), path.rpartition(".")[0]}:
-            spellings[loose] = None if loose in spellings else image
-    return spellings | {comparable(image): image for image in images}
+def open_images(
+    tree: FileTree, files: Sequence[str], choice: SplitChoice, only: str = ""
+) -> ImageFolder:
+    """Make sense of all `files` of all splits. `only` is the split's folder that the user named."""
+    options, inventory = choice.options, choice.inventory
+    pictures = list(filter(is_image, files))
+    places = locate_splits(map(folder_of, files), map(folder_of, pictures))
+    sides = side_files(files, pictures, options)
+    beside = {side for names in sides.values() for side in names}
+    others = [name for name in files if not is_image(name) and name not in beside]
+    left_out = companions(pictures, inventory)
+    splits = {name: places[folder_of(name)].split for name in pictures if name not in left_out}
+    has_captions = any(extension(side) != "json" and extension(side) != "cls" for side in beside)
+    tables = read_tables(tree, others, splits, places, choice, has_captions=has_captions)
+    every_image = [name for name in splits if folder_of(name) in places]
+
+    split, images = choice.divide(tables.splits or _splits_by_name(splits) or splits, only)
+    images.sort()
+    column = records.label_column({n for row in tables.rows.values() for n in row}, options)
+    classes: Sequence[str] = []
+    labels: list[int | None] = [None] * len(images)
+    if column:
+        classes = records.class_names((r.get(column) for r in tables.rows.values()), choice)
+        numbers = {name: number for number, name in enumerate(classes)}
+        values = (tables.rows.get(name, {}).get(column) for name in images)
+        labels = [records.read_label(value, numbers) for value in values]
+        inventory.class_count = len(set(labels) - {None})
+    elif not options.label_column and not tables.rules_out_folders:
+        classes, by_folder = folder_classes(every_image, places, inventory)
+        labels = [by_folder.get(folder_of(name)) for name in images]
+        inventory.classes_from = "the folders' names" if classes else None
+
+    tops = {places[folder].top for folder in set(map(folder_of, images)) if folder in places}
+    prefix = f"{top}/" if split and len(tops) == 1 and (top := tops.pop()) else ""
+    source = ImageFolder(tree, images, sides, tables.rows, labels, classes, choice, prefix)
+    source.split = split
+
+    _note_gaps(source, images, sides, tables.rows, labels, choice)
+    elsewhere = {
+        f for f, place in places.items() if place.split not in (None, split) or (only and not f)
+    }
+    inventory.note_unread(
+        n for n in others if n not in tables.read and folder_of(n) not in elsewhere
+    )
+    return source
 
 
-def _merged(first: Row, second: Row, options: DataOptions) -> Row:
-    """Several rows for one image give it several captions."""
-    row = {**second, **first}
-    captions = records.read_captions(first, options) + records.read_captions(second, options)
-    for column in records.caption_columns(row, options)[:1]:
-        row[column] = list(dict.fromkeys(captions))
-    return row
+def _note_gaps(
+    source: ImageFolder,
+    images: Sequence[str],
+    sides: Mapping[str, list[str]],
+    rows: Mapping[str, Row],
+    labels: Sequence[int | None],
+    choice: SplitChoice,
+) -> None:
+    """Name the images that lack what others have, and the caption files that are passed over."""
+    inventory, bare, passed_over = choice.inventory, [], []
+    for name in images if "caption" in source.fields else ():
+        files = {extension(side): side for side in sides.get(name, ())}
+        in_table = name in rows and records.caption_columns(rows[name], choice.options)
+        in_files = records.caption_columns(files, choice.options) if files else []
+        if not (in_table or in_files or "json" in files):
+            bare.append(name)
+        if in_files and in_table and any(records.read_captions(rows[name], choice.options)):
+            in_files = []
+        passed_over += [
+            files[end] for end in ("txt", "caption") if end in files and end not in in_files
+        ]
+    inventory.note_files("Images without a caption, skipped where one is needed", bare)
+    inventory.note_files("Caption files that were not read, as another caption wins", passed_over)
+    if source.classes or inventory.classes_from:
+        bare = [name for name, label in zip(images, labels, strict=True) if label is None]
+        inventory.note_files("Images without a class, skipped where one is needed", bare)
+    unreadable = [name for name in images if extension(name) in UNREADABLE_PICTURES]
+    inventory.note_files("HEIC pictures cannot be opened", unreadable, "Convert them.")

@@ -3,14 +3,14 @@
 import json
 import re
 import unicodedata
-from collections.abc import Collection, Iterable, Mapping
-from functools import partial
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
-from gencore.console import warn
 from gencore.data.formats.file_lists import extension, list_names
+from gencore.data.formats.splits import SplitChoice
 from gencore.data.images import IMAGE_SUFFIXES, decode_image
-from gencore.data.source import BadSample, Sample
+from gencore.data.source import BadSample, Sample, Source
 from gencore.files import decode_text
 from gencore.settings.data_options import DataOptions
 
@@ -20,6 +20,7 @@ _CAPTIONS = ("txt", "caption", "captions", "text", "prompt", "description", "sen
 _LABELS = ("cls", "label", "labels", "class", "fine_label", "class_id", "category")
 
 
+@lru_cache(maxsize=4096)
 def plain(name: str) -> str:
     """A column's name without the differences that typing brings."""
     return re.sub(r"[\s-]+", "_", name.strip().lower())
@@ -79,17 +80,29 @@ def whole_number(value: Any) -> int | None:
     return None
 
 
-def class_names(labels: Iterable[Any]) -> list[str]:
+def in_class_order(names: Iterable[str]) -> list[str]:
+    """Numbers by their value, so that class 2 is the folder 2; then the others as text."""
+    return sorted(
+        names, key=lambda n: (0, int(n), n) if n.isdecimal() and len(n) < 19 else (1, 0, n)
+    )
+
+
+def class_names(labels: Iterable[Any], choice: SplitChoice) -> list[str]:
     """The classes of a label column that holds names; empty if it holds numbers."""
-    names = sorted({_text(label) for label in labels if isinstance(label, str | int)} - {""})
+    names = sorted(set(map(_text, {x for x in labels if isinstance(x, str | int)})) - {""})
+    names = names if choice.options.reader == 1 else in_class_order(names)
     words = [name for name in names if whole_number(name) is None]
     if words and len(words) < len(names) / 2:
-        warn(f"The labels are numbers except for {list_names(words, 3)}, so all are read as names.")
+        choice.inventory.note(
+            f"The labels are numbers except for {list_names(words, 3)}, so all are read as names."
+        )
     alike: dict[str, str] = {}
     for name in words:
         first = alike.setdefault(unicodedata.normalize("NFKC", name).casefold().strip("."), name)
         if first != name and len(name) > 1:
-            warn(f"The labels {first!r} and {name!r} look alike but count as two classes.")
+            choice.inventory.note(
+                f"The labels {first!r} and {name!r} look alike but count as two classes."
+            )
     return names if words else []
 
 
@@ -100,7 +113,7 @@ def read_label(value: Any, numbers: Mapping[str, int]) -> int | None:
 
 def sample_from_members(key: str, members: Mapping[str, bytes], options: DataOptions) -> Sample:
     """Make a sample of files by extension, as WebDataset and img2dataset store them."""
-    metadata = _read_metadata(members["json"]) if "json" in members else None
+    metadata = read_json(members["json"]) if "json" in members else None
     row = {**(metadata or {}), **members}
     image, label = image_column(members, options), label_column(row, options)
     return Sample(
@@ -110,10 +123,11 @@ def sample_from_members(key: str, members: Mapping[str, bytes], options: DataOpt
         label=read_label(row[label], {}) if label else None,
         metadata=metadata,
         members=members,
+        encoded=members[image] if image else None,
     )
 
 
-def _read_metadata(raw: bytes) -> dict[str, Any] | None:
+def read_json(raw: bytes) -> dict[str, Any] | None:
     try:
         metadata = json.loads(decode_text(raw))
     except (ValueError, RecursionError) as error:
@@ -130,3 +144,49 @@ def fields_of(sample: Sample) -> set[str]:
     }
     members = {*sample.members, *(name.partition(".")[0] for name in sample.members)}
     return (members - held.keys()) | {name for name, present in held.items() if present}
+
+
+def survey(sample: Sample, choice: SplitChoice) -> set[str]:
+    """The fields of a sample made of files. Notes which of them gave its caption and its label."""
+    inventory, names = choice.inventory, {*(sample.metadata or {}), *sample.members}
+
+    def origin(column: str | None) -> str | None:
+        in_file = column in sample.members
+        return column and (
+            f"the .{column} files" if in_file else f"the key {column} in the .json files"
+        )
+
+    if sample.captions and not inventory.captions_from:
+        inventory.captions_from = origin(next(iter(caption_columns(names, choice.options)), None))
+    if sample.label is not None and not inventory.classes_from:
+        inventory.classes_from = origin(label_column(names, choice.options))
+    if (
+        sample.metadata
+        and not sample.captions
+        and "json" in sample.members
+        and not inventory.unread
+    ):
+        inventory.unread.append(f"the keys {list_names(sample.metadata)} in the .json files")
+    return fields_of(sample)
+
+
+def label_by_shard(source: Source, classes: Sequence[str], choice: SplitChoice) -> bool:
+    """Give `source` the classes that its shards are named after, if it has nothing but images."""
+    if not classes or {"caption", "label"} & source.fields or "image" not in source.fields:
+        return False
+    source.classes, source.fields = classes, source.fields | {"label"}
+    choice.inventory.classes_from = "the names of the tars"
+    return True
+
+
+def note_packed_folder(sample: Sample, name_in_shard: str, choice: SplitChoice) -> None:
+    """A packed folder of images passes for a shard, but loses its classes and splits."""
+    if len(sample.members) == 1 and sample.load_image and "/" in name_in_shard:
+        choice.inventory.note(
+            f"{sample.key} seems to come from a packed folder. Read as a shard, its subfolders "
+            "give no classes or splits. Unpack it to have them."
+        )
+
+
+def too_large(what: str) -> BadSample:
+    return BadSample(f"{what} is larger than {MAX_MEMBER_BYTES >> 20} MiB")

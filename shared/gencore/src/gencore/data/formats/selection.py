@@ -1,13 +1,15 @@
 """What all kinds of source share: required fields, captions from class names, and subsets."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
+from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
 
 from gencore.data.formats.file_lists import digest, list_names
 from gencore.data.formats.records import fields_of
+from gencore.data.inventory import READER_1_NOTE, Inventory
 from gencore.data.source import BadSample, IndexedSource, Sample, Source, StreamSource
 from gencore.errors import UserError
 from gencore.settings.data_options import DataOptions
@@ -29,11 +31,23 @@ class _Selection(Source):
     def __init__(self, source: Source, name: str, options: DataOptions, need: Sequence[str]):
         self.name, self.kind, self.split = name, source.kind, source.split
         self.classes, self.fields = source.classes, source.fields
+        self.first_digest = source.first_digest
+        self.inventory = inventory = source.inventory or Inventory()
+        inventory.reader = options.reader
+        if options.split and source.split is None:
+            raise UserError(f"{name} has no splits. Leave out --source.split.")
+        if "tar" in source.fields and "image" not in source.fields:
+            raise UserError(
+                f"{name} holds more tars. Unpack it, and give the folder of those tars."
+            )
+        if options.reader == 1:
+            inventory.note(READER_1_NOTE)
         self._need, self._fast = tuple(need), options.fast_images
         self._class_caption = None
         if source.classes and "caption" not in source.fields and not options.caption_column:
             self._class_caption = options.class_caption
             self.fields |= {"caption"}
+            inventory.captions_from = "the names of the classes"
         columns = options.image_column, options.caption_column, options.label_column
         self.fingerprint = digest([source.fingerprint, columns, self._class_caption])
         for field in need:
@@ -47,6 +61,8 @@ class _Selection(Source):
             f"Its samples hold: {list_names(source.fields, 30)}. "
             + _WAYS_OUT.get(field, "Give data that has it.")
         )
+        if field in ("caption", "label") and self.inventory:
+            message += self.inventory.way_to_unread()
         if source.unreadable:
             message += f" Some samples cannot be read, such as {source.unreadable}."
         if isinstance(source, StreamSource):
@@ -88,6 +104,12 @@ class IndexedSelection(_Selection, IndexedSource):
     def key(self, index: int) -> str:
         return self._source.key(self._position(index))
 
+    def files(self, indices: Iterable[int] | None = None) -> Iterable[Path]:
+        return self._source.files(self._chosen if indices is None else map(self._position, indices))
+
+    def unchecked(self) -> Source:
+        return self._source
+
 
 def _spread(count: int, total: int) -> np.ndarray:
     """One position from each of `count` equal stretches, so that sorted classes all appear."""
@@ -101,6 +123,15 @@ class StreamSelection(_Selection, StreamSource):
     def __init__(self, source: StreamSource, name: str, options: DataOptions, need: Sequence[str]):
         super().__init__(source, name, options, need)
         self._source, self.shards = source, source.shards
+
+    def key(self, shard: int) -> str:
+        return self._source.key(shard)
+
+    def files(self, indices: Iterable[int] | None = None) -> Iterable[Path]:
+        return self._source.files()
+
+    def unchecked(self) -> Source:
+        return self._source
 
     def read(self, shard: int) -> Iterator[Sample | tuple[str, BadSample]]:
         with closing(cast(Any, self._source.read(shard))) as records:

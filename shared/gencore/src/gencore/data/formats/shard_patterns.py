@@ -7,8 +7,9 @@ from pathlib import Path
 
 from braceexpand import braceexpand
 
-from gencore.console import warn
 from gencore.data.formats.file_lists import is_hidden
+from gencore.data.formats.transports import shown_address
+from gencore.data.inventory import Inventory
 from gencore.errors import UserError
 
 MAX_SHARDS = 2_000_000
@@ -21,14 +22,14 @@ def expand_braces(pattern: str) -> list[str]:
     parts = re.split(r"::(?![^\[]*\])", pattern)  # Not inside an IPv6 address.
     if pattern.count("{") > _MAX_BRACES or sum(map(_count, parts)) > MAX_SHARDS:
         raise UserError(
-            f"{pattern} is past the limit of {MAX_SHARDS:,} shards or {_MAX_BRACES} pairs of "
-            "braces. Check its ranges, or give fewer shards."
+            f"{shown_address(pattern)} is past the limit of {MAX_SHARDS:,} shards or "
+            f"{_MAX_BRACES} pairs of braces. Check its ranges, or give fewer shards."
         )
     try:
         return [name for part in parts for name in braceexpand(part, escape=False)]
     except ValueError:
         raise UserError(
-            f"{pattern} does not exist, and its braces do not pair up. "
+            f"{shown_address(pattern)} does not exist, and its braces do not pair up. "
             "A pattern looks like 'shards/{00000..00099}.tar'."
         ) from None
 
@@ -57,29 +58,27 @@ def _range_length(text: str) -> int | None:
     return abs(last - first) // (int(match[3] or 1) or 1) + 1
 
 
-def matching_files(pattern: str) -> dict[str, int]:
-    """The size of each local file that a pattern names, by absolute path."""
+def matching_files(pattern: str, inventory: Inventory) -> list[str]:
+    """The absolute path of each local file that a pattern names."""
     # A folder that exists is taken as it is, whatever characters are in its name.
     folder = next((parent for parent in Path(pattern).parents if os.path.isdir(parent)), Path())
     if "::" in pattern:
         folder = Path()
     rest = str(Path(pattern).relative_to(folder)) if folder != Path() else pattern
     base = os.path.abspath(folder)
-    files, missing = {}, []
+    files, missing = [], []
     for name in expand_braces(rest):
         matches = (
             sorted(glob.glob(name, root_dir=base, recursive=True)) if _is_glob(name) else [name]
         )
         for match in matches:
             path = os.path.join(base, match)
-            try:
-                if not is_hidden(os.path.basename(path)):
-                    files[path] = os.path.getsize(path)
-            except OSError:
+            if not os.path.exists(path):
                 missing.append(match)
-    if files and missing:
-        warn(f"{len(missing):,} of the files in {pattern} are missing, first {missing[0]}.")
-    return files
+            elif not is_hidden(os.path.basename(path)):
+                files.append(path)
+    inventory.note_files("Files of the pattern that are missing", missing)
+    return list(dict.fromkeys(files))
 
 
 def _is_glob(name: str) -> bool:

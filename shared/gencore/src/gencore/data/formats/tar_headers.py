@@ -6,10 +6,7 @@ import tarfile
 from collections.abc import Iterator
 from typing import Any, BinaryIO, Literal
 
-from gencore.console import warn
 from gencore.data.formats.file_lists import is_hidden
-from gencore.data.formats.records import MAX_MEMBER_BYTES
-from gencore.data.source import BadSample, Sample
 
 _MAX_HEADER_BYTES = 1 << 20
 _MAX_PADDING_BLOCKS = 1 << 15
@@ -96,16 +93,3 @@ def _size(header: bytes) -> int:
     if len(header) < 512 or size < 0 or checksum != sum(header) - sum(header[148:156]) + 256:
         raise ValueError("damaged header")
     return size
-
-
-def warn_if_archive(sample: Sample, name_in_shard: str) -> None:
-    """A packed folder of images passes for a shard, but loses its classes and splits."""
-    if len(sample.members) == 1 and sample.load_image and "/" in name_in_shard:
-        warn(
-            f"{sample.key} seems to come from a packed folder. Read as a shard, its subfolders "
-            "give no classes and its splits are mixed. Unpack it to have them."
-        )
-
-
-def too_large(name: str) -> BadSample:
-    return BadSample(f"its member {name} is larger than {MAX_MEMBER_BYTES >> 20} MiB")

@@ -86,7 +86,7 @@ def _read_idx(path: Path, dimensions: int) -> np.ndarray:
 
 def open_idx(root: Path, choice: SplitChoice) -> IdxFiles | None:
     """Open a folder of idx files, or return None if `root` holds none."""
-    files = {entry.name: Path(entry) for entry in entries(root) if entry.is_file()}
+    files = {path.name: path for path in sorted(root.glob("*-ubyte*")) if path.is_file()}
     matches = filter(None, map(_IDX_IMAGES.fullmatch, files))
     splits = {match[1].replace("t10k", "test"): match for match in matches}
     if not splits:
@@ -95,6 +95,8 @@ def open_idx(root: Path, choice: SplitChoice) -> IdxFiles | None:
     labels = [path for name, path in files.items() if name.startswith(f"{splits[split][1]}-labels")]
     source = IdxFiles(files[splits[split][0]], labels[0] if labels else None)
     source.split = split
+    choice.inventory.classes_from = labels[0].name if labels else None
+    choice.inventory.note_unread(e.name for e in entries(root) if e.name not in files)
     return source
 
 

@@ -1,20 +1,27 @@
-"""Opening a shard's bytes from a file, a web server or a command, never waiting for ever."""
+"""Opening a shard's bytes from a file, a server, the Hub or a command, never waiting for ever."""
 
 import gzip
+import http.client
 import io
 import os
+import re
 import select
 import signal
 import subprocess
 import tempfile
+import time
+import urllib.error
 import urllib.request
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from email.utils import parsedate_to_datetime
 from typing import IO, Any
 
-REMOTE = ("http://", "https://", "pipe:")
-WITHHELD = "(a command, withheld)"
-"""Stands in a model's settings for data that a command gave."""
+from gencore.secrets import WITHHELD, without_secrets
+
+REMOTE = ("http://", "https://", "hf://", "pipe:")
+MAX_RETRY_AFTER = 600.0
+_BETWEEN_WORDS = r"[\s'\"=&?:;@/|]+"
 
 
 @contextmanager
@@ -25,14 +32,109 @@ def open_shard(address: str, timeout: float) -> Iterator[Any]:
         if address.startswith("pipe:"):
             stream = stack.enter_context(_command_output(address.removeprefix("pipe:"), timeout))
         elif address.startswith(REMOTE):
-            url = address.replace(" ", "%20")
-            stream = stack.enter_context(urllib.request.urlopen(url, timeout=timeout))
+            raw = _HubFile(address) if address.startswith("hf:") else _Download(address, timeout)
+            stream = stack.enter_context(io.BufferedReader(raw, 1 << 16))
         else:
             stream = stack.enter_context(open(address, "rb"))
         if stream.peek(1)[:1] == b"\x1f":
             # Unlike tarfile's own unzipping, this checks the CRC and reads joined files.
             stream = stack.enter_context(gzip.GzipFile(fileobj=stream))
         yield stream
+
+
+def retry_after(address: str, error: Exception) -> float | None:
+    """The seconds that a server asks for before another try; None if another is of no use."""
+    if not isinstance(error, urllib.error.HTTPError):
+        return 0 if address.startswith(REMOTE) else None
+    if error.code < 500 and error.code not in (408, 429):
+        return None
+    asked = error.headers.get("Retry-After", "0").strip()
+    try:
+        wait = (
+            int(asked)
+            if asked.isdigit()
+            else parsedate_to_datetime(asked).timestamp() - time.time()
+        )
+    except ValueError:
+        return 0
+    return min(max(wait, 0), MAX_RETRY_AFTER)
+
+
+class _Download(io.RawIOBase):
+    """A reply's body. One that is cut short goes on from the byte that it had reached."""
+
+    _reply: Any = None
+
+    def __init__(self, url: str, timeout: float) -> None:
+        self._url, self._timeout = url.replace(" ", "%20"), timeout
+        self._position = self._opened_at = 0
+        self._reply = urllib.request.urlopen(self._url, timeout=timeout)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            data = self._reply.read1(len(buffer))
+            if not data and self._reply.length:
+                raise ConnectionError("the reply was cut short")
+        except (OSError, http.client.HTTPException):
+            if self._position == self._opened_at:
+                raise
+            self._go_on()
+            return self.readinto(buffer)
+        self._position += len(data)
+        buffer[: len(data)] = data
+        return len(data)
+
+    def _go_on(self) -> None:
+        version, self._opened_at = self._reply.headers["ETag"], self._position
+        self._reply.close()
+        request = urllib.request.Request(self._url, headers={"Range": f"bytes={self._position}-"})
+        self._reply = urllib.request.urlopen(request, timeout=self._timeout)
+        if self._reply.headers["ETag"] != version:
+            raise OSError("the file changed on the server while it was read")
+        left = 0 if self._reply.status == 206 else self._position  # A server may ignore Range.
+        while left:
+            if not (passed := len(self._reply.read(min(left, 1 << 20)))):
+                raise ConnectionError("the reply was cut short")
+            left -= passed
+
+    def close(self) -> None:
+        if self._reply is not None:
+            self._reply.close()
+        super().close()
+
+
+class _HubFile(io.RawIOBase):
+    """The Hub's client sends the user's token, waits when it is told to, and resumes."""
+
+    _file: Any = None
+
+    def __init__(self, address: str) -> None:
+        self._address = address
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        from huggingface_hub import HfFileSystem
+
+        from gencore.hub import gated_error
+
+        try:
+            self._file = self._file or HfFileSystem().open(self._address, "rb", block_size=0)
+            data = self._file.read(len(buffer))
+        except Exception as error:  # The client's HTTP library has errors of its own.
+            raise gated_error(error, self._address, "data set") or OSError(
+                " ".join(str(error).split())
+            ) from None
+        buffer[: len(data)] = data
+        return len(data)
+
+    def close(self) -> None:
+        self._file = None  # Only then does the client let go of its connection.
+        super().close()
 
 
 class _Output(io.RawIOBase):
@@ -93,3 +195,33 @@ def _command_output(command: str, timeout: float) -> Iterator[io.BufferedReader]
 def may_run_command(data: str) -> bool:
     """After `::`, braces can spell `pipe:` too."""
     return "pipe:" in data or ("://" in data and "::" in data)
+
+
+def shard_file_name(address: str) -> str:
+    """000.tar or {000..099}.tar, from a URL or a command; empty if it names no tar."""
+    names = re.findall(
+        r"(?<![^/\s'\"])[\w.,{}-]+\.(?:tar(?:\.[a-z2]+)?|tgz)\b", re.sub(r"\?\S*", "", address)
+    )
+    return names[-1] if names else ""
+
+
+def shown_address(address: str) -> str:
+    """An address for messages and records. A token may be in a query, or anywhere in a command."""
+    shown = without_secrets(address)
+    return f"{shown} {shard_file_name(address)}".strip() if shown == WITHHELD else shown
+
+
+def without_secrets_of(address: str, message: str) -> str:
+    """A failing command or library may repeat its address. Words that may be secret are dropped."""
+    if not address.startswith(REMOTE) or address.startswith("hf:"):
+        return message
+    public = set(re.split(_BETWEEN_WORDS, shown_address(address)))
+    for word in set(re.split(_BETWEEN_WORDS, address)) - public:
+        # Plain short words, such as cat or denied, are kept unless they are given as a value.
+        is_value = re.search(
+            rf"(?i)(=|:|bearer |token |password |key )['\"]?{re.escape(word)}",
+            address.removeprefix("pipe:"),
+        )
+        if len(word) > 2 and (is_value or len(word) > 11 or not word.isalpha()):
+            message = re.sub(rf"(?<![\w]){re.escape(word)}(?![\w])", "***", message)
+    return message

@@ -103,10 +103,10 @@ def read_shard(
                 yield number, Skip(BAD, record[0], str(record[1]))
     except BrokenShard as error:
         if share == 0:  # so that a shard with several readers counts once
-            yield number + 1, Skip(BROKEN, source.shards[shard], str(error))
+            yield number + 1, Skip(BROKEN, source.key(shard), str(error))
     else:
         if number < 0 and share == 0:
-            yield 0, Skip(EMPTY, source.shards[shard], "it holds no samples")
+            yield 0, Skip(EMPTY, source.key(shard), "it holds no samples")
 
 
 class RowMaker:

@@ -18,18 +18,12 @@ from gencore.data.loader.bad_samples import (
     nothing_usable,
 )
 from gencore.data.loader.collate import Row, RowMaker, fetch, read_shard
-from gencore.data.order import derive, shuffled
+from gencore.data.order import derive, visit
 from gencore.data.source import Filter, IndexedSource, Source, StreamSource, Transform
+from gencore.data.summary import announce
 
 _FEWEST_TRIED, _MOST_TRIED = 16, 256
 _MOST_SKIPPED, _MOST_BROKEN = 2_000, 3
-_BLOCK = 4096
-
-
-def visit(size: int) -> Iterator[int]:
-    """range(size) in a fixed shuffled order, so that any beginning of it is a fair sample."""
-    for start in range(0, size, _BLOCK):
-        yield from shuffled(size, 0, np.arange(start, min(start + _BLOCK, size))).tolist()
 
 
 def probe(
@@ -41,6 +35,7 @@ def probe(
     kept: np.ndarray | None = None,
 ) -> None:
     """Raise a UserError if nothing is usable, or too much is bad. `kept` narrows the indices."""
+    announce(source)
     limits = AT_START
     if isinstance(source, IndexedSource):
         # A finite set can be searched to its end for a sample that the filter keeps.

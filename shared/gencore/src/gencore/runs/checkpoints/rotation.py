@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from gencore.console import warn
+from gencore.data.batches import Batches
 from gencore.errors import RunError, UserError
 from gencore.processes import World
 from gencore.runs.checkpoints import format as disk
@@ -67,7 +68,8 @@ class Checkpoints:
         self._writing: Future[None] | None = None
 
     def restore(self, checkpoint: Path, leave: Collection[str] = ()) -> None:
-        for name, part in self._parts.items():
+        # The loader first: other data may have changed the model's shape, and is the true cause.
+        for name, part in sorted(self._parts.items(), key=lambda p: not isinstance(p[1], Batches)):
             if name in leave:
                 continue
             state = disk.read_part(checkpoint, name)

@@ -12,7 +12,8 @@ from gencore.settings.schema import updated
 
 def recorded_options(saved: SavedModel, options: DataOptions) -> DataOptions:
     """How to read the model's training data: as training did, unless `options` say anything."""
-    return updated(options, saved.config["source"]) if options == DataOptions() else options
+    recorded = {"reader": 1} | saved.config["source"]  # Version 0.1 recorded no reader.
+    return updated(options, recorded) if options == DataOptions() else options
 
 
 def evaluation_data(

@@ -10,7 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from gencore.data.formats.transports import WITHHELD, may_run_command
+from gencore.data.formats.transports import may_run_command
 from gencore.errors import UserError
 from gencore.hub import fetch_file, is_repository
 from gencore.run_folder import CONFIG_NAME, METRICS_NAME, MODEL_NAME, is_run
@@ -18,7 +18,7 @@ from gencore.runs.checkpoints import format as disk
 from gencore.runs.checkpoints.ema_snapshots import mix
 from gencore.runs.checkpoints.rotation import list_checkpoints, newest_whole
 from gencore.runs.tensor_files import is_safetensors, write_tensors
-from gencore.secrets import without_secrets
+from gencore.secrets import WITHHELD, without_secrets
 from gencore.settings import read_yaml
 
 M = TypeVar("M", bound=nn.Module)

@@ -1,0 +1,78 @@
+"""Opening a list of tars or parquet files: one split of one configuration, indexed or streamed."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from gencore.data.formats.arrow_tables import Tables
+from gencore.data.formats.class_folders import folder_of, shard_classes
+from gencore.data.formats.file_lists import digest, list_names
+from gencore.data.formats.splits import SplitChoice, locate_splits, split_in_name
+from gencore.data.formats.tar_indexed import open_tars
+from gencore.data.formats.tar_streamed import TarStreams
+from gencore.data.source import IndexedSource, StreamSource
+from gencore.errors import UserError
+
+TARS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+# Past these, indexing would hold up the first start by minutes, so local shards are streamed.
+MAX_INDEXED_SHARDS = 4096
+MAX_INDEXED_BYTES = 32 << 30
+
+
+def choose_shards(
+    names: Sequence[str], choice: SplitChoice, only: str = "", *, typed: bool = False
+) -> tuple[str | None, list[str]]:
+    """One split of the shards with these relative `names`. A `typed` pattern may mix data sets."""
+    places = locate_splits(map(folder_of, names), map(folder_of, names))
+    splits = {
+        name: places[folder_of(name)].split or split_in_name(name.rpartition("/")[2], shard=True)
+        for name in names
+    }
+    split, chosen = choice.divide(splits, only)
+
+    def configuration(name: str) -> str:
+        """What stands before the split: en/ in en/train-0.parquet, or en- in en-train.parquet."""
+        if top := places[folder_of(name)].top:
+            return folder_of(top)
+        folder, _, file = name.rpartition("/")
+        return folder + re.sub(
+            r"\d", "", f"/{file.lower()}".partition(str(splits[name]))[0]
+        ).rstrip("/")
+
+    if split and not typed:
+        require_one_configuration({configuration(name) for name in chosen if splits[name]}, choice)
+    folders = {folder_of(name) or "." for name in chosen}
+    if len(folders) > 1 and not typed:
+        choice.inventory.note_files("Folders whose shards are read as one data set", folders)
+    return split, chosen
+
+
+def require_one_configuration(names: set[str], choice: SplitChoice) -> None:
+    if len(names) > 1:
+        shown = {name.strip("/_-") or "." for name in names}
+        raise UserError(
+            f"{choice.name} holds several data sets or configurations: {list_names(shown)}. Give "
+            "the folder of one, or a pattern such as 'FOLDER/*/train*' to read them together."
+        )
+
+
+def open_shards(
+    paths: Sequence[str], related: Sequence[str], choice: SplitChoice
+) -> IndexedSource | StreamSource:
+    """`related` are the files of all splits, which share their classes."""
+    sizes = {path: choice.inventory.watch(path)[0] for path in paths}
+    if not paths[0].lower().endswith(TARS):
+        return Tables("parquet", [*map(Path, paths)], [*map(Path, related or paths)], choice)
+    classes, labels = shard_classes(paths, related) if choice.options.reader > 1 else ([], [])
+    small = len(paths) <= MAX_INDEXED_SHARDS and sum(sizes.values()) <= MAX_INDEXED_BYTES
+    # A stream of one tar for each class would give batches of one or two classes.
+    if (small or classes) and not any(map(_is_compressed, paths)):
+        return open_tars([*map(Path, paths)], choice, classes, labels)
+    fingerprint = digest((os.path.basename(path), size) for path, size in sizes.items())
+    return TarStreams(paths, choice, fingerprint, classes, labels)
+
+
+def _is_compressed(path: str) -> bool:
+    with open(path, "rb") as file:
+        return file.read(6).startswith((b"\x1f\x8b", b"BZh9", b"\xfd7zXZ"))

@@ -1,0 +1,98 @@
+"""The account of a source: where its captions and classes came from, and what was left out."""
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from gencore.data.formats.file_lists import Stamp, extension, is_image, list_names, stamp, walk
+from gencore.files import decode_with_encoding
+from gencore.settings.data_options import READER
+
+READER_1_NOTE = (
+    "The data is listed as version 0.1 listed it (--source.reader 1), so that what it stored keeps "
+    "its samples and labels. A new run or cache may read the data differently."
+)
+UNREADABLE_PICTURES = {"heic", "heif", "jxl", "jp2", "j2k", "exr", "hdr", "tga", "pcx", "dds"}
+UNREADABLE_PICTURES |= {"psd", "xcf", "kra", "svg", "eps", "pdf", "ico", "dcm", "nii", "fits"}
+UNREADABLE_PICTURES |= {"raw", "dng", "cr2", "cr3", "nef", "arw", "orf", "raf", "rw2", "pef"}
+_TABLES = {"csv", "tsv", "json", "jsonl", "ndjson", "parquet", "arrow", "xls", "xlsx", "ods"}
+_TABLES |= {"txt", "caption", "cap", "tags", "cls", "xml", "mat", "yaml", "yml", "pkl", "db"}
+_CLUTTER = re.compile(
+    r"(readme|licen[cs]e|copying|citation|(md5|sha\d+)sums?)(\..*)?|.*\.(md|md5|sha\d+)"
+    r"|\d+_stats\.json|dataset_infos?\.json|latents\.json",
+    re.IGNORECASE,
+)
+
+
+def is_clutter(path: str) -> bool:
+    return not is_image(path) and bool(_CLUTTER.fullmatch(path.rpartition("/")[2]))
+
+
+@dataclass
+class Inventory:
+    """A reader fills it in. Each file is read, skipped by name, known clutter, or in a note."""
+
+    reader: int = READER
+    splits: list[str] = field(default_factory=list)
+    """All that the data has."""
+    captions_from: str | None = None
+    classes_from: str | None = None
+    class_count: int = 0
+    """For classes that have numbers but no names; 0 if they were not counted."""
+    notes: list[str] = field(default_factory=list)
+    unread: list[str] = field(default_factory=list)
+    """Phrases that name unread files which might hold captions or labels."""
+    watched: dict[str, Stamp] = field(default_factory=dict)
+    """The files and folders on which the index depends, as they were before they were read."""
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def note_files(self, what: str, names: Collection[str], advice: str = "") -> None:
+        if names:
+            self.note(f"{what} ({len(names):,}): {list_names(names, 4)}. {advice}".strip())
+
+    def note_unread(self, names: Iterable[str]) -> None:
+        """Name the files that no sample uses, grouped by their ending."""
+        groups = defaultdict(list)
+        for name in names:
+            if not is_clutter(name):
+                groups["image" if is_image(name) else extension(Path(name).suffix)].append(name)
+        for ending, group in sorted(groups.items()):
+            if ending == "image":
+                self.note_files("Images that are not part of the data", group)
+            elif ending in UNREADABLE_PICTURES:
+                self.note_files(f".{ending} pictures cannot be opened", group, "Convert them.")
+            elif ending in _TABLES:
+                self.note_files(f"Tables or label files (.{ending}) that were not read", group)
+                self.unread.append(list_names(group, 4))
+            else:
+                self.note_files(
+                    f"Other files ({'.' * bool(ending)}{ending or 'no ending'}) that were not read",
+                    group,
+                )
+
+    def note_others(self, root: Path, used: Collection[str]) -> None:
+        """Name all files under `root` but the `used` ones, which are relative paths."""
+        self.note_unread(name for name in walk(root) if name not in used)
+
+    def way_to_unread(self) -> str:
+        """A sentence for a refusal for lack of captions or labels; empty if all was read."""
+        if not self.unread:
+            return ""
+        return (
+            f" What was not read might hold them: {'; '.join(self.unread)}. "
+            "Name a table with --source.table."
+        )
+
+    def decode(self, name: str, raw: bytes) -> str:
+        text, encoding = decode_with_encoding(raw)
+        if encoding != "utf-8":
+            self.note(f"{name} is not UTF-8, and was read as {encoding}.")
+        return text
+
+    def watch(self, path: Path | str) -> Stamp:
+        return self.watched.setdefault(str(path), stamp(path))

@@ -1,0 +1,146 @@
+"""Telling the user what a source holds, before any work is done on it."""
+
+import io
+import itertools
+import time
+from collections import defaultdict
+from collections.abc import Generator, Iterator
+from contextlib import closing, suppress
+from functools import lru_cache
+
+import numpy as np
+from PIL import Image
+
+from gencore.console import is_heard, say
+from gencore.data.formats.file_lists import extension, is_image, list_names
+from gencore.data.formats.transports import shown_address
+from gencore.data.images import open_image, to_rgb
+from gencore.data.loader.collate import fetch, read_shard
+from gencore.data.order import visit
+from gencore.data.source import IndexedSource, Sample, Source, StreamSource
+from gencore.files import decode_with_encoding
+
+_FEWEST_SAMPLES, _MOST_SAMPLES, _SECONDS = 64, 1000, 2.0
+_TEXTS = ("txt", "caption", "json")
+
+
+def announce(source: Source) -> None:
+    """Print the summary and the notes, once for each source."""
+    if source.inventory is None or source.announced:
+        return
+    source.announced = True
+    if is_heard():
+        say("\n".join([*summary_lines(source), *(f"note: {note}" for note in all_notes(source))]))
+
+
+def all_notes(source: Source) -> list[str]:
+    """The inventory's notes, and those from a look at some of the samples."""
+    found, deadline = SampleNotes(source), time.monotonic() + _SECONDS
+    with closing(_records(source.unchecked())) as records:
+        for count, record in enumerate(records):
+            if count >= (_FEWEST_SAMPLES if time.monotonic() > deadline else _MOST_SAMPLES):
+                return found.notes(saw_all=False)
+            if isinstance(record, Sample):
+                found.add(record)
+    return found.notes(saw_all=len(getattr(source, "shards", ())) < 2)
+
+
+def _records(source: Source) -> Generator[object, None, None]:
+    if isinstance(source, StreamSource):
+        yield from (record for _, record in read_shard(source, 0, None))
+    elif isinstance(source, IndexedSource) and "image" in source.fields:
+        yield from (fetch(source, index) for index in visit(len(source)))
+
+
+def summary_lines(source: Source) -> Iterator[str]:
+    inventory = source.inventory
+    assert inventory is not None
+    size = f"{len(getattr(source, 'shards', ())):,} shard(s)"
+    if isinstance(source, IndexedSource):
+        size = f"{len(source):,} {'image' if 'image' in source.fields else 'sample'}" + "s" * (
+            len(source) != 1
+        )
+    origin = f" of {shown_address(source.origin)}" if hasattr(source, "origin") else ""
+    yield f"Data: {source.name} ({source.kind}{origin}), {size}"
+    others = [name for name in inventory.splits if name != source.split]
+    yield f"  split: {source.split or 'none'}" + f" (not read: {list_names(others)})" * bool(others)
+    classes = "none"
+    if source.classes or inventory.classes_from or "label" in source.fields:
+        classes = f"{len(source.classes) or inventory.class_count or 'numbered'}"
+        classes += f", from {inventory.classes_from or 'the data set'}"
+    names = ", ".join(source.classes[:4]) + ", ..." * (len(source.classes) > 4)
+    yield f"  classes: {classes}" + f": {names}" * bool(names)
+    captions = inventory.captions_from or "the data set" * ("caption" in source.fields)
+    yield f"  captions: {f'from {captions}' if captions else 'none'}"
+
+
+class SampleNotes:
+    """The notes that only a look into samples can give, after those of the source's inventory."""
+
+    def __init__(self, source: Source) -> None:
+        assert source.inventory is not None
+        self._inventory, self.count = source.inventory, 0
+        self._is_shards = "shards" in source.kind
+        self._captioned = "caption" in source.unchecked().fields
+        self._found: dict[str, list[str]] = defaultdict(list)
+
+    def add(self, sample: Sample) -> None:
+        self.count += 1
+        for finding in self._findings(sample):
+            self._found[finding].append(sample.key)
+
+    def _findings(self, sample: Sample) -> Iterator[str]:
+        for name, raw in sample.members.items() if isinstance(sample.members, dict) else ():
+            is_text = isinstance(raw, bytes) and extension(name) in _TEXTS
+            if is_text and (encoding := decode_with_encoding(raw)[1]) != "utf-8":
+                yield f"Samples whose .{name} is not UTF-8, and was read as {encoding}"
+        if self._captioned and sample.captions and not any(sample.captions):
+            yield "Images whose caption is empty"
+        if sample.label is None and isinstance((sample.metadata or {}).get("label"), str):
+            yield "Samples whose label is a name, which only a table of all names can number"
+        if self._is_shards and sample.load_image:
+            if self._captioned and not sample.captions:
+                yield "Images without a caption, skipped where one is needed"
+            for name, raw in sample.members.items():
+                if raw is not sample.encoded and is_image(f".{name}"):
+                    yield f"Samples with another image or a mask, .{name}, which is not read"
+                elif raw is not sample.encoded and extension(name) not in (*_TEXTS, "cls"):
+                    yield f"Images with a .{name} beside them, which is not read"
+        if file := sample.path or sample.encoded:
+            # An image that cannot be read is skipped by name when its turn comes.
+            with suppress(Exception), open_image(file) as image:
+                yield from _unseen_properties(image)
+
+    def notes(self, saw_all: bool) -> list[str]:
+        among = "" if saw_all else f" of {self.count:,} looked at"
+        return self._inventory.notes + [
+            f"{finding} ({len(keys):,}{among}): {list_names(keys, 4)}."
+            for finding, keys in sorted(self._found.items())
+        ]
+
+
+def _unseen_properties(image: Image.Image) -> Iterator[str]:
+    """What makes an image look otherwise to the model than it was meant to."""
+    profile, gamma = image.info.get("icc_profile"), image.info.get("gamma", 1 / 2.2)
+    if _shifts_colours(profile, image.mode == "L") if profile else abs(gamma * 2.2 - 1) > 0.1:
+        yield "Images with a colour profile or gamma other than sRGB's, which is not applied"
+    is_deep = ";16" in f"{image.mode}{getattr(image, 'tile', '')}"
+    if image.mode in ("F", "I"):
+        yield "Images with a depth of 32 bits, whose range is guessed and may be clipped"
+    elif is_deep and np.asarray(to_rgb(image)).max() <= 64:
+        yield "16-bit images that use 14 bits or fewer, and so are nearly black"
+
+
+@lru_cache(maxsize=16)
+def _shifts_colours(profile: bytes, is_grey: bool) -> bool:
+    from PIL import ImageCms
+
+    colours = np.array([[*itertools.product((40, 128, 215), repeat=3)]], np.uint8)
+    chart = Image.fromarray(colours).convert("L" if is_grey else "RGB")
+    try:
+        shown = ImageCms.profileToProfile(
+            chart, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB"
+        )  # type: ignore[arg-type]
+    except ImageCms.PyCMSError:  # for CMYK, or damaged
+        return True
+    return bool(np.abs(np.asarray(shown, int) - np.asarray(chart.convert("RGB"))).max() > 6)
