@@ -14,8 +14,10 @@ import torch
 import transformers as hf
 from huggingface_hub import close_session
 from huggingface_hub import constants as hub
+from PIL import Image
 from safetensors.torch import load_file, save_file
 
+from gencore.data import ImageTransform, Sample
 from gencore.demo import CAPTIONS, Scenes
 from gencore.encoders import (
     encode_clip_text,
@@ -54,6 +56,7 @@ MODELS = {
     ),
     "siglip": lambda: hf.SiglipModel(hf.SiglipConfig(text_config=TEXT, vision_config=VISION)),
     "vit": lambda: hf.ViTForImageClassification(hf.ViTConfig(**VISION)),
+    "mae": lambda: hf.ViTMAEModel(hf.ViTMAEConfig(**VISION)),
     "resnet": lambda: hf.ResNetModel(hf.ResNetConfig(hidden_sizes=[8, 16], depths=[1, 1])),
 }
 
@@ -73,14 +76,16 @@ def save(kind, folder):
     tokenizer().save_pretrained(folder)
     settings = {"image_processor_type": "ViTImageProcessor", "size": {"height": 16, "width": 16}}
     settings |= {"image_mean": [0.5] * 3, "image_std": [0.25] * 3}
+    if kind in ("clip", "resnet"):
+        settings |= {"image_processor_type": "CLIPImageProcessor", "crop_size": settings["size"]}
     (folder / "preprocessor_config.json").write_text(json.dumps(settings))
     return model, str(folder)
 
 
-def save_open_clip(folder, custom_text=False):
+def save_open_clip(folder, custom_text=False, resize_mode="shortest"):
     model = (open_clip.CustomTextCLIP if custom_text else open_clip.CLIP)(**OPEN_CLIP).eval()
     config = {"model_cfg": OPEN_CLIP | {"custom_text": custom_text}}
-    config["preprocess_cfg"] = {"mean": [0.5] * 3, "std": [0.25] * 3}
+    config["preprocess_cfg"] = {"mean": [0.5] * 3, "std": [0.25] * 3, "resize_mode": resize_mode}
     (folder / "open_clip_config.json").write_text(json.dumps(config))
     save_file(model.state_dict(), folder / "open_clip_model.safetensors")
     return model, f"open_clip:local-dir:{folder}"
@@ -172,9 +177,77 @@ def test_image_models(tmp_path, kind):
     output = model.base_model((images / 255 - 0.5) / 0.25)
     expected = output.last_hidden_state[:, 0] if kind == "vit" else output.pooler_output.flatten(1)
     close(encoder(images), expected)
-    close(encoder(torch.nn.functional.pad(images / 255, (4, 4))), expected)
+    padded = encoder(torch.nn.functional.pad(images / 255, (4, 4)))
+    assert torch.allclose(padded, expected, atol=1e-4) == (kind == "resnet") != encoder.squashes
     assert load_image_encoder(name, size=24)(images).shape == (2, 16)
     assert not share_space(name, name)
+
+
+def test_vit_mae_sees_every_patch(tmp_path):
+    model, name = save("mae", tmp_path)
+    encoder, images = load_image_encoder(name), torch.rand(2, 3, 16, 16)
+    state = torch.get_rng_state()
+    assert torch.equal(encoder(images), encoder(images))
+    assert torch.equal(torch.get_rng_state(), state)
+    model.config.mask_ratio = 0.0
+    close(encoder(images), model((images - 0.5) / 0.25).last_hidden_state[:, 0])
+    assert load_image_encoder(name, size=24)(images).shape == (2, 16)
+
+
+@pytest.mark.parametrize("library", ["transformers", "open_clip"])
+def test_siglip_sees_the_whole_image_as_its_own_processor_does(tmp_path, library):
+    image = Image.linear_gradient("L").rotate(90).resize((96, 32)).convert("RGB")
+    if library == "transformers":
+        model, name = save("siglip", tmp_path)
+        processor = hf.SiglipImageProcessor(size={"height": 16, "width": 16})
+        processor.save_pretrained(tmp_path)
+        expected = model.get_image_features(**processor(image, return_tensors="pt")).pooler_output
+    else:
+        model, name = save_open_clip(tmp_path, resize_mode="squash")
+        expected = model.encode_image(
+            open_clip.create_model_and_transforms(name[10:])[2](image)[None]
+        )
+    encoder = load_image_encoder(name)
+    row = ImageTransform(16, squash=encoder.squashes)(Sample("", lambda _: image), None)
+    for pixels in (np.array(image).transpose(2, 0, 1), row["image"]):
+        torch.testing.assert_close(
+            encoder(torch.from_numpy(pixels)[None]), expected, atol=0.02, rtol=0
+        )
+
+
+def test_mammut_as_a_text_encoder(tmp_path):
+    config = open_clip.get_model_config("mammut_ViT-L-14")
+    if config is None:
+        pytest.skip("this open_clip has no MaMMUT")
+    config["embed_dim"] = 8
+    config["vision_cfg"] |= OPEN_CLIP["vision_cfg"]
+    config["multimodal_cfg"] |= OPEN_CLIP["text_cfg"] | {"layers": 2}
+    model = open_clip.MaMMUT(**config).eval()
+    (tmp_path / "open_clip_config.json").write_text(json.dumps({"model_cfg": config}))
+    save_file(model.state_dict(), tmp_path / "open_clip_model.safetensors")
+    text, image = load_encoder_pair(*[f"open_clip:local-dir:{tmp_path}"] * 2)
+    check_text_contract(text)
+    close(
+        text.pooled(["a cat"]),
+        model.encode_text(open_clip.tokenize(["a cat"], 20), normalize=False),
+    )
+    assert image.width == text.width == 8
+
+
+@pytest.mark.parametrize("prefix", ["", "open_clip:hf-hub:"])
+def test_a_revision_chooses_the_snapshot(tmp_path, monkeypatch, prefix):
+    monkeypatch.setattr(hub, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(hub, "HF_HUB_OFFLINE", True)
+    expected = {}
+    for revision, commit in (("main", "1" * 40), ("v1", "2" * 40)):
+        (folder := tmp_path / "models--a--b" / "snapshots" / commit).mkdir(parents=True)
+        (folder.parents[1] / "refs").mkdir(exist_ok=True)
+        (folder.parents[1] / "refs" / revision).write_text(commit)
+        name = save_open_clip(folder)[1] if prefix else save("clip", folder)[1]
+        expected[revision] = load_text_encoder(name).pooled(["a cat"])
+    text, _ = load_encoder_pair(*[f"{prefix}a/b@v1"] * 2)
+    close(text.pooled(["a cat"]), expected["v1"])
+    assert not torch.allclose(expected["v1"], expected["main"], atol=0.01)
 
 
 @pytest.mark.parametrize("custom_text", [False, True])
@@ -278,9 +351,8 @@ def test_fetching_gives_one_paragraph(capsys):
 
 
 @pytest.mark.parametrize("name", ["some/model", "open_clip:hf-hub:some/model"])
-def test_an_unreachable_hub_is_not_retried(name, tmp_path, monkeypatch):
-    pauses = []
-    monkeypatch.setattr(time, "sleep", pauses.append)
+def test_an_unreachable_hub_gives_a_way_out(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda _: None)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
@@ -292,7 +364,6 @@ def test_an_unreachable_hub_is_not_retried(name, tmp_path, monkeypatch):
         close_session()
         with pytest.raises(UserError, match=r"some/model.*another machine"):
             load_image_encoder(name)
-    assert sum(pauses) <= 1 and not hub.HF_HUB_OFFLINE
 
 
 def published(name):

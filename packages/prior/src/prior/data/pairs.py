@@ -124,14 +124,14 @@ class EncodedPairs(Pairs):
         return self._image_encoder.width, self._text_encoder.width
 
     def training_transform(self) -> ImageTransform:
-        return ImageTransform(self._image_encoder.size, random_crop=True, captions=True)
+        return self._pixels(random_crop=True, captions=True)
 
     def embed(self, batch: Batch) -> tuple[Tensor, Tensor]:
         with self._world.autocast():
             return self._image_encoder(batch["image"]), self._encode_text(batch["caption"])
 
     def scanning(self) -> tuple[ImageTransform, int]:
-        return ImageTransform(self._image_encoder.size, captions=True), 32
+        return self._pixels(captions=True), 32
 
     def cached(
         self,
@@ -146,7 +146,7 @@ class EncodedPairs(Pairs):
         seed: int = 0,
     ) -> "StoredPairs":
         """Encode everything, or `part` of it: the central crop, or several random ones."""
-        pixels = ImageTransform(self._image_encoder.size, random_crop=crops > 1)
+        pixels = self._pixels(random_crop=crops > 1)
         transform = EveryCaption.fitting(self.source, pixels)
 
         def encode(batch: Batch) -> Batch:
@@ -174,6 +174,10 @@ class EncodedPairs(Pairs):
             copies=crops,
         )
         return StoredPairs(cache, self.space)
+
+    def _pixels(self, *, random_crop: bool = False, captions: bool = False) -> ImageTransform:
+        size, squash = self._image_encoder.size, self._image_encoder.squashes
+        return ImageTransform(size, random_crop, captions=captions, squash=squash)
 
     def _encode_text(self, captions: list[str]) -> Tensor:
         unique, places = distinct(captions)

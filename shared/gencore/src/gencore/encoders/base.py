@@ -68,9 +68,12 @@ class ImageEncoder:
         size: int,
         mean: Sequence[float] | float = 0.0,
         deviation: Sequence[float] | float = 1.0,
+        squashes: bool = False,
     ) -> None:
         self.name = name
         self.size = size
+        self.squashes = squashes
+        """Whether the model was trained on whole images squashed to a square, not on crops."""
         self._encode = encode
         self._mean = torch.tensor(mean, device=device).view(-1, 1, 1)
         self._deviation = torch.tensor(deviation, device=device).view(-1, 1, 1)
@@ -85,12 +88,13 @@ class ImageEncoder:
         return self._encode((self._fit(pixels) - self._mean) / self._deviation).float()
 
     def _fit(self, pixels: torch.Tensor) -> torch.Tensor:
-        """The central square, at the model's size."""
+        """The whole image or its central square, at the model's size."""
         height, width = pixels.shape[2:]
-        side = min(height, width)
-        top, left = (height - side) // 2, (width - side) // 2
-        pixels = pixels[:, :, top : top + side, left : left + side]
-        if side == self.size:
+        if not self.squashes:
+            side = min(height, width)
+            top, left = (height - side) // 2, (width - side) // 2
+            pixels = pixels[:, :, top : top + side, left : left + side]
+        if pixels.shape[2:] == (self.size, self.size):
             return pixels
         return F.interpolate(pixels, self.size, mode="bicubic", antialias=True).clamp(0, 1)
 

@@ -7,7 +7,7 @@ import torch
 
 from gencore.encoders.base import Device, ImageEncoder, TextEncoder, TextFeatures, check_size
 from gencore.errors import UserError
-from gencore.hub import fetching, require
+from gencore.hub import fetching, require, split_revision
 
 PREFIX = "open_clip:"
 
@@ -15,6 +15,10 @@ PREFIX = "open_clip:"
 @torch.no_grad()
 def encode_clip_text(clip: Any, token_ids: torch.Tensor) -> TextFeatures:
     """An open_clip model's projected text embedding and its last per-token states, in one pass."""
+    if hasattr(clip, "text") and not hasattr(clip.text, "output_tokens"):
+        states = []  # MaMMUT's decoder gives out only the embedding.
+        with clip.text.ln_final.register_forward_hook(lambda *call: states.append(call[-1])):
+            return TextFeatures(clip.encode_text(token_ids, normalize=False), states[0])
     if hasattr(clip, "text"):  # SigLIP, CoCa and others keep their text tower as a module
         before, clip.text.output_tokens = clip.text.output_tokens, True
         try:
@@ -40,8 +44,8 @@ def encode_clip_text(clip: Any, token_ids: torch.Tensor) -> TextFeatures:
 def load_model(name: str, what: str, image_size: int | None = None) -> Any:
     """The whole model, frozen, on the CPU."""
     open_clip = require("open_clip", "open_clip_torch")
-    architecture, weights = _split(name)
     with fetching(name, what):
+        architecture, weights = _split(name)
         tag = _published_weights(open_clip, name, architecture, weights) if weights else {}
         clip = open_clip.create_model(
             architecture,
@@ -87,13 +91,28 @@ def image_encoder(name: str, clip: Any, device: Device) -> ImageEncoder:
 
     with fetching(name, f"image encoder (at {size} px)"):
         return ImageEncoder(
-            name, encode, device, size=size, mean=settings["mean"], deviation=settings["std"]
+            name,
+            encode,
+            device,
+            size=size,
+            mean=settings["mean"],
+            deviation=settings["std"],
+            squashes=settings.get("resize_mode") == "squash",
         )
 
 
 def _split(name: str) -> tuple[str, str | None]:
     """open_clip's `model_name` and `pretrained`."""
     model = name.removeprefix(PREFIX)
+    if model.startswith("hf-hub:") and "@" in model:  # open_clip itself takes no revision.
+        from huggingface_hub import snapshot_download
+
+        repository, revision = split_revision(model.removeprefix("hf-hub:"))
+        wanted = ["open_clip*", "*token*", "*vocab*", "merges.txt", "*.model", "config.json"]
+        return (
+            f"local-dir:{snapshot_download(repository, revision=revision, allow_patterns=wanted)}",
+            None,
+        )
     if model.startswith(("hf-hub:", "local-dir:")):
         return model.replace("local-dir:~", f"local-dir:{Path.home()}"), None
     architecture, _, weights = model.partition("/")

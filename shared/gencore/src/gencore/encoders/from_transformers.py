@@ -8,7 +8,7 @@ import torch
 
 from gencore.encoders.base import Device, ImageEncoder, TextEncoder, TextFeatures, check_size
 from gencore.errors import UserError
-from gencore.hub import fetching, require
+from gencore.hub import fetching, require, split_revision
 
 _T5_FAMILY = ("t5", "mt5", "umt5")
 _EXAMPLES = {"text": "sentence-transformers/all-MiniLM-L6-v2", "image": "facebook/dinov2-small"}
@@ -32,7 +32,7 @@ def load_model(name: str, modality: str) -> Any:
                 f"Name one that can, such as {_EXAMPLES[modality]}."
             )
         model, report = architecture.from_pretrained(
-            _location(name), dtype=torch.float32, weights_only=True, output_loading_info=True
+            **_location(name), dtype=torch.float32, weights_only=True, output_loading_info=True
         )
     # BERT's and ViT's pooling layers are often left out of checkpoints, and are not used here.
     missing = sorted(key for key in report["missing_keys"] if not key.startswith("pooler."))
@@ -86,14 +86,19 @@ def image_encoder(name: str, model: Any, device: Device, size: int | None) -> Im
     tower = getattr(model, "vision_model", model).to(device)
     projection = (getattr(model, "visual_projection", None) or torch.nn.Identity()).to(device)
     with fetching(name, "image encoder"):
-        own_size, mean, deviation = _preprocessing(name)
-    options = {}
+        own_size, settings = _preprocessing(name)
+    options: dict[str, Any] = {}
+    if is_mae := tower.config.model_type == "vit_mae":
+        tower.config.mask_ratio = 0.0
     if size not in (None, own_size):
         check_size(name, size or own_size, getattr(tower.config, "patch_size", None))
         if "interpolate_pos_encoding" in inspect.signature(tower.forward).parameters:
             options["interpolate_pos_encoding"] = True
 
     def encode(pixels: torch.Tensor) -> torch.Tensor:
+        if is_mae:  # It sorts the patches by this noise, which it would draw at random.
+            count = (pixels.shape[-1] // tower.config.patch_size) ** 2
+            options["noise"] = torch.arange(count, device=pixels.device).expand(len(pixels), -1)
         output = tower(pixel_values=pixels, **options)
         pooled = getattr(output, "pooler_output", None)
         return projection(output.last_hidden_state[:, 0] if pooled is None else pooled.flatten(1))
@@ -101,7 +106,7 @@ def image_encoder(name: str, model: Any, device: Device, size: int | None) -> Im
     size = size or own_size
     with fetching(name, "image encoder"):
         try:
-            return ImageEncoder(name, encode, device, size=size, mean=mean, deviation=deviation)
+            return ImageEncoder(name, encode, device, size=size, **settings)
         except (RuntimeError, ValueError, AssertionError) as error:
             if size == own_size:
                 raise
@@ -114,16 +119,19 @@ def _transformers() -> Any:
     return require("transformers", "transformers")
 
 
-def _location(name: str) -> str:
-    return str(Path(name).expanduser()) if name.startswith("~") else name
+def _location(name: str) -> dict[str, str]:
+    """The arguments by which `from_pretrained` finds a folder, or NAME[@REVISION] on the Hub."""
+    place, revision = split_revision(name)
+    place = str(Path(place).expanduser()) if place.startswith("~") else place
+    return {"pretrained_model_name_or_path": place, "revision": revision or "main"}
 
 
 def _load_config(name: str, what: str) -> Any:
     transformers = _transformers()
     with fetching(name, what):
-        if name.startswith(("/", ".", "~")) and not Path(_location(name)).is_dir():
+        if name.startswith(("/", ".", "~")) and not Path(name).expanduser().is_dir():
             raise FileNotFoundError("there is no such folder")
-        return transformers.AutoConfig.from_pretrained(_location(name), trust_remote_code=False)
+        return transformers.AutoConfig.from_pretrained(**_location(name), trust_remote_code=False)
 
 
 def _is_dual(config: Any) -> bool:
@@ -141,7 +149,7 @@ def _architecture(transformers: Any, config: Any) -> Any:
 
 def _load_tokenizer(name: str) -> Any:
     tokenizer = _transformers().AutoTokenizer.from_pretrained(
-        _location(name), trust_remote_code=False, padding_side="right"
+        **_location(name), trust_remote_code=False, padding_side="right"
     )
     # Without its files, a tokenizer is quietly built empty and reads every word as unknown.
     if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
@@ -151,15 +159,17 @@ def _load_tokenizer(name: str) -> Any:
     return tokenizer
 
 
-def _preprocessing(name: str) -> tuple[int, Any, Any]:
-    """The input side, mean and deviation that the model was trained with."""
+def _preprocessing(name: str) -> tuple[int, dict[str, Any]]:
+    """The input side that the model was trained with, and the rest of `ImageEncoder`'s settings."""
     processor = _transformers().AutoImageProcessor.from_pretrained(
-        _location(name), trust_remote_code=False
+        **_location(name), trust_remote_code=False
     )
     if timm := getattr(processor, "data_config", None):
-        return timm["input_size"][-1], timm["mean"], timm["std"]
-    box = processor.crop_size if getattr(processor, "do_center_crop", False) else processor.size
-    side = box.get("height") or box.get("shortest_edge")
-    if not processor.do_normalize:
-        return side, 0.0, 1.0
-    return side, processor.image_mean, processor.image_std
+        settings = {"mean": timm["mean"], "deviation": timm["std"]}
+        return timm["input_size"][-1], settings | {"squashes": timm.get("crop_mode") == "squash"}
+    crops = getattr(processor, "do_center_crop", False)
+    box = processor.crop_size if crops else processor.size
+    settings = {"squashes": not crops and bool(box.get("height"))}
+    if processor.do_normalize:
+        settings |= {"mean": processor.image_mean, "deviation": processor.image_std}
+    return box.get("height") or box.get("shortest_edge"), settings
