@@ -88,6 +88,15 @@ def demo(session: nox.Session) -> None:
 
 
 @nox.session(reuse_venv=True)
+def slurm(session: nox.Session) -> None:
+    """Jobs under a real one-node SLURM, as root. Debian: slurmctld, slurmd and slurm-client."""
+    install_beside_torch(session, "pytest", str(PACKAGES["prior"]))
+    # In a network of its own, so that the daemons and ranks have only loopback to listen on.
+    pytest = [Path(session.bin, "python"), "-m", "pytest", "tests/slurm", *session.posargs]
+    session.run("unshare", "--net", *pytest, external=True)
+
+
+@nox.session(reuse_venv=True)
 def bench(session: nox.Session) -> None:
     """Time us against the baselines, as in docs/performance.md. Some cases: `-- prior/step`."""
     install_beside_torch(session, "diffusers", *map(str, PACKAGES.values()))

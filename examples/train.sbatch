@@ -17,6 +17,7 @@ trap : TERM
 srun "$@"
 status=$?
 if [ "$status" -eq 75 ]; then
-    scontrol requeue "$SLURM_JOB_ID"
+    # Incomplete: a job that was cancelled also saves and exits 75, and must stay cancelled.
+    scontrol requeue Incomplete "$SLURM_JOB_ID"
 fi
 exit "$status"

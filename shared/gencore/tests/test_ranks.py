@@ -1,4 +1,6 @@
+import os
 import platform
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -33,6 +35,20 @@ def test_srun_ranks_agree_on_a_port_that_other_steps_and_jobs_do_not_use():
 @pytest.mark.parametrize("step", [None, "4294967290", "-6"])
 def test_sbatch_and_salloc_without_srun_are_one_process(step):
     assert find_placement(SBATCH | ({"SLURM_STEP_ID": step} if step else {})) == Placement()
+
+
+@pytest.mark.skipif(platform.system() != "Linux", reason="reads /proc")
+def test_a_shell_from_srun_is_one_process_but_the_tasks_that_it_starts_are_ranks():
+    shell = SRUN | {"SLURM_PTY_PORT": "40123"}
+    assert find_placement(shell) == Placement()
+    assert find_placement(shell | {"SLURM_TASK_PID": str(os.getpid())}).size == 4
+    terminal, other_end = os.openpty()
+    for stdin, size in [(other_end, 1), (subprocess.PIPE, 4)]:
+        with subprocess.Popen(["sleep", "60"], stdin=stdin) as task:
+            found = find_placement(shell | {"SLURM_TASK_PID": str(task.pid)})
+            task.kill()
+        assert found.size == size
+    os.close(terminal), os.close(other_end)
 
 
 @pytest.mark.parametrize(
@@ -74,6 +90,24 @@ def test_nproc_under_launchers(monkeypatch):
     for name, value in TORCHRUN.items():
         monkeypatch.setenv(name, value)
     assert (placements_to_start(config), process_count(config)) == ([], 6)
+
+
+def test_nproc_in_a_kubeflow_pod_starts_ranks_in_each_pod(monkeypatch):
+    for name in TORCHRUN.keys() - {"LOCAL_RANK"}:
+        monkeypatch.setenv(name, TORCHRUN[name])
+    assert placements_to_start(MachineConfig(nproc=2)) == [
+        Placement("nproc", 10, 12, 0, "head", 1234),
+        Placement("nproc", 11, 12, 1, "head", 1234),
+    ]
+    assert (placements_to_start(MachineConfig()), process_count(MachineConfig())) == ([], 6)
+
+
+def test_a_wrong_network_interface_is_named(monkeypatch, tmp_path):
+    variables = Placement(size=2).variables() | {"GENCORE_STORE": str(tmp_path / "store")}
+    for name, value in (variables | {"GLOO_SOCKET_IFNAME": "nope"}).items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(UserError, match=r"GLOO_SOCKET_IFNAME, now nope.* has lo"):
+        open_world(MachineConfig(device="cpu")).__enter__()
 
 
 def test_a_second_join_does_not_see_the_first_ones_addresses(monkeypatch, tmp_path):

@@ -7,7 +7,7 @@ from gencore import UserError
 from gencore.console import say, warn
 from gencore.data import Cache, IndexedSource, Source
 from gencore.layers import swap_in_cpu_kernels
-from gencore.processes import World
+from gencore.processes import World, mark_each_call
 from gencore.runs import Run, SavedModel, load_weights
 from gencore.settings import updated
 from paella.config import Config, UNetConfig
@@ -56,8 +56,9 @@ def model_and_examples(run: Run[Config], world: World) -> tuple[DenoiseUNet, Exa
         model.start_fast()
     if world.kind == "cpu" and config.cpu_kernels:
         swap_in_cpu_kernels(model)
+    mark_each_call(model.to(world.device).clf)  # as in `pipeline.build`, for the previews
     say(f"{sum(p.numel() for p in model.parameters()):,} parameters.")
-    return model.to(world.device), examples
+    return model, examples
 
 
 def _as_in_model(config: Config, start: SavedModel, tokenizer: Tokenizer | None) -> Config:

@@ -12,6 +12,7 @@ from gencore import UserError
 from gencore.encoders import TextFeatures
 from gencore.layers import swap_in_cpu_kernels
 from gencore.pictures import to_uint8
+from gencore.processes import mark_each_call
 from gencore.runs import SavedModel, load_into, read_model
 from gencore.settings import updated
 from paella.compat.checkpoints import read_original
@@ -139,6 +140,7 @@ def build(
 ) -> TrainedPaella:
     sizes = saved.description["sizes"]
     paella = load_into(lambda: TrainedPaella(**sizes), unet_weights(saved), origin, device)
+    mark_each_call(paella.clf)  # the sampler calls the U-Net in two parts, and this ends it
     paella.image_size = saved.description["image_size"]
     paella.sampling = updated(Sampling(), saved.description["sampling"])
     paella.text_recipe = TextRecipe(**saved.description["text"])

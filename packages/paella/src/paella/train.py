@@ -35,9 +35,9 @@ def train_rank(config: Config) -> Path:
             with run.caching(source) as (folder, ranks, part):
                 examples = examples.cached(folder, ranks, part)
 
-        ema = EMA(model, config.ema_decay, warmup=True)  # never updated, it mirrors the weights
+        ema = EMA(model, config.ema_decay, warmup=True)
         post_hoc = run.post_hoc_ema(model)
-        net = distribute(model, world, config, blocks=model.layers())
+        net = distribute(model, world, config, blocks=model.layers(), half_blocks=model.layers())
         optimizer = fast_optimizer(
             torch.optim.AdamW,
             model.parameters(),
@@ -63,7 +63,8 @@ def train_rank(config: Config) -> Path:
         for step in run.steps():
             world.seed(config.seed, step, world.rank)  # so a resumed run draws the same noise
             for batch in updater.accumulate(next(batches)):
-                tokens, text = examples.encode(batch, draw=True)  # (B, H, W), in float32
+                with world.autocast():
+                    tokens, text = examples.encode(batch, draw=True)  # (B, H, W)
                 r = torch.rand(len(tokens), device=world.device)
                 uniform = torch.rand(tokens.shape, device=world.device)
                 noise = torch.randint_like(tokens, tokenizer.vocabulary)
@@ -80,14 +81,13 @@ def train_rank(config: Config) -> Path:
                 updater.applied, config.max_steps, config.lr, config.finetune, config.warmup_steps
             )
             if updater.step(lr=lr, betas=(beta1, config.beta2)):
+                ema.update()
                 post_hoc.update()
-                if config.ema_decay:
-                    ema.update()
             run.log.record(lr=lr, grad_norm=updater.grad_norm)
 
             if run.is_due(step, config.sample_every):
                 with run.stop.cutting_short():
-                    preview.show(ema.module(), step, run.log)
+                    preview.show(ema.module(needed=world.is_main), step, run.log)
             run.end_step(step)  # logs and saves when due, and stops after a signal
         return run.finish()
 

@@ -23,7 +23,7 @@ def train(config: Config) -> Path:
         space = pairs.space
         ema = EMA(model, config.ema_decay, start=config.ema_start)
         post_hoc = run.post_hoc_ema(model)
-        net = distribute(model, world, config, blocks=model.blocks)
+        net = distribute(model, world, config, blocks=model.blocks, half_blocks=model.blocks)
         optimizer = fast_optimizer(
             torch.optim.AdamW,
             model.parameters(),
@@ -63,7 +63,7 @@ def train(config: Config) -> Path:
 
             if run.is_due(step, config.sample_every):
                 with run.stop.cutting_short():
-                    preview.show(ema.module(), step, run.log)
+                    preview.show(ema.module(needed=world.is_main), step, run.log)
             run.end_step(step)  # logs and saves when due, and stops after a signal
         return run.finish()
 

@@ -29,9 +29,11 @@ def train(config: Config) -> Path:
         vqvae, d_pass = gan.vqvae, DiscriminatorPass(gan.discriminator)
         codebooks = Codebooks(vqvae, world.rank, world.size)
         blocks, unused = blocks_of(vqvae), vqvae.quantize.has_unused_phi
-        ema = EMA(vqvae, config.ema_decay, warmup=True)  # never updated, it mirrors the weights
+        ema = EMA(vqvae, config.ema_decay, warmup=True)
         post_hoc = run.post_hoc_ema(vqvae)
-        g_net = distribute(vqvae, world, config, blocks=blocks, unused_parameters=unused)
+        g_net = distribute(
+            vqvae, world, config, blocks=blocks, half_blocks=blocks, unused_parameters=unused
+        )
         d_net = distribute(d_pass, world, replace(config, sharding="ddp"))  # too small to split
         g_updater = make_updater(g_net, config, world)
         d_updater = make_updater(d_net, config, world)
@@ -72,9 +74,8 @@ def train(config: Config) -> Path:
                 if gan.is_adversarial(t):
                     run.log.record(g_loss=g.g_loss, d_weight=g.d_weight)
             if g_updater.step(lr=lr):
+                ema.update()
                 post_hoc.update()
-                if config.ema_decay:
-                    ema.update()
 
             if gan.is_adversarial(t):
                 for reals, fakes in d_updater.accumulate(pairs):

@@ -35,7 +35,8 @@ class Placement:
 def find_placement(env: Mapping[str, str] = os.environ) -> Placement:
     """torchrun and accelerate set torch's own variables, which win over an enclosing srun's."""
     if "RANK" in env and "WORLD_SIZE" in env:
-        launcher, address, port = "torchrun", "127.0.0.1", 29500
+        # Kubeflow numbers its pods this way, and leaves it to each to start its own ranks.
+        launcher, address, port = "torchrun" if "LOCAL_RANK" in env else "pod", "127.0.0.1", 29500
         rank, size = _number(env, "RANK"), _number(env, "WORLD_SIZE")
         local_rank = _number(env, "LOCAL_RANK")
     elif _started_by_srun(env):
@@ -48,7 +49,7 @@ def find_placement(env: Mapping[str, str] = os.environ) -> Placement:
     else:
         return Placement()
     if not 0 <= rank < size:
-        raise UserError(f"The environment makes this rank {rank} of {size}. Check {launcher}.")
+        raise UserError(f"The environment makes this rank {rank} of {size}. Check its launcher.")
     address, port = env.get("MASTER_ADDR", address), _number(env, "MASTER_PORT", port)
     return Placement(launcher, rank, size, local_rank, address, port)
 
@@ -58,7 +59,7 @@ def placements_to_start(config: Any) -> list[Placement]:
     found = find_placement()
     if found.launcher == "torchrun" or config.nproc * config.nnodes == 1:
         return []
-    if found.launcher == "srun" and config.nnodes == 1:  # one task per node, with --nproc
+    if found.launcher in ("srun", "pod") and config.nnodes == 1:  # one for each node
         node, nodes, address, port = found.rank, found.size, found.address, found.port
     else:
         node, nodes = config.node_rank, config.nnodes
@@ -82,11 +83,23 @@ def first_host(node_list: str) -> str:
 
 def _started_by_srun(env: Mapping[str, str]) -> bool:
     """An sbatch script sees SLURM_PROCID too, although no other task is running."""
-    if "SLURM_PROCID" not in env:
+    if "SLURM_PROCID" not in env or _is_in_pty_shell(env):
         return False
     if "SLURM_STEP_ID" in env:
         return 0 <= _number(env, "SLURM_STEP_ID") <= _LAST_SRUN_STEP
     return "SLURM_STEP_NODELIST" in env or "MASTER_ADDR" in env
+
+
+def _is_in_pty_shell(env: Mapping[str, str]) -> bool:
+    """A shell from `srun --pty bash` counts as one of several tasks, but runs its commands alone.
+
+    Tasks that it starts with srun inherit SLURM_PTY_PORT. Their input is no terminal.
+    """
+    task = env.get("SLURM_TASK_PID")
+    if "SLURM_PTY_PORT" not in env or task == str(os.getpid()):
+        return False
+    stdin = f"/proc/{task}/fd/0"
+    return not os.path.islink(stdin) or os.readlink(stdin).startswith("/dev/pts/")
 
 
 def _number(env: Mapping[str, str], name: str, default: int = 0) -> int:

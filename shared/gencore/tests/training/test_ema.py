@@ -72,3 +72,19 @@ def test_saved_state_goes_on_exactly(saved_after):
         return ema.state_dict()
 
     assert_same(run(True), run(False))
+
+
+def test_a_decay_of_zero_takes_no_memory():
+    model = model_at(1)
+    ema = EMA(model, 0)
+    fill(model, 3)
+    ema.update()
+    ema.load_state_dict(ema.state_dict())
+    assert ema.updates == 1
+    for state in (ema.state_dict(), ema.module().state_dict()):
+        assert state["0.weight"].data_ptr() == model[0].weight.data_ptr()
+
+
+def test_a_rank_that_does_not_need_the_average_keeps_no_weights():
+    ema = EMA(model_at(1), 0.5)
+    assert all(weight.is_meta for weight in ema.module(needed=False).parameters())

@@ -41,7 +41,7 @@ def evaluate(args: Evaluate) -> dict[str, Any]:
             if out and world.is_main:
                 save_picture(picture, out / f"{scale_name(scale)}.png")
     about = {"reference": data or "demo", "num_steps": options.num_steps, "model": args.model}
-    return scores | about | saved.about()
+    return scores | about | {"precision": world.precision} | saved.about()
 
 
 def _options(recorded: EvalConfig, args: Evaluate) -> EvalConfig:

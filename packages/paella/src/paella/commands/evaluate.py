@@ -57,7 +57,13 @@ def evaluate(args: Evaluate) -> dict[str, Any]:
             drawn = paella.sample(unseen, seed=args.seed)
             scores["oracle_accuracy_unseen"] = oracle_accuracy(drawn, captions=unseen)
     about = {"model": args.model, "data": source.name, "held_out": held_out, **saved.about()}
-    return {**scores, **distances, **about, "sampling": asdict(paella.sampling)}
+    return {
+        **scores,
+        **distances,
+        **about,
+        "precision": world.precision,
+        "sampling": asdict(paella.sampling),
+    }
 
 
 def _scorer(

@@ -144,6 +144,7 @@ class Examples:
         transform = EveryCaption.fitting(self.source, inner)
         with_text = self._text_fits(crops * transform.slots, max_text_gb)
 
+        @world.autocast()
         def encode(batch: Batch) -> Batch:
             captions, slots = transform.unpack(batch)
             tokens = self.tokenizer.encode(batch["image"], draw=True)

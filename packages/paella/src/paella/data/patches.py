@@ -22,7 +22,8 @@ class PatchCodebook(nn.Module):
 
     def encode(self, images: Tensor) -> Tensor:
         grid = (len(images), *(side // self.patch_size for side in images.shape[2:]))
-        return _nearest(self._patches(images), self.codes).view(grid)
+        with torch.autocast(images.device.type, enabled=False):
+            return _nearest(self._patches(images), self.codes).view(grid)
 
     def decode(self, tokens: Tensor) -> Tensor:
         patches = self.codes[tokens].permute(0, 3, 1, 2)

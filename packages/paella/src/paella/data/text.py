@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from gencore.data import distinct
 from gencore.encoders import TextFeatures, load_text_encoder
+from gencore.processes import upload, without_fp16
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,10 @@ class TextReader:
 
     def __call__(self, captions: Sequence[str]) -> TextFeatures:
         unique, places = distinct(captions)
-        pooled, sequences = zip(*(encoder(unique) for encoder in self._encoders), strict=True)
+        with without_fp16(self.device):
+            pooled, sequences = zip(*(encoder(unique) for encoder in self._encoders), strict=True)
         padded = [
             functional.pad(rows, (0, 0, 0, self.length - rows.shape[1])) for rows in sequences
         ]
-        return TextFeatures(torch.cat(pooled, dim=1)[places], torch.cat(padded, dim=2)[places])
+        rows = upload(torch.tensor(places, dtype=torch.int64), self.device)
+        return TextFeatures(torch.cat(pooled, dim=1)[rows], torch.cat(padded, dim=2)[rows])

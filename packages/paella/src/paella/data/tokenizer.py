@@ -71,13 +71,13 @@ class Tokenizer:
         """With `draw`, a Gumbel VQGAN samples its tokens, as the original does in training."""
         images = images / 255 if images.dtype == torch.uint8 else images
         if draw and isinstance(self.network, GumbelVQGAN):
-            logits = self.network.token_logits(images)
+            logits = self.network.token_logits(images).float()
             return (logits + gumbel_noise(torch.rand_like(logits))).argmax(1)
         return self.network.encode(images)
 
     @torch.no_grad()
     def decode(self, tokens: Tensor) -> Tensor:
-        return self.network.decode(tokens)
+        return self.network.decode(tokens).float()
 
 
 def open_tokenizer(name: str) -> Tokenizer:

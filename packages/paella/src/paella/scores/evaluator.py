@@ -28,14 +28,15 @@ class Evaluator:
     def pictures(self, batches: Iterator[Batch], generator: torch.Generator) -> Iterator[Tensor]:
         paella = self._paella
         for batch in batches:
-            captions, tokens = batch["caption"], paella.tokenizer().encode(batch["image"])
-            r, uniform = torch.rand_like(tokens[:, 0, 0].float()), torch.rand_like(tokens.float())
-            noise, text = torch.randint_like(tokens, paella.num_labels), paella.conditions(captions)
             with self._world.autocast():
+                captions, tokens = batch["caption"], paella.tokenizer().encode(batch["image"])
+                r = torch.rand(len(tokens), device=tokens.device)
+                uniform, text = torch.rand_like(tokens.float()), paella.conditions(captions)
+                noise = torch.randint_like(tokens, paella.num_labels)
                 loss = denoising_loss(
                     paella, tokens, *text, r, uniform, noise, None, self._smoothing
                 )
-            images, scores = paella.sample(captions, generator=generator), loss._asdict()
+                images, scores = paella.sample(captions, generator=generator), loss._asdict()
             if self._clip is not None:
                 features = self._clip[0].pooled(captions), self._clip[1](images)
                 scores["clip_score"] = 100 * torch.cosine_similarity(*features).clamp(min=0)

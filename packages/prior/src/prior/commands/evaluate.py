@@ -25,4 +25,11 @@ def evaluate(args: Evaluate) -> dict[str, Any]:
     held_out = check_held_out(saved, data, pairs.source)
     about = {"data": pairs.source.name, "held_out": held_out, "pairs": len(gallery.keys)}
     sampling = {"sample_count": len(gallery.keys), "steps": args.steps, "guidance": args.guidance}
-    return {**scores, **about, "model": args.model, **saved.about(), **sampling}
+    return {
+        **scores,
+        **about,
+        "model": args.model,
+        "precision": world.precision,
+        **saved.about(),
+        **sampling,
+    }

@@ -26,7 +26,7 @@ from gencore.data import (
 )
 from gencore.demo import Scenes
 from gencore.encoders import ImageEncoder, TextEncoder, load_encoder_pair
-from gencore.processes import World
+from gencore.processes import World, upload
 from gencore.settings import to_plain
 from prior.data.clip_retrieval import EmbeddingFolder, is_embedding_folder
 from prior.data.embedding_space import EmbeddingSpace
@@ -181,7 +181,8 @@ class EncodedPairs(Pairs):
 
     def _encode_text(self, captions: list[str]) -> Tensor:
         unique, places = distinct(captions)
-        return self._text_encoder.pooled(unique)[places]
+        rows = upload(torch.tensor(places, dtype=torch.int64), self._world.device)
+        return self._text_encoder.pooled(unique)[rows]
 
 
 @dataclass

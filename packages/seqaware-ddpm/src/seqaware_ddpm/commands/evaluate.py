@@ -38,7 +38,7 @@ def evaluate(args: Evaluate) -> dict[str, Any]:
             else:
                 scores = {**scores, "reference": str(reference)}
     sampler = {name: value for name, value in asdict(sampling).items() if name != "batch_size"}
-    return {**scores, **sampler, "model": args.model, **saved.about()}
+    return {**scores, **sampler, "model": args.model, "precision": world.precision, **saved.about()}
 
 
 def _settings(saved: SavedModel, args: Evaluate) -> Evaluation:

@@ -62,7 +62,7 @@ def evaluate(args: Evaluate) -> dict[str, Any]:
     is_trained_whole = dataset.transform.layout == "imagenetS"
     held_out = check_held_out(saved, source.name, source, every_split=is_trained_whole)
     about = {"data": source.name, "held_out": held_out, "image_size": vqvae.image_size}
-    return {**results, "model": args.model, **about, **saved.about()}
+    return {**results, "model": args.model, "precision": world.precision, **about, **saved.about()}
 
 
 def _optional(make: Callable[[str], T], asked: str | None, usual: str, world: World) -> T | None:

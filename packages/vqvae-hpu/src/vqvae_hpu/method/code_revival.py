@@ -49,7 +49,7 @@ class Codebooks:
             picks = np.resize(rng.permutation(len(queries) * self._ranks), len(codes))
             factors = rng.normal(1, _JITTER, codes.shape).astype(np.float32)
             rows, owners, jitter = (
-                torch.from_numpy(x).to(queries.device, non_blocking=True)
+                torch.from_numpy(x).to(queries.device, non_blocking=queries.is_cuda)
                 for x in (*divmod(picks, self._ranks), factors)
             )
             fresh = torch.where((owners == self._rank)[:, None], queries[rows] * jitter, 0)

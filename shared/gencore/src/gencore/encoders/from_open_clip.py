@@ -8,6 +8,7 @@ import torch
 from gencore.encoders.base import Device, ImageEncoder, TextEncoder, TextFeatures, check_size
 from gencore.errors import UserError
 from gencore.hub import fetching, require, split_revision
+from gencore.processes import upload
 
 PREFIX = "open_clip:"
 
@@ -71,7 +72,7 @@ def text_encoder(name: str, clip: Any, device: Device, max_length: int) -> TextE
         ids = tokenizer(captions, context_length=length)
         if causal and not pad:
             ids = ids[:, : int(ids.argmax(1).max()) + 1]
-        return encode_clip_text(clip, ids.to(device))
+        return encode_clip_text(clip, upload(ids, device))
 
     with fetching(name, "text encoder"):
         tokenizer = require("open_clip", "open_clip_torch").get_tokenizer(_split(name)[0])

@@ -9,6 +9,7 @@ import torch
 from gencore.encoders.base import Device, ImageEncoder, TextEncoder, TextFeatures, check_size
 from gencore.errors import UserError
 from gencore.hub import fetching, require, split_revision
+from gencore.processes import upload
 
 _T5_FAMILY = ("t5", "mt5", "umt5")
 _EXAMPLES = {"text": "sentence-transformers/all-MiniLM-L6-v2", "image": "facebook/dinov2-small"}
@@ -70,7 +71,7 @@ def text_encoder(
         mask = torch.ones_like(ids) if attend_to_padding else batch["attention_mask"]
         mask[:, 0] = 1  # Some tokenizers give an empty caption no token at all.
         used = length if pad else int(mask.sum(1).max())
-        ids, mask = ids[:, :used].to(device), mask[:, :used].to(device)
+        ids, mask = upload(ids[:, :used], device), upload(mask[:, :used], device)
         output = tower(input_ids=ids, attention_mask=None if attend_to_padding else mask)
         sequence = output.last_hidden_state
         if own_pooling:

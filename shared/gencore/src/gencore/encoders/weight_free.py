@@ -12,6 +12,7 @@ from gencore.demo.grid import CELLS, separate, to_cells
 from gencore.demo.scenes import Scenes
 from gencore.demo.vocabulary import CAPTIONS, words
 from gencore.encoders.base import Device, ImageEncoder, TextEncoder, TextFeatures
+from gencore.processes import upload
 
 _TEXT_WIDTH = 64
 _TEXT_LENGTH = 16
@@ -29,7 +30,7 @@ def text_encoder(device: Device, max_length: int) -> TextEncoder:
             for place, word in enumerate(words(caption)[:length]):
                 row[place] = _signs(word)
         parts = tokens.sum(1) / math.sqrt(_TEXT_LENGTH), tokens + positions
-        return TextFeatures(*(torch.from_numpy(part).to(device) for part in parts))
+        return TextFeatures(*(upload(torch.from_numpy(part), device) for part in parts))
 
     return TextEncoder("demo", encode)
 
@@ -44,7 +45,7 @@ def image_encoder(device: Device, size: int | None) -> ImageEncoder:
     def encode(pixels: torch.Tensor) -> torch.Tensor:
         with torch.autocast("cpu", enabled=False):
             mean, projection = _standardisation()
-            return ((torch.cat(_measure(pixels), dim=1) - mean) @ projection).to(device)
+            return upload((torch.cat(_measure(pixels), dim=1) - mean) @ projection, device)
 
     return ImageEncoder("demo", encode, "cpu", size=size or _IMAGE_SIZE)
 

@@ -5,6 +5,8 @@ import os
 import platform
 import resource
 import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
@@ -53,13 +55,44 @@ def open_device(kind: str, placement: Placement, config: MachineConfig) -> torch
     if index >= count:
         raise UserError(f"This machine has {count} GPUs. Start at most that many processes on it.")
     torch.cuda.set_device(index)
-    torch.backends.cuda.matmul.allow_tf32 = config.tf32
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = config.tf32
     torch.backends.cudnn.benchmark = not config.deterministic
-    if config.deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        torch.use_deterministic_algorithms(True, warn_only=True)
-        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     return torch.device("cuda", index)
+
+
+@contextmanager
+def deterministic_kernels(*, strict: bool) -> Iterator[None]:
+    """For CUDA. Only if `strict` does fused attention's backward pass repeat exactly."""
+    was_on = torch.are_deterministic_algorithms_enabled()
+    only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    torch.use_deterministic_algorithms(True, warn_only=not strict)
+    try:
+        yield
+    except RuntimeError as error:
+        operation, found, _ = str(error).partition(" does not have a deterministic implementation")
+        if not found:
+            raise
+        raise UserError(
+            f"torch has no repeatable CUDA kernel for {operation}, which this run needs. Add "
+            "--no-deterministic; a resumed run then differs from an unbroken one by rounding."
+        ) from error
+    finally:
+        torch.use_deterministic_algorithms(was_on, warn_only=only_warned)
+
+
+def upload(tensor: torch.Tensor, device: torch.device | str) -> torch.Tensor:
+    """A host tensor on `device`. Unlike a plain `to`, it does not wait for CUDA's queued work."""
+    if torch.device(device).type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def without_fp16(device: torch.device) -> AbstractContextManager[object]:
+    """For frozen networks that overflow in float16, as T5 and some VAEs do. bfloat16 stays on."""
+    is_fp16 = torch.get_autocast_dtype(device.type) == torch.float16
+    return torch.autocast(device.type, enabled=False) if is_fp16 else nullcontext()
 
 
 def choose_precision(asked: str, kind: str) -> str:

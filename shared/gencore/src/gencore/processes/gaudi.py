@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gencore.errors import UserError
@@ -63,6 +63,12 @@ def is_lazy() -> bool:
 def mark_step() -> None:
     """End the current graph in lazy mode; nothing in eager mode."""
     _plugin("core").mark_step()
+
+
+def mark_each_call(module: nn.Module) -> None:
+    """End the graph after each call, or lazy mode compiles all of a sampler's steps as one."""
+    if any(parameter.device.type == "hpu" for parameter in module.parameters()):
+        module.register_forward_hook(lambda module, *_: None if module.training else mark_step())
 
 
 def compile_backend() -> str:

@@ -2,8 +2,9 @@
 
 import itertools
 import os
+import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from typing import cast
 
@@ -38,19 +39,39 @@ def open_world(config: MachineConfig) -> Iterator[World]:
     if isinstance(config, RunConfig):
         given = config.peak_tflops and config.peak_tflops * 1e12
         world.peak_flops = given or devices.peak_flops(device, precision, config.tf32)
-    if placement.size == 1:
+    with ExitStack() as exits:
+        if kind == "cuda" and config.deterministic:
+            exits.enter_context(devices.deterministic_kernels(strict=isinstance(config, RunConfig)))
+        if placement.size > 1:
+            exits.enter_context(_among_ranks(world, placement, config.collective_timeout))
         yield world
-        return
 
+
+@contextmanager
+def _among_ranks(world: World, placement: Placement, timeout: int) -> Iterator[None]:
     is_ours = not dist.is_initialized()
-    if is_ours:
-        _join(placement, devices.BACKENDS[kind], timedelta(seconds=config.collective_timeout))
-    control = dist.new_group(backend="gloo", timeout=timedelta(days=7))
+    try:
+        if is_ours:
+            _join(placement, devices.BACKENDS[world.kind], timedelta(seconds=timeout))
+        control = dist.new_group(backend="gloo", timeout=timedelta(days=7))
+    except RuntimeError as error:
+        raise _no_interface(placement, error) from None
     world.control = cast(dist.ProcessGroup, control)
-    yield world
+    yield
     # Not after an error: the others may never arrive, and exiting is what tells them.
     world.barrier()
     dist.destroy_process_group(None if is_ours else world.control)
+
+
+def _no_interface(placement: Placement, error: RuntimeError) -> Exception:
+    """By itself, gloo takes the address of this machine's name, which others may not reach."""
+    chosen, names = os.environ.get("GLOO_SOCKET_IFNAME"), [n for _, n in socket.if_nameindex()]
+    is_unknown = chosen and not set(chosen.split(",")) <= set(names)
+    return (UserError if is_unknown else RunError)(
+        f"Rank {placement.rank} could not connect to the others: {str(error).splitlines()[0]}. "
+        f"Set GLOO_SOCKET_IFNAME, now {chosen or 'unset'}, to a network interface that all nodes "
+        f"reach. This one has {', '.join(names)}."
+    )
 
 
 def _join(placement: Placement, backend: str, timeout: timedelta) -> None:

@@ -2,9 +2,9 @@
 
 import json
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -49,8 +49,12 @@ class World:
         """This rank by itself, for work that the others do not join."""
         return replace(self, rank=0, size=1, control=None)
 
-    def autocast(self) -> AbstractContextManager[Any]:
-        dtype = _AUTOCAST_TYPES.get(self.precision)
+    @property
+    def autocast_dtype(self) -> torch.dtype | None:
+        return _AUTOCAST_TYPES.get(self.precision)
+
+    def autocast(self) -> torch.autocast:
+        dtype = self.autocast_dtype
         return torch.autocast(self.kind, dtype=dtype, enabled=dtype is not None)
 
     def seed(self, *numbers: int) -> None:
@@ -93,10 +97,20 @@ class World:
             dist.barrier(self.control)
 
     def any(self, flag: bool) -> bool:
-        """Whether any rank raised its flag."""
+        """Whether any rank raised its flag. Hosts wait for each other, and not for a device.
+
+        It runs in every step, so it takes log₂(size) hops. gloo's all-reduce takes 2 · size.
+        """
         if self.size == 1:
             return flag
-        return bool(self.sum(torch.tensor(int(flag))).numpy())
+        self._roll_call()
+        known, heard = torch.tensor([int(flag)]), torch.tensor([0])
+        for distance in (2**power for power in range((self.size - 1).bit_length())):
+            sending = dist.isend(known, (self.rank + distance) % self.size, self.control)
+            dist.recv(heard, (self.rank - distance) % self.size, self.control)
+            cast(dist.Work, sending).wait()
+            known |= heard
+        return bool(known.numpy()[0])
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         """The sum over ranks, on the CPU. For logs and scores, not for the training step."""

@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
+from gencore.processes import mark_each_call
 from gencore.training.parallel import full_tensor, is_sharded, shard_like
 
 M = TypeVar("M", bound=nn.Module)
@@ -17,15 +18,22 @@ class EMA(Generic[M]):
 
     Before update number `start`, counted from 1, the average equals the weights. With `warmup`
     the decay is at most (1 + n)/(10 + n) at the n-th averaged update, so that a short run's average
-    forgets the initial weights. Buffers and frozen parameters are copied, never averaged.
+    forgets the initial weights. Buffers and frozen parameters are never averaged. With a decay of 0
+    the average is the weights themselves, and takes no memory.
     """
 
     def __init__(self, model: M, decay: float, *, start: int = 1, warmup: bool = False) -> None:
         self.updates = 0
         self._model, self._decay, self._start, self._warmup = model, decay, max(start, 1), warmup
-        self._copy = copy.deepcopy(model).eval().requires_grad_(False)
+        # Without storage, and made now, since FSDP changes the model's classes and parameters.
+        shapes = {id(p): nn.Parameter(p.detach().to("meta"), False) for p in model.parameters()}
+        self._skeleton = copy.deepcopy(model, shapes).eval()
+        self._averages = {
+            name: weight.detach().clone()
+            for name, weight in model.named_parameters()
+            if weight.requires_grad and decay
+        }
         self._weights: dict[str, Tensor] = {}
-        self._averages: dict[str, Tensor] = {}
         self._first_names: dict[str, str] = {}  # tied parameters have several names, one average
 
     @torch.no_grad()
@@ -33,8 +41,11 @@ class EMA(Generic[M]):
         """Call after each optimizer update that was applied."""
         self._pair()
         self.updates += 1
-        averages, weights = list(self._averages.values()), list(self._weights.values())
-        if self.updates >= self._start:
+        averages, weights = (
+            [self._averages[name] for name in self._weights],
+            [*self._weights.values()],
+        )
+        if self.updates >= self._start and averages:
             decay = self._decay_at(self.updates - self._start + 1)
             torch._foreach_lerp_(averages, weights, 1 - decay)
         elif self.updates == self._start - 1:  # until now, readers were given the weights
@@ -42,11 +53,20 @@ class EMA(Generic[M]):
                 average.copy_(weight)  # FSDP's tensors have no foreach copy
 
     @torch.no_grad()
-    def module(self) -> M:
-        """The averaged model in eval mode, apart from the one in training. Call on every rank."""
-        state = {name: full_tensor(tensor) for name, tensor in self._tensors().items()}
-        self._copy.to(next(iter(state.values())).device).load_state_dict(state)
-        return self._copy
+    def module(self, *, needed: bool = True) -> M:
+        """The averaged model in eval mode, valid until the next update. Call it on every rank.
+
+        Under FSDP, a rank on which it is not `needed` keeps none of the gathered weights.
+        """
+        twin, state = copy.deepcopy(self._skeleton), {}
+        buffers = dict(twin.named_buffers(remove_duplicate=False))
+        for name, tensor in self._tensors().items():
+            whole = tensor.clone() if name in buffers else full_tensor(tensor)
+            if needed:
+                state[name] = whole
+        twin.load_state_dict(state, strict=needed, assign=True)
+        mark_each_call(twin)
+        return twin
 
     def state_dict(self) -> dict[str, Any]:
         return {**self._tensors(), "updates": self.updates}
@@ -69,18 +89,14 @@ class EMA(Generic[M]):
         return state
 
     def _pair(self) -> None:
-        """Done on first use, since FSDP replaces the parameters after the copy is made."""
-        if self._weights:
+        """Done on first use, since FSDP replaces the parameters after the averages are made."""
+        if self._weights or not self._averages:
             return
-        copies = dict(self._copy.named_parameters())
         firsts: dict[int, str] = {}
         # Unlike named_parameters, this makes FSDP put back its shards after a forward pass.
         for name, weight in self._model.state_dict(keep_vars=True).items():
-            if isinstance(weight, nn.Parameter) and weight.requires_grad:
-                self._first_names[name] = firsts.setdefault(id(weight), name)
-                if self._first_names[name] == name:
-                    self._weights[name] = weight
-                    self._averages[name] = shard_like(copies[name].detach(), weight)
-        if any(map(is_sharded, self._weights.values())):
-            self._averages = {name: shard.clone() for name, shard in self._averages.items()}
-            self._copy.cpu()
+            if (first := firsts.setdefault(id(weight), name)) in self._averages:
+                self._first_names[name], self._weights[first] = first, weight
+        for name, weight in self._weights.items():
+            if is_sharded(weight):  # cloned, so that the whole tensor is freed
+                self._averages[name] = shard_like(self._averages[name], weight).clone()

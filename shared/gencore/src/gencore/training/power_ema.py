@@ -45,7 +45,7 @@ class PowerEMA(EMA[nn.Module]):
     """Its window grows with the run, and the initial weights drop out at the first update."""
 
     def __init__(self, model: nn.Module, width: float) -> None:
-        super().__init__(model, decay=0)
+        super().__init__(model, decay=1)  # `_decay_at` replaces it
         self._power = exponent(width) + 1
 
     def _decay_at(self, update: int) -> float:

@@ -55,6 +55,7 @@ def write_checkpoint(
     try:
         aside.mkdir(parents=True)
         writer = dcp.HuggingFaceStorageWriter(str(aside), _file_numbers(tensors))
+        writer.per_thread_copy_ahead = 0  # or this thread opens a CUDA stream for host tensors
         try:
             warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
             dcp.save(dict(tensors), storage_writer=writer, no_dist=True)

@@ -96,8 +96,11 @@ class Checkpoints:
             for key, tensor in tensors.items():
                 tensor = full_tensor(tensor.detach())
                 if self._world.is_main:
-                    staged[key] = self._buffer_for(key, tensor).copy_(tensor)
+                    buffer = self._buffer_for(key, tensor)
+                    staged[key] = buffer.copy_(tensor, non_blocking=tensor.is_cuda)
         if self._world.is_main:
+            if self._world.kind == "cuda":
+                torch.cuda.synchronize()  # once, for all of the copies
             self._staged = staged
             state = {**copy.deepcopy(dict(notes)), "step": step, "parts": parts}
             self._writing = self._writer.submit(self._write, step, state, keep)
@@ -114,7 +117,7 @@ class Checkpoints:
     def _buffer_for(self, key: str, tensor: Tensor) -> Tensor:
         buffer = self._staged.get(key)
         if buffer is None or (buffer.shape, buffer.dtype) != (tensor.shape, tensor.dtype):
-            return torch.empty(tensor.shape, dtype=tensor.dtype)
+            return torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
         return buffer
 
     def _write(self, step: int, state: Mapping[str, Any], keep: bool) -> None:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from gencore.data.formats.transports import may_run_command
 from gencore.errors import UserError
 from gencore.hub import fetch_file, is_repository
+from gencore.processes import mark_each_call
 from gencore.run_folder import CONFIG_NAME, METRICS_NAME, MODEL_NAME, is_run
 from gencore.runs.checkpoints import format as disk
 from gencore.runs.checkpoints.ema_snapshots import mix
@@ -146,6 +147,7 @@ def load_into(
     with torch.device("meta"):
         model = create()
     load_weights(model.to_empty(device=device), tensors, origin)
+    mark_each_call(model)
     return model.eval().requires_grad_(False)
 
 
