@@ -91,6 +91,11 @@ def test_the_average_starts_at_the_first_update(train):
     assert torch.equal(load(folder).conv_in.weight, live_weights(folder, 3)["conv_in.weight"])
 
 
+def test_the_sequence_term_is_logged_only_when_it_is_computed(train, run_dir):
+    assert metrics(run_dir)[0]["sa"] > 0
+    assert "sa" not in metrics(train("--max-steps 1 --lamda 0"))[0]
+
+
 def test_gradients_are_clipped(train):
     flags = "--optim.optimizer SGD --optim.warmup-steps 0 --max-steps 1 --optim.grad-clip 0.5"
     start, moved = (load(train(f"{flags} --optim.lr {lr} --run-dir {lr}")) for lr in (0, 1))

@@ -54,6 +54,9 @@ def set_up(run: Run[Config], world: World) -> Setup:
     if start is not None:
         config = _adopt(config, start, origin)
     data = open_data(config, world)
+    if start is not None or not run.is_new:  # its weights know latents as they were scaled then
+        earlier = run.saved_description or (start and start.description) or {"space": {}}
+        data = replace(data, space=data.space.with_statistics_of(earlier["space"]))
     if run.is_new:
         check_image_size(config, data)
     config = replace(

@@ -19,7 +19,7 @@ from gencore.errors import Stopped
 from gencore.processes import World
 from mdt_latent.commands.arguments import Prepare
 from mdt_latent.commands.prepare import prepare
-from mdt_latent.data.codecs import Codec
+from mdt_latent.data.codecs import Codec, load_codec
 from mdt_latent.data.latent_shards import read_latent
 from mdt_latent.data.open import open_data
 from mdt_latent.data.transforms import CentreCrop
@@ -181,6 +181,45 @@ def test_a_vae_prepares_what_it_gives_directly(photos, tmp_path, train, make_vae
     assert opened(tmp_path / "out", codec=moved).space.codec == str(moved)
     with pytest.raises(UserError, match="encodes otherwise"):
         opened(tmp_path / "out", codec=make_vae("other", seed=1, latent_channels=5)[0])
+
+
+def test_a_vaes_channel_statistics_standardise_its_latents(photos, tmp_path, train, make_vae):
+    mean, std = torch.tensor([[1.0, -2.0], [0.5, 4.0]])[..., None, None]
+    name, vae = make_vae(latent_channels=2, scaling_factor=0.5)
+    prepare(Prepare(data=str(photos), out=str(tmp_path / "before"), codec=name, image_size=16))
+    before = train("earlier", data=photos, codec=name, max_steps=1)
+    make_vae(latent_channels=2, scaling_factor=0.5, latents_mean=[1, -2], latents_std=[0.5, 4])
+    prepare(Prepare(data=str(photos), out=str(tmp_path / "after"), codec=name, image_size=16))
+
+    direct, image = opened(photos, codec=name, image_size=16), torch.zeros(1, 3, 16, 16).byte()
+    posterior = vae.encode(image / 127.5 - 1).latent_dist
+    torch.manual_seed(0)
+    drawn = posterior.sample()
+    torch.manual_seed(0)
+    latents = direct.latents({"image": image})
+    torch.testing.assert_close(latents, 0.5 * (drawn - mean) / std)
+    torch.testing.assert_close(opened(tmp_path / "after").space.to_codec(latents), drawn)
+
+    # Shards and weights that were made without them keep their meaning.
+    assert not opened(tmp_path / "before").space.latents_std
+    resumed = train("earlier", data=photos, codec=name, max_steps=2)
+    for run in (resumed, train(data=photos, init_from=before, max_steps=1)):
+        assert not mdt_latent.load(run).space.latents_std
+
+
+def test_a_codec_is_fetched_at_its_revision(make_vae, monkeypatch):
+    from diffusers import AutoencoderKL
+
+    folder, asked = make_vae()[0], []
+    for method in ("from_pretrained", "load_config"):
+
+        def local(name, real=getattr(AutoencoderKL, method), **options):  # noqa: B008
+            asked.append((name, options.pop("revision", None)))
+            return real(folder, **options)
+
+        monkeypatch.setattr(AutoencoderKL, method, local)
+    assert load_codec("owner/vae@v2", "cpu").name == "owner/vae@v2"
+    assert asked[:2] == [("owner/vae", "v2")] * 2
 
 
 def test_preparing_resumes_and_gives_the_same_bytes_on_two_ranks(

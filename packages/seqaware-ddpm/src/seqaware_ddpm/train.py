@@ -60,7 +60,9 @@ def train(config: Config) -> Path:
                 with world.autocast():
                     losses = sequence_losses(predictor, x0, t, noise, alphas_cumprod, config.lamda)
                 updater.backward(losses.loss)
-                run.log.record(loss=losses.loss, mse=losses.mse, sa=losses.sa)
+                run.log.record(loss=losses.loss, mse=losses.mse)
+                if config.lamda:  # otherwise its passes were not made
+                    run.log.record(sa=losses.sa)
 
             warmup = min(1, (updater.applied + 1) / max(config.optim.warmup_steps, 1))
             if updater.step(lr=config.optim.lr * warmup):

@@ -14,6 +14,7 @@ from gencore.settings import to_plain
 from mdt_latent.commands.arguments import Prepare
 from mdt_latent.config import Config
 from mdt_latent.data.latent_shards import MANIFEST, layout
+from mdt_latent.data.latent_space import STATISTICS
 from mdt_latent.data.open import check_image_size, open_data
 
 
@@ -38,6 +39,7 @@ def prepare(args: Prepare) -> None:
             "num_classes": data.transform.num_classes,
             "from_images": data.images == config.data,
         }
+        recipe |= {key: list(values) for key in STATISTICS if (values := getattr(data.space, key))}
         write_parts(
             Path(args.out).expanduser(),
             Shuffled(data.source) if isinstance(data.source, IndexedSource) else data.source,

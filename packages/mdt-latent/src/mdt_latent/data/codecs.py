@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from gencore import UserError
-from gencore.hub import fetching, require
+from gencore.hub import fetching, require, split_revision
+from mdt_latent.data.latent_space import LatentSpace
 
 PIXELS = "pixels"
 _PIXELS_AT_ONCE = 16 * 256 * 256  # a VAE needs far more memory for an image than the transformer
@@ -20,7 +21,10 @@ class Codec:
     """Pixels: the latents are the image in [−1, 1]."""
 
     name, channels, factor = PIXELS, 3, 1
-    scale, shift = 1.0, 0.0
+
+    def space(self) -> LatentSpace:
+        """How its latents are scaled for the model."""
+        return LatentSpace(PIXELS, 1.0)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -42,7 +46,14 @@ class Autoencoder(Codec):
         config = self._vae.config
         self.channels = config.latent_channels
         self.factor = 2 ** (len(config.block_out_channels) - 1)
-        self.scale, self.shift = config.scaling_factor, config.shift_factor or 0.0
+
+    def space(self) -> LatentSpace:
+        config = self._vae.config
+        space = LatentSpace(self.name, config.scaling_factor, config.shift_factor or 0.0)
+        # As in diffusers' pipelines, the statistics count only together.
+        return space.with_statistics_of(
+            config if config.latents_mean and config.latents_std else {}
+        )
 
     @cached_property
     def fingerprint(self) -> str:
@@ -82,18 +93,23 @@ def load_codec(name: str, device: torch.device | str, channels: int | None = Non
 
 def _load_vae(name: str) -> Any:
     kind = require("diffusers", "diffusers").AutoencoderKL
-    config = None
+    (place, revision), config = split_revision(name), None
     with fetching(name, "codec"):
         try:
-            subfolder, config = None, kind.load_config(name)
+            subfolder, config = None, kind.load_config(place, revision=revision)
         except OSError:
             with suppress(OSError):  # a whole pipeline, such as Stable Diffusion's
-                subfolder, config = "vae", kind.load_config(name, subfolder="vae")
+                subfolder, config = (
+                    "vae",
+                    kind.load_config(place, revision=revision, subfolder="vae"),
+                )
             if config is None:
                 raise
         if config.get("_class_name") != "AutoencoderKL":
             raise ValueError(f"it is a {config.get('_class_name')}, not an AutoencoderKL")
-        vae, report = kind.from_pretrained(name, subfolder=subfolder, output_loading_info=True)
+        vae, report = kind.from_pretrained(
+            place, revision=revision, subfolder=subfolder, output_loading_info=True
+        )
         if report["missing_keys"]:
             raise ValueError(f"its file lacks weights, such as {min(report['missing_keys'])}")
         if (vae.config.in_channels, vae.config.out_channels) != (3, 3):

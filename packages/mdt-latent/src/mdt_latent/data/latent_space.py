@@ -4,14 +4,16 @@ import difflib
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
-from typing import Any
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from gencore import UserError
 from mdt_latent.method.objective import SD_SCALE, sample_latents
+
+STATISTICS = ("latents_mean", "latents_std")
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,9 @@ class LatentSpace:
     sigma_max: float = 80.0
     classes: Sequence[str] = ()
     """Names by label, where the data had them."""
+    latents_mean: Sequence[float] = ()
+    latents_std: Sequence[float] = ()
+    """For each channel, where the VAE records them. They standardise latents before the scale."""
 
     def to_model(self, stored: Tensor, channels: int) -> Tensor:
         """Latents to train on, from pixels, from moments, or from such latents."""
@@ -33,10 +38,22 @@ class LatentSpace:
         if stored.shape[1] == channels:
             return stored
         latents = sample_latents(stored, torch.randn_like(stored[:, :channels]), self.latent_scale)
-        return latents - self.latent_scale * self.latent_shift
+        mean, std = self._statistics(latents)
+        return (latents - self.latent_scale * mean) / std
 
     def to_codec(self, latents: Tensor) -> Tensor:
-        return latents / self.latent_scale + self.latent_shift
+        mean, std = self._statistics(latents)
+        return latents * std / self.latent_scale + mean
+
+    def _statistics(self, latents: Tensor) -> tuple[Tensor | float, Tensor | float]:
+        if not self.latents_mean:
+            return self.latent_shift, 1.0
+        mean, std = latents.new_tensor([self.latents_mean, self.latents_std])[..., None, None]
+        return self.latent_shift + mean, std
+
+    def with_statistics_of(self, recorded: Mapping[str, Any]) -> Self:
+        """Those that a model or a manifest records; none, if it predates them."""
+        return replace(self, **{key: tuple(recorded.get(key, ())) for key in STATISTICS})
 
     def describe(self, sizes: Mapping[str, Any], images: str | None = None) -> dict[str, Any]:
         """What a model file records: the network's sizes, this, and where the real images are."""

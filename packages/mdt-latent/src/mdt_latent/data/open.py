@@ -110,7 +110,7 @@ def _from_images(source: Source | None, config: Config, world: World) -> Trainin
         )
     source = Scenes(size, count=_DEMO_SCENES) if source is None else source
     num_classes = count_classes(source, len(source.classes), config.num_classes, world)
-    space = LatentSpace(codec.name, codec.scale, codec.shift, classes=source.classes)
+    space = replace(codec.space(), classes=source.classes)
     transform = LatentTransform(CentreCrop(size), num_classes)
     if isinstance(source, Scenes):
         transform = CachedSceneTransform(transform.content, num_classes, source)
@@ -147,13 +147,15 @@ def _from_shards(
         )
 
     if codec:
-        space = LatentSpace(codec.name, codec.scale, codec.shift)
+        space = codec.space()
     elif recipe:
         space = LatentSpace(recipe["codec"], recipe["scale"], recipe["shift"])
     elif shape.is_pixels:
-        space = LatentSpace(PIXELS, 1.0)
+        space = Codec().space()
     else:
         space = LatentSpace(SD_VAE if channels == 4 else None, SD_SCALE)
+    if recipe:
+        space = space.with_statistics_of(recipe)
     classes = manifest["source"]["classes"] if manifest else []
     known = recipe.get("num_classes", 0)
     wanted = config.num_classes if config.num_classes is not None else known or None
