@@ -103,6 +103,13 @@ def bench(session: nox.Session) -> None:
     session.run("python", "benchmarks/run.py", *session.posargs, stderr=None)  # apart from the JSON
 
 
+@nox.session(reuse_venv=True)
+def quality(session: nox.Session) -> None:
+    """Train for ten minutes each and score the pictures, as in docs/quality.md: `-- cifar10`."""
+    install_beside_torch(session, "timm", *map(str, PACKAGES.values()))
+    session.run("python", "benchmarks/quality.py", *session.posargs, stderr=None)
+
+
 @nox.session(venv_backend="none")
 def bare(session: nox.Session) -> None:
     """Every benchmark at a tiny size, with only torch, torchvision, lazy_loader and tyro."""

@@ -1,29 +1,39 @@
 """From settings to what a run starts from: its data, a model that fits it, and an optimizer."""
 
+import math
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 
 from gencore import UserError
 from gencore.console import say, warn
 from gencore.processes import World
 from gencore.runs import Run, load_weights, read_model
-from gencore.training import EMA, Muon, Updater, fast_optimizer
+from gencore.training import EMA, Muon, Updater, distribute, fast_optimizer
 from mdt_latent.compat.checkpoints import Checkpoint, latest_in, read_checkpoint, usual_heads
 from mdt_latent.config import Config
+from mdt_latent.data.codecs import PIXELS
 from mdt_latent.data.latent_space import LatentSpace
 from mdt_latent.data.open import TrainingData, check_image_size, open_data
+from mdt_latent.data.teacher import Teacher
+from mdt_latent.method.conv_dit import ConvDiT
 from mdt_latent.method.dit import DiT
+from mdt_latent.method.flow import FlowObjective
+from mdt_latent.method.objective import EDMObjective
 from mdt_latent.method.token_dropping import TokenDropping
+from mdt_latent.pipeline import Network
 from mdt_latent.presets import SD_VAE
 
 _GEOMETRY = ("input_size", "in_channels", "num_classes")
 _ITERATIONS = 3  # the paper has 5; at these widths the other two cost more than they give
-# Both as multiples of the learning rate. The condition's layers stay at 1: their inputs hardly
-# vary, so AdamW's steps all pull one way, and larger ones drown the class.
-_MATRIX_STEP = 4.0  # root mean square of an update
-_VECTOR_RATE = 20.0  # for biases and embeddings
+# As multiples of the learning rate: the root mean square of a matrix's update, and the rate of
+# biases and embeddings. The condition's layers stay at 1: their inputs hardly vary, so AdamW's
+# steps all pull one way, and larger ones drown the class.
+_MUON_SCALES = {"dit": (4.0, 20.0), "conv_dit": (0.6, 5.0)}
+_MANY_EPOCHS, _DROPOUT = 100, 0.1
 
 
 @dataclass
@@ -31,12 +41,19 @@ class Setup:
     config: Config
     """With what was left open, or came from an earlier model, filled in."""
     data: TrainingData
-    model: DiT
-    dropping: TokenDropping
+    model: Network
+    objective: Callable[..., dict[str, Tensor]]
+    """From the network and `data.examples(batch)` to `loss` and its terms."""
     description: dict[str, Any]
     start: Checkpoint | None
 
-    def hand_over(self, ema: EMA[DiT], updater: Updater) -> int:
+    def distributed(self, world: World) -> nn.Module:
+        decoder = [*getattr(self.model, "decoder_blocks", ())]
+        is_idle = bool(decoder) and not self.config.token_dropping()[0]  # its mask token is
+        blocks = [*self.model.blocks, *decoder]
+        return distribute(self.model, world, self.config, blocks=blocks, unused_parameters=is_idle)
+
+    def hand_over(self, ema: EMA[Any], updater: Updater) -> int:
         """Fill in the rest of the checkpoint that the run starts from. Returns the steps done."""
         start, self.start = self.start, None  # its tensors need not outlive this
         if start is None:
@@ -70,34 +87,107 @@ def set_up(run: Run[Config], world: World) -> Setup:
     config = _with_length(config, data.source.sample_count())
     if start is not None and start.updates >= config.max_steps:
         raise UserError(f"{origin} has done {start.updates} steps. Raise --max-steps above that.")
+    config = _scaled_for_modern(config, data)
 
+    world.seed(config.seed)
+    if config.model.architecture == "conv_dit":
+        config, data = _with_teaching_aids(config, data, world)
+        world.seed(config.seed)
+        model, objective, sizes = _conv_dit(config, data)
+    else:
+        model, objective, sizes = _dit(config, run, start)
+    if start is not None:
+        # REPA's projector belongs to the teacher of one run.
+        own = {k: v for k, v in model.state_dict().items() if k.startswith("projector.")}
+        for weights in (start.average, start.weights):  # the first only to check that it fits too
+            for key in [key for key in weights if key.startswith("projector.")]:
+                del weights[key]
+            weights.update(own)
+            load_weights(model, weights, origin)
+    say(
+        f"{sum(p.numel() for p in model.parameters()):,} parameters, {objective}; "
+        f"{model.pos_embed.shape[1]} tokens, {model.num_classes} classes, codec {data.space.codec}."
+    )
+    description = data.space.describe(sizes, data.images) | {
+        "architecture": config.model.architecture
+    }
+    return Setup(config, data, model.to(world.device), objective, description, start)
+
+
+def _dit(
+    config: Config, run: Run[Config], start: Checkpoint | None
+) -> tuple[Network, Any, dict[str, Any]]:
+    """The original's network, its objective, and the network's keywords."""
+    if config.augment or config.repa or config.eval.internal_guidance != 1:
+        raise UserError(
+            "--augment, --repa and --eval.internal-guidance need --model.architecture conv_dit, "
+            "which the preset modern has."
+        )
     mask_ratio, routes = config.token_dropping()
     # A run's own config.yaml lists its preset's routes in every mode.
     has_own_routes = config.routes not in ((), Config.from_layers({"preset": config.preset}).routes)
     if run.is_new and has_own_routes and config.mode in ("plain", "masked"):
         raise UserError(f"--mode {config.mode} has no routes. Leave out it or --routes.")
     sizes = asdict(config.model) | {key: getattr(config, key) for key in _GEOMETRY}
+    del sizes["architecture"]
     if run.saved_description is not None:
         sizes = run.saved_description["sizes"]
     elif not mask_ratio and (start is None or "mask_token" not in start.weights):
         sizes["decoder_depth"] = 0
     sizes = sizes | {"routes": routes}
-    world.seed(config.seed)
     model = DiT(**sizes)
     if config.bold_positions:
         model.spread_positions()
+    if start is not None and mask_ratio and not model.decoder_blocks:
+        warn("the model has no decoder, so masked training goes on without one.")
     dropping = TokenDropping(model.pos_embed.shape[1], mask_ratio, routes)
-    if start is not None:
-        load_weights(model, start.average, origin)  # only to check that it fits too
-        load_weights(model, start.weights, origin)
-        if mask_ratio and not model.decoder_blocks:
-            warn(f"{origin} has no decoder, so masked training goes on without one.")
-    say(
-        f"{sum(p.numel() for p in model.parameters()):,} parameters, {dropping}; "
-        f"{dropping.length} tokens, {model.num_classes} classes, codec {data.space.codec}."
-    )
-    description = data.space.describe(sizes, data.images)
-    return Setup(config, data, model.to(world.device), dropping, description, start)
+    noise = config.p_mean, config.p_std, config.class_drop_prob, config.sigma_data
+    return model, EDMObjective(dropping, *noise, config.mae_loss_coef), sizes
+
+
+def _conv_dit(config: Config, data: TrainingData) -> tuple[Network, Any, dict[str, Any]]:
+    """The same for `modern`."""
+    if any(config.token_dropping()):
+        raise UserError("conv_dit's convolutions need every token. Give --mode plain.")
+    names = ("depth", "hidden_size", "num_heads", "patch_size", "mlp_ratio")
+    sizes = {key: getattr(config.model, key) for key in names}
+    sizes |= {key: getattr(config, key) for key in _GEOMETRY}
+    sizes["dropout"] = _DROPOUT if config.augment else 0.0
+    sizes["teacher_width"] = data.teacher.width if data.teacher else 0
+    noise = config.p_mean, config.p_std, config.class_drop_prob, config.sigma_data
+    return ConvDiT(**sizes), FlowObjective(sizes["num_classes"], *noise), sizes
+
+
+def _with_teaching_aids(
+    config: Config, data: TrainingData, world: World
+) -> tuple[Config, TrainingData]:
+    """Augmentation and REPA's teacher, which both work on images."""
+    if (config.augment or config.repa) and not data.has_pixels:
+        raise UserError(f"--augment and --repa need images, and {config.data} holds only latents.")
+    if config.augment is None:
+        epochs = (
+            config.max_steps * config.global_batch_size / (data.source.sample_count() or math.inf)
+        )
+        config = replace(config, augment=data.has_pixels and epochs > _MANY_EPOCHS)
+        if config.augment:
+            say(f"The run has {epochs:,.0f} epochs, so --augment is on against overfitting.")
+    side = data.input_size // config.model.patch_size
+    teacher = Teacher(config.repa, side, world.device) if config.repa else None
+    return config, replace(data, augments=bool(config.augment), teacher=teacher)
+
+
+def _scaled_for_modern(config: Config, data: TrainingData) -> Config:
+    """`modern`'s own values suit its smallest network, on pixels and from scratch."""
+    if config.preset != "modern":
+        return config
+    if data.space.codec != PIXELS and not (config.init_from or config.is_typed("model.patch_size")):
+        config = replace(config, model=replace(config.model, patch_size=2))
+    if config.is_typed("lr"):
+        return config
+    preset = Config.from_layers({"preset": "modern"})
+    lr = config.lr * preset.model.hidden_size / config.model.hidden_size
+    lr *= _MUON_SCALES["conv_dit"][0] / _MUON_SCALES[config.model.architecture][0]
+    return replace(config, lr=lr / 5 if config.init_from else lr)
 
 
 def _find_start(run: Run[Config]) -> tuple[Checkpoint | None, str]:
@@ -132,7 +222,11 @@ def _adopt(config: Config, start: Checkpoint, origin: str) -> Config:
         )
         sigma_data = space["sigma_data"]
     values = {f"model.{key}": sizes[key] for key in vars(config.model) if key in sizes}
-    if not (sizes["decoder_depth"] or config.token_dropping()[0]):  # its sizes play no part
+    architecture = (start.description or {}).get("architecture", "dit")
+    values["model.architecture"] = architecture
+    if architecture != config.model.architecture:  # the preset's own would not fit it
+        values |= {"eval.internal_guidance": 1} if architecture == "dit" else {"mode": "plain"}
+    if not (sizes.get("decoder_depth") or config.token_dropping()[0]):  # its sizes play no part
         values = {key: value for key, value in values.items() if "decoder" not in key}
     values |= {key: sizes[key] for key in _GEOMETRY}
     return config.adopt(values | {"sigma_data": sigma_data}, origin)
@@ -166,7 +260,7 @@ def _with_length(config: Config, sample_count: int | None) -> Config:
     return replace(config, max_steps=min(steps, config.max_steps))
 
 
-def make_optimizer(model: DiT, config: Config, world: World) -> torch.optim.Optimizer:
+def make_optimizer(model: Network, config: Config, world: World) -> torch.optim.Optimizer:
     settings: dict[str, Any] = {"betas": config.betas, "eps": config.eps}
     settings |= {"lr": config.lr, "weight_decay": config.weight_decay}
     if config.optimizer == "adamw":
@@ -181,9 +275,10 @@ def make_optimizer(model: DiT, config: Config, world: World) -> torch.optim.Opti
             conditioning.append(parameter)
         else:
             matrices.append(parameter)
+    matrix_step, vector_rate = _MUON_SCALES[config.model.architecture]
     groups: list[dict[str, Any]] = [
         {"params": matrices},
-        {"params": vectors, "lr_scale": _VECTOR_RATE},
+        {"params": vectors, "lr_scale": vector_rate},
         {"params": conditioning},
     ]
-    return Muon(groups, matrices, size=_MATRIX_STEP, iterations=_ITERATIONS, **settings)
+    return Muon(groups, matrices, size=matrix_step, iterations=_ITERATIONS, **settings)

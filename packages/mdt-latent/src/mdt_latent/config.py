@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, Self
 
 from gencore import UserError
@@ -27,8 +27,10 @@ _MAX_SAMPLES = 10_000_000
 
 @dataclass(frozen=True)
 class ModelConfig:
-    """The network's size. --backbone DiT-B/2 sets the first four."""
+    """The network's size. --backbone DiT-B/2 sets depth, width, heads and patch."""
 
+    architecture: Literal["dit", "conv_dit"] = "dit"
+    """dit is the original's, trained as in EDM. conv_dit has convolutions, and flow matching."""
     depth: PositiveCount = 3
     """Number of blocks."""
     hidden_size: PositiveCount = 192
@@ -64,10 +66,16 @@ class EvalConfig:
     """One for each image, such as 1,2,5-10. The first num_samples are used."""
     class_idx: Count | None = None
     """Generate this class only, not random ones."""
+    guidance_interval: tuple[NonNegative, Positive] | None = None
+    """Guide by the class only at noise levels between these two. Unset: at all."""
+    internal_guidance: float = 1.0
+    """For conv_dit: guidance away from the estimate of its early blocks; 1 is none."""
+    sampler: Literal["heun", "ipndm"] = "heun"
+    """heun is EDM's, with two calls of the model a step. ipndm makes one, and needs fewer."""
     num_steps: PositiveCount = 128
-    """Steps of the Heun sampler; all but the last call the model twice."""
+    """Steps of the sampler."""
     churn: NonNegative = 128.0
-    """EDM's S_churn: how much fresh noise the sampler adds."""
+    """EDM's S_churn: how much fresh noise heun adds."""
     batch_size: PositiveCount = 100
     """Images generated at once on each device."""
     reference: str | None = None
@@ -87,7 +95,11 @@ class EvalConfig:
 
     def changed(self, **values: Any) -> Self:
         """With each value that is not None, checked."""
-        return updated(self, {key: value for key, value in values.items() if value is not None})
+        given = {key: value for key, value in values.items() if value is not None}
+        options = updated(self, {"churn": 0, **given} if given.get("sampler") == "ipndm" else given)
+        if options.churn and options.sampler == "ipndm":
+            raise UserError("ipndm adds no noise. Set `churn` to 0, or use the sampler heun.")
+        return options
 
     def seed_list(self) -> list[int]:
         ranges = parse_seeds(self.seeds)
@@ -169,7 +181,9 @@ class Config(RunConfig):
     warmup_steps: Count = 50
     """Steps over which the rate rises from 0."""
     cooldown: tuple[Count, Count] | None = (800, 2700)
-    """Between these two steps the rate falls to a twentieth. Unset: it stays constant."""
+    """Between these two steps the rate falls to a twentieth. Unset: see --cooldown-share."""
+    cooldown_share: Fraction = 0.0
+    """Without --cooldown, the rate falls likewise over this last share of the run."""
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.99)
     """AdamW's decay rates."""
     eps: Positive = 1e-8
@@ -182,6 +196,11 @@ class Config(RunConfig):
     """Decay of the weight average, which is what samples and is exported."""
     ema_warmup: bool = True
     """Use a lower decay at first, so that the average soon forgets the initial weights."""
+    augment: bool | None = False
+    """For conv_dit: non-leaky augmentation and dropout. None: if the run has over 100 epochs."""
+    repa: str | None = None
+    """For conv_dit: also learn to predict the features of this model, such as
+    facebook/dinov2-small (REPA)."""
     max_epochs: PositiveCount | None = None
     """End after this many passes over the data, if that comes before --max-steps."""
     load_ckpt: bool = False
@@ -193,6 +212,7 @@ class Config(RunConfig):
         *RunConfig.FIXED,
         *("model", "mode", "mask_ratio", "routes", "codec", "latent_scale", "sigma_data"),
         *("image_size", "input_size", "in_channels", "num_classes", "bold_positions", "optimizer"),
+        *("augment", "repa"),
     )
     LAYERED: ClassVar[tuple[str, ...]] = ("backbone", *original_keys.KEYS)
 
@@ -212,7 +232,11 @@ class Config(RunConfig):
             raise UserError("--fused-adamw needs --optimizer adamw.")
         if config.cooldown and config.cooldown[0] >= config.cooldown[1]:
             raise UserError("`cooldown` must be two steps, the earlier one first.")
-        config.eval.seed_list()
+        if config.is_typed("cooldown") and not config.is_typed("cooldown_share"):
+            config = replace(config, cooldown_share=0.0)  # --cooldown None is a constant rate
+        if config.eval.sampler == "ipndm" and not config.is_typed("eval.churn"):
+            config = replace(config, eval=config.eval.changed(sampler="ipndm"))
+        config.eval.changed().seed_list()
         config.eval.scales()
         if config.init_from is None:  # otherwise the sizes are yet to be read
             check_width(config.model.hidden_size, config.model.num_heads, "model.")
@@ -220,10 +244,13 @@ class Config(RunConfig):
         return config
 
     def learning_rate(self, step: int) -> float:
-        """It does not depend on `max_steps`, so an extended run equals one that was longer."""
-        first, last = self.cooldown or (step, step + 1)
-        cooled = min(max(step - first, 0) / (last - first), 1)
+        first, last = self.cooldown or ((1 - self.cooldown_share) * self.max_steps, self.max_steps)
+        cooled = min(max(step - first, 0) / (last - first), 1) if last > first else 0
         return self.lr * min(1, step / max(self.warmup_steps, 1)) * (1 - 0.95 * cooled)
+
+    def ladder(self) -> Sequence[tuple[Mapping[str, Any], int]]:
+        is_sized = any(key.startswith("model.") for key in self.typed_keys())
+        return presets.LADDER if self.preset == "modern" and not is_sized else ()
 
     def token_dropping(self) -> tuple[float, list[Route]]:
         """The masked mode's ratio and the routed mode's routes. At most one of them is set."""

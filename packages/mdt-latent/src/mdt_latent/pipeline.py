@@ -1,30 +1,39 @@
 """A trained model: load it from our files or the originals', and generate images from seeds."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gencore import UserError
 from gencore.processes import World
 from gencore.runs import SavedModel, load_into, read_model, without_commands
+from gencore.sampling import ipndm_sample
 from gencore.settings import updated
 from mdt_latent.compat.checkpoints import guess_description, latest_in, read_checkpoint
 from mdt_latent.config import Config, EvalConfig
 from mdt_latent.data.codecs import Codec, codec_name, load_codec
 from mdt_latent.data.latent_space import LatentSpace
-from mdt_latent.method import sampler
+from mdt_latent.method import sampler as heun
+from mdt_latent.method.conv_dit import ConvDiT
 from mdt_latent.method.dit import DiT
+from mdt_latent.method.flow import guided_denoise
+from mdt_latent.method.objective import denoise
+
+Network = DiT | ConvDiT
 
 
-class TrainedDiT(DiT):
-    """The network, which also knows its classes and how to make images."""
+class Pipeline(nn.Module):
+    """What a loaded network can do beside `forward`: it knows its classes, and makes images."""
 
+    pos_embed: Tensor
+    in_channels: int
+    num_classes: int
     space = LatentSpace()
     options = EvalConfig()
     _codec: tuple[torch.device, Codec] | None = None
@@ -36,6 +45,7 @@ class TrainedDiT(DiT):
         num: int = 1,
         steps: int | None = None,
         guidance: float | None = None,
+        sampler: str | None = None,
         seed: int = 0,
     ) -> Tensor:
         """uint8 (N, 3, H, W): `num` images for each class, given by name or number.
@@ -47,11 +57,14 @@ class TrainedDiT(DiT):
         if num < 1:
             raise UserError(f"`num` must be 1 or more, not {num}.")
         world = World(device=self.pos_embed.device, kind=self.pos_embed.device.type)
-        options = self.options.changed(num_steps=steps)
+        options = self.options.changed(num_steps=steps, sampler=sampler)
         generator = ImageGenerator(self.space, self.codec(), options, world)
         seeds = range(seed, seed + (len(labels) or num))
         return torch.cat(
-            [batch.images for batch in generator.batches(self, seeds, labels, guidance)]
+            [
+                batch.images
+                for batch in generator.batches(cast(Network, self), seeds, labels, guidance)
+            ]
         )
 
     def sample(
@@ -73,6 +86,14 @@ class TrainedDiT(DiT):
         return self._codec[1]
 
 
+class TrainedDiT(DiT, Pipeline):
+    pass
+
+
+class TrainedConvDiT(ConvDiT, Pipeline):
+    pass
+
+
 def load(
     model: str | Path,
     device: str | torch.device = "cpu",
@@ -82,7 +103,7 @@ def load(
     decoder_num_heads: int | None = None,
     sigma_data: float | None = None,
     ema_width: float | None = None,
-) -> TrainedDiT:
+) -> TrainedDiT | TrainedConvDiT:
     """The averaged weights of a run, an export, a Hub repository, or a file of TREAD or MaskDiT.
 
     The first four keywords supply what those files do not record, where it is not the usual.
@@ -115,10 +136,13 @@ def read(
     return replace(saved, description=saved.description | {"space": space, "images": images})
 
 
-def build(saved: SavedModel, origin: str | Path, device: str | torch.device) -> TrainedDiT:
-    model = load_into(
-        lambda: TrainedDiT(**saved.description["sizes"]), saved.tensors, origin, device
+def build(
+    saved: SavedModel, origin: str | Path, device: str | torch.device
+) -> TrainedDiT | TrainedConvDiT:
+    kind: Any = (
+        TrainedConvDiT if saved.description.get("architecture") == "conv_dit" else TrainedDiT
     )
+    model = load_into(lambda: kind(**saved.description["sizes"]), saved.tensors, origin, device)
     model.space = LatentSpace(**saved.description["space"])
     original = Config.PRESETS["original"]["eval"]
     model.options = updated(EvalConfig(), saved.config.get("eval", original))
@@ -148,7 +172,7 @@ class ImageGenerator:
 
     def batches(
         self,
-        model: DiT,
+        model: Network,
         seeds: Sequence[int],
         labels: Sequence[int] | None,
         cfg_scale: float | None,
@@ -166,35 +190,50 @@ class ImageGenerator:
             yield self._batch(model, seeds[part], labels and labels[part], cfg_scale)
 
     def _batch(
-        self, model: DiT, seeds: Sequence[int], asked: Sequence[int] | None, cfg_scale: float
+        self, model: Network, seeds: Sequence[int], asked: Sequence[int] | None, cfg_scale: float
     ) -> Generated:
-        space, options, device = self.space, self.options, self.world.device
+        options, device = self.options, self.world.device
         noise, labels, churn_noise = self._draw(model, seeds)
         if asked and model.num_classes:
             labels = torch.tensor(asked)
+        denoiser = self._denoiser(model, None if labels is None else labels.to(device), cfg_scale)
+        ends = self.space.sigma_min, self.space.sigma_max
+        sigmas = heun.sigma_schedule(options.num_steps, *ends).tolist()
+        x = noise.to(device, _precise_type(device)) * sigmas[0]
         with self.world.autocast():
-            latents = heun_sample(
-                model,
-                noise.to(device),
-                None if labels is None else labels.to(device),
-                num_steps=options.num_steps,
-                cfg_scale=cfg_scale,
-                churn=options.churn,
-                churn_noise=churn_noise,
-                sigma_data=space.sigma_data,
-                sigma_min=space.sigma_min,
-                sigma_max=space.sigma_max,
-            )
+            if options.sampler == "ipndm":
+                latents = ipndm_sample(denoiser, x, sigmas).float()
+            else:
+                latents = heun.heun_solve(denoiser, x, sigmas, options.churn, churn_noise).float()
         if self.codec is None:
             images = Codec().decode(latents[:, torch.arange(3) % model.in_channels] / 2)
         else:
-            images = self.codec.decode(space.to_codec(latents))
+            images = self.codec.decode(self.space.to_codec(latents))
         return Generated(
             seeds, None if labels is None else labels.cpu(), latents.cpu(), images.cpu()
         )
 
+    def _denoiser(
+        self, model: Network, labels: Tensor | None, cfg_scale: float
+    ) -> Callable[[Tensor, float], Tensor]:
+        lowest, highest = self.options.guidance_interval or (0, math.inf)
+        guided: Callable[..., Tensor] = denoise
+        if isinstance(model, ConvDiT):
+            guided = partial(guided_denoise, internal_scale=self.options.internal_guidance)
+        elif self.options.internal_guidance != 1:
+            raise UserError("Only the preset modern's network has internal guidance. Leave it out.")
+
+        def denoiser(x: Tensor, sigma: float) -> Tensor:
+            level = torch.full((len(x),), sigma, device=x.device)
+            scale = cfg_scale if lowest <= sigma <= highest or cfg_scale == 0 else 1
+            return guided(
+                model, x.float(), level, labels, cfg_scale=scale, sigma_data=self.space.sigma_data
+            )
+
+        return denoiser
+
     def _draw(
-        self, model: DiT, seeds: Sequence[int]
+        self, model: Network, seeds: Sequence[int]
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """In the original's order: the noise, a class, then the churn noise of each step."""
         device = self.world.device if self.world.kind == "cuda" else torch.device("cpu")
@@ -218,8 +257,11 @@ class ImageGenerator:
         return noise, labels, churn_noise
 
 
-@wraps(sampler.heun_sample)
+def _precise_type(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type in ("mps", "hpu") else torch.float64
+
+
+@wraps(heun.heun_sample)
 def heun_sample(model: Any, noise: Tensor, labels: Tensor | None, **options: Any) -> Tensor:
-    if noise.device.type in ("mps", "hpu"):  # they have no float64
-        options.setdefault("dtype", torch.float32)
-    return sampler.heun_sample(model, noise, labels, **options)
+    options.setdefault("dtype", _precise_type(noise.device))
+    return heun.heun_sample(model, noise, labels, **options)

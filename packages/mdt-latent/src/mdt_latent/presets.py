@@ -36,10 +36,49 @@ PRESETS: dict[str, dict[str, Any]] = {
         "sigma_min": 0.0,
         "sigma_max": None,
         "lr": 5e-4,
-        "cooldown": [5000, 10_000],
+        "cooldown": None,
+        "cooldown_share": 0.5,
         "max_steps": 10_000,
         "global_batch_size": 32,
         "sample_every": 2000,
+        "precision": "auto",
+        "tf32": True,
+        "source": {"fast_images": True},
+    },
+    "modern": {
+        "model": {
+            "architecture": "conv_dit",
+            "depth": 4,
+            "hidden_size": 96,
+            "num_heads": 3,
+            "patch_size": 4,
+            "mlp_ratio": 1.0,
+        },
+        "eval": {
+            "cfg_scales": [2],
+            "features": "dinov2",
+            "num_samples": 1000,
+            "sampler": "ipndm",
+            "num_steps": 15,
+            "churn": 0,
+        },
+        "mode": None,
+        "image_size": 32,
+        "sigma_data": 1.0,
+        "p_mean": 0.4,
+        "p_std": 1.0,
+        "sigma_min": 0.0,
+        "sigma_max": None,
+        "bold_positions": False,
+        "augment": None,
+        "lr": 2e-3,
+        "warmup_steps": 20,
+        "cooldown": None,
+        "cooldown_share": 0.5,
+        "ema_decay": 0.995,
+        "max_steps": 10_000,
+        "global_batch_size": 32,
+        "sample_every": 2500,
         "precision": "auto",
         "tf32": True,
         "source": {"fast_images": True},
@@ -92,3 +131,24 @@ PRESETS: dict[str, dict[str, Any]] = {
         "keep_last": 0,
     },
 }
+
+
+def _rung(depth: int, width: int, patch_size: int, batch: int, warmup_steps: int) -> dict[str, Any]:
+    sizes = {
+        "depth": depth,
+        "hidden_size": width,
+        "num_heads": width // 64,
+        "patch_size": patch_size,
+    }
+    return {"model": sizes, "global_batch_size": batch, "warmup_steps": warmup_steps}
+
+
+# The sizes of `modern` that --time-budget chooses from, each with the fewest steps that it needs.
+LADDER: list[tuple[dict[str, Any], int]] = [
+    ({}, 0),
+    (_rung(6, 128, 4, 64, 100), 6000),
+    (_rung(8, 256, 2, 128, 500), 15_000),
+    (_rung(12, 384, 2, 256, 1000), 40_000),
+    (_rung(12, 768, 2, 256, 1000), 150_000),
+    (_rung(28, 1152, 2, 256, 1000), 400_000),
+]

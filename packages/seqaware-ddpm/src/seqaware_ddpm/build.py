@@ -18,6 +18,8 @@ from gencore.training import EMA, Muon, fast_optimizer
 from seqaware_ddpm.compat.settings import data_folder
 from seqaware_ddpm.config import Config, Optim
 from seqaware_ddpm.data.images import open_images
+from seqaware_ddpm.method.noise_schedule import alpha_bars
+from seqaware_ddpm.method.objective import SequenceObjective, output_weights
 from seqaware_ddpm.pipeline import DDPM, design_of, read_ddpm
 
 _MAX_IMAGE_CHANNELS = 3
@@ -68,6 +70,13 @@ def epoch_steps(config: Config, sample_count: int | None) -> int:
     if sample_count < config.global_batch_size:
         warn(f"there are only {sample_count} images, so each batch repeats some.")
     return config.steps_per_epoch(sample_count)
+
+
+def make_objective(model: DDPM, config: Config, world: World) -> SequenceObjective:
+    alphas_cumprod, weights = alpha_bars(model.betas).to(world.device), None
+    if config.loss_on == "output":
+        weights = output_weights(alphas_cumprod, config.diffusion.prediction_type)
+    return SequenceObjective(alphas_cumprod, config.num_consecutive_steps, config.lamda, weights)
 
 
 def make_average(model: DDPM, config: Config) -> EMA[DDPM]:

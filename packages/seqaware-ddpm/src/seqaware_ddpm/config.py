@@ -1,6 +1,6 @@
 """Every setting: first those that a model file stores, then those of training."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
@@ -43,6 +43,8 @@ class Architecture:
     """Change resolution with convolutions, not by pooling and repeating alone."""
     num_groups: PositiveCount = 4
     """Groups of each norm. A block with one channel in a group cannot see the time."""
+    patch_size: PositiveCount = 1
+    """Side of the squares of pixels that become channels. 2 saves three quarters of the work."""
 
     def arguments(self) -> dict[str, Any]:
         """The keywords of `UNet`."""
@@ -66,8 +68,7 @@ class Diffusion:
     trained_betas: tuple[Fraction, ...] | None = None
     """All T values of β, in place of a named schedule, as some diffusers models have them."""
     prediction_type: Literal["epsilon", "sample", "v_prediction"] = "sample"
-    """What the UNet puts out: the noise, as in the original, the clean image, or v. The loss is
-    always on the noise that follows from it."""
+    """What the UNet puts out: the noise, as in the original, the clean image, or v."""
 
 
 @dataclass(frozen=True)
@@ -88,9 +89,10 @@ class Pixels:
 class Sampling:
     """The sampler for pictures and scores, and the default of the other commands."""
 
-    sample_type: Literal["generalized", "ddpm_noisy", "renoise"] = "renoise"
+    sample_type: Literal["generalized", "ddpm_noisy", "renoise", "ipndm"] = "renoise"
     """generalized is DDIM and ddpm_noisy is DDPM's sampler. renoise puts all new noise on each
-    estimate of the image, which gives cleaner and less varied samples."""
+    estimate of the image, which gives cleaner and less varied samples. ipndm is a multistep
+    solver, which needs the fewest steps and spreads them itself."""
     skip_type: Literal["uniform", "quad"] = "uniform"
     """How the steps are spread over the timesteps."""
     timesteps: PositiveCount = 48
@@ -112,7 +114,9 @@ class DDPMConfig:
 
     def check(self) -> None:
         model, diffusion = self.model, self.diffusion
-        check_architecture(model.image_size, model.ch, model.ch_mult, model.num_groups)
+        check_architecture(
+            model.image_size, model.ch, model.ch_mult, model.num_groups, model.patch_size
+        )
         check_transform(self.pixels.rescaled, self.pixels.logit_transform)
         given = diffusion.trained_betas
         if given is not None and len(given) != diffusion.num_diffusion_timesteps:
@@ -140,9 +144,11 @@ class Optim:
     optimizer: Literal["Adam", "AdamW", "RMSProp", "SGD", "Muon"] = "Muon"
     """SGD has momentum 0.9 and no weight decay. Muon, for hidden convolutions, is ours."""
     lr: NonNegative = 5e-3
-    """The learning rate, constant after the warm-up. With --init-from: Adam at 1e-4."""
+    """The learning rate after the warm-up. With --init-from: Adam at 1e-4."""
     warmup_steps: Count = 20
     """Updates over which the rate rises to its value."""
+    cooldown_share: Fraction = 0.0
+    """Over this last share of the run, the rate falls to a twentieth."""
     beta1: BelowOne = 0.9
     """Decay of the mean gradient in Adam, AdamW and Muon."""
     beta2: BelowOne = 0.99
@@ -196,6 +202,9 @@ class Config(RunConfig):
     """K, the number of neighbouring timesteps whose errors are summed. A step costs K passes."""
     lamda: NonNegative = 4.0
     """Weight of the sequence-aware term. 0 is a plain DDPM, with one pass."""
+    loss_on: Literal["noise", "output"] = "noise"
+    """The error that counts: that of the noise which follows from the UNet's output, as in the
+    original, or that of the output itself, which for v gives high noise levels more weight."""
     ema: bool = True
     """Keep an average of the weights, which is what samples and is exported."""
     ema_rate: Fraction = 0.995
@@ -266,12 +275,27 @@ class Config(RunConfig):
             raise UserError("--fused-adamw cannot stand for Muon. Use --optim.optimizer AdamW.")
         if config.optim.amsgrad and config.optim.optimizer != "Adam":
             raise UserError("`optim.amsgrad` is a variant of Adam. Give --optim.optimizer Adam.")
+        if config.loss_on == "output" and config.diffusion.beta_schedule == "jsd":
+            raise UserError("jsd's last time has no signal, so it needs --loss-on noise.")
         if config.evaluation.num < 2:
             raise UserError("`evaluation.num` must be 2 or more.")
         if config.data is None and config.dataset:
             folder = original_settings.data_folder(config.exp, config.dataset, config.category)
             return replace(config, data=folder)
         return config
+
+    def ladder(self) -> Sequence[tuple[Mapping[str, Any], int]]:
+        sizes = {f"model.{key}" for key in vars(self.model)} - {
+            "model.image_size",
+            "model.channels",
+        }
+        is_sized = sizes & {*self.typed_keys()}
+        return presets.LADDER if self.preset == "modern" and not is_sized else ()
+
+    def learning_rate(self, update: int) -> float:
+        optim = self.optim
+        left = (1 - update / self.max_steps) / optim.cooldown_share if optim.cooldown_share else 1
+        return optim.lr * min(1, update / max(optim.warmup_steps, 1)) * min(1, 0.05 + 0.95 * left)
 
     def design(self) -> DDPMConfig:
         return DDPMConfig(self.model, self.diffusion, self.pixels, self.sampling)

@@ -1,5 +1,6 @@
 """A trained model: load it, whoever wrote it, and generate images from seeds."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
 from pathlib import Path
@@ -13,11 +14,12 @@ from gencore.layers import swap_in_cpu_kernels
 from gencore.pictures import to_uint8
 from gencore.processes import World
 from gencore.runs import SavedModel, load_into, read_model
+from gencore.sampling import ipndm_sample
 from gencore.settings import updated
 from seqaware_ddpm.compat.checkpoints import read_original
 from seqaware_ddpm.compat.diffusers import is_pipeline, read_pipeline
 from seqaware_ddpm.config import Config, DDPMConfig, Diffusion, Sampling
-from seqaware_ddpm.method.noise_schedule import alpha_bars, beta_schedule
+from seqaware_ddpm.method.noise_schedule import alpha_bars, beta_schedule, karras_timesteps
 from seqaware_ddpm.method.objective import NoisePredictor
 from seqaware_ddpm.method.pixels import data_transform, inverse_data_transform
 from seqaware_ddpm.method.sampler import plan_steps, sample_images
@@ -59,11 +61,14 @@ class DDPM(UNet):
             gaussian_noise=torch.randn_like(x) if pixels.gaussian_dequantization else None,
         )
 
-    def generate(self, *, num: int = 1, steps: int | None = None, seed: int = 0) -> Tensor:
+    def generate(
+        self, *, num: int = 1, steps: int | None = None, sampler: str | None = None, seed: int = 0
+    ) -> Tensor:
         """uint8 (num, 3, H, W), from the seeds that count up from `seed`."""
         if num < 1:
             raise UserError(f"`num` must be 1 or more, not {num}.")
-        changes = {} if steps is None else {"timesteps": steps}
+        given = {"timesteps": steps, "sample_type": sampler}
+        changes = {key: value for key, value in given.items() if value is not None}
         images = self.sample(range(seed, seed + num), **changes)
         return to_uint8(images).repeat(1, 3 // self.in_channels, 1, 1).cpu()
 
@@ -94,7 +99,10 @@ class DDPM(UNet):
         return world.concatenate(torch.cat([none, *mine]))
 
     def check_sampler(self, sampling: Sampling) -> None:
-        plan_steps(self.betas, **_sampler_arguments(sampling))
+        if sampling.sample_type == "ipndm":
+            karras_timesteps(self.betas, sampling.timesteps)
+        else:
+            plan_steps(self.betas, **_sampler_arguments(sampling))
 
     def _draw(self, seeds: Sequence[int], sampling: Sampling) -> Tensor:
         # Each image has its own generator, on the CPU: neither batch nor device changes its noise.
@@ -107,9 +115,12 @@ class DDPM(UNet):
             torch.stack([torch.randn(shape, generator=own) for own in generators]).to(device)
             for _ in count()
         )
-        arguments = _sampler_arguments(sampling)
         predictor = self.noise_predictor(self)
-        x = sample_images(predictor, next(noise), self.betas, step_noise=noise, **arguments)
+        if sampling.sample_type == "ipndm":
+            x = _multistep(predictor, next(noise), karras_timesteps(self.betas, sampling.timesteps))
+        else:
+            arguments = _sampler_arguments(sampling)
+            x = sample_images(predictor, next(noise), self.betas, step_noise=noise, **arguments)
         pixels = self.design.pixels
         return inverse_data_transform(
             x, rescaled=pixels.rescaled, logit_transform=pixels.logit_transform
@@ -150,6 +161,17 @@ def build(
 ) -> DDPM:
     model = load_into(lambda: DDPM(design_of(saved)), saved.tensors, origin, device)
     return swap_in_cpu_kernels(model) if cpu_kernels else model
+
+
+def _multistep(predictor: NoisePredictor, noise: Tensor, sigmas: dict[int, float]) -> Tensor:
+    """The solver works on y = x0 + σ · ε, which is √(1 + σ²) times what the UNet reads."""
+    times = {sigma: time for time, sigma in sigmas.items()}
+
+    def denoise(y: Tensor, sigma: float) -> Tensor:
+        t = torch.full((len(y),), times[sigma], device=y.device)
+        return y - sigma * predictor(y / math.hypot(1, sigma), t).to(y.dtype)
+
+    return ipndm_sample(denoise, math.hypot(1, max(times)) * noise, [*times, 0])
 
 
 def _betas(diffusion: Diffusion) -> Tensor:

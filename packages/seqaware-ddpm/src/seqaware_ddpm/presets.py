@@ -26,6 +26,24 @@ PRESETS: dict[str, dict[str, Any]] = {
         "tf32": True,
         "source": {"fast_images": True},
     },
+    "modern": {
+        "model": {"image_size": 32, "patch_size": 2, "ch": 32, "ch_mult": (1, 2, 2)},
+        # quad spends fewer timesteps than linear on noise that drowns the image.
+        "diffusion": _DDPM_SCHEDULE | {"beta_schedule": "quad", "prediction_type": "v_prediction"},
+        "optim": {"lr": 5e-3, "cooldown_share": 0.5},
+        "sampling": {"sample_type": "ipndm", "timesteps": 15},
+        "evaluation": {"num": 1000},
+        "lamda": 0.0,
+        "loss_on": "output",
+        "random_flip": True,
+        "ema_rate": 0.995,
+        "max_steps": 10_000,
+        "global_batch_size": 16,
+        "sample_every": 2500,
+        "precision": "auto",
+        "tf32": True,
+        "source": {"fast_images": True},
+    },
     # cifar10.yml on 4 GPUs
     "original": {
         "model": {
@@ -57,5 +75,28 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
 }
 
-# The rates of demo and small suit tiny networks from scratch, and would wreck a trained one.
+_DDPM_UNET = {
+    "ch_mult": (1, 2, 2, 2),
+    "num_res_blocks": 2,
+    "attn_resolutions": (16,),
+    "patch_size": 1,
+}
+
+
+def _rung(ch: int, batch: int, warmup_steps: int, **sizes: Any) -> dict[str, Any]:
+    optim = {"lr": 0.16 / ch, "warmup_steps": warmup_steps}
+    model = {"ch": ch, "num_groups": min(ch // 8, 32), **sizes}
+    return {"model": model, "optim": optim, "global_batch_size": batch}
+
+
+# The sizes of `modern` that --time-budget chooses from, each with the fewest steps that it needs.
+LADDER: list[tuple[dict[str, Any], int]] = [
+    ({}, 0),
+    (_rung(64, 32, 100), 6000),
+    (_rung(128, 128, 500, num_res_blocks=2, attn_resolutions=(8,)), 20_000),
+    (_rung(128, 256, 1000, dropout=0.1, **_DDPM_UNET), 60_000),
+    (_rung(256, 256, 1000, dropout=0.1, **_DDPM_UNET), 200_000),
+]
+
+# The other presets' rates suit tiny networks from scratch, and would wreck a trained one.
 FINE_TUNING = {"optim.optimizer": "Adam", "optim.lr": 1e-4}

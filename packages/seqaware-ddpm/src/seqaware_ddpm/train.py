@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-import torch
-
 from gencore.processes import on_every_rank, open_world
 from gencore.runs import Run, within_budget
 from gencore.settings import to_plain
@@ -12,8 +10,6 @@ from seqaware_ddpm import build
 from seqaware_ddpm.compat import log_folder
 from seqaware_ddpm.config import Config
 from seqaware_ddpm.data.images import Squares
-from seqaware_ddpm.method.noise_schedule import alpha_bars, antithetic_timesteps
-from seqaware_ddpm.method.objective import passes, sequence_losses
 from seqaware_ddpm.scores.monitor import Monitor
 
 
@@ -47,28 +43,22 @@ def train(config: Config) -> Path:
             done=done,
         )
 
-        alphas_cumprod = alpha_bars(model.betas).to(world.device)  # (T,)
+        objective = build.make_objective(model, config, world)
         predictor = model.noise_predictor(net)  # `net` itself, if it puts out the noise
-        copies = passes(config.num_consecutive_steps, config.lamda)
         for step in run.steps():
             world.seed(config.seed, step, world.rank)  # so a resumed run draws the same noise
             for batch in updater.accumulate(next(batches)):
                 x0 = model.from_bytes(batch["image"])  # (B, C, S, S)
-                noise = torch.randn(copies, *x0.shape, device=world.device)
-                draws = torch.randint(len(alphas_cumprod), (len(x0) // 2 + 1,), device=world.device)
-                t = antithetic_timesteps(draws, len(x0), len(alphas_cumprod))
                 with world.autocast():
-                    losses = sequence_losses(predictor, x0, t, noise, alphas_cumprod, config.lamda)
-                updater.backward(losses.loss)
-                run.log.record(loss=losses.loss, mse=losses.mse)
-                if config.lamda:  # otherwise its passes were not made
-                    run.log.record(sa=losses.sa)
+                    losses = objective(predictor, x0)  # in method/objective.py
+                updater.backward(losses["loss"])
+                run.log.record(**losses)
 
-            warmup = min(1, (updater.applied + 1) / max(config.optim.warmup_steps, 1))
-            if updater.step(lr=config.optim.lr * warmup):
+            lr = config.learning_rate(updater.applied + 1)
+            if updater.step(lr=lr):
                 ema.update()
                 post_hoc.update()
-            run.log.record(lr=config.optim.lr * warmup, grad_norm=updater.grad_norm)
+            run.log.record(lr=lr, grad_norm=updater.grad_norm)
 
             if epoch_steps and config.snapshot_freq and step % epoch_steps == 0:
                 epoch = step // epoch_steps - 1  # the original counts from 0

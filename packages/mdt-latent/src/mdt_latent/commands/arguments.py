@@ -40,16 +40,26 @@ class _UsingModel(ModelChoice):
 
 @dataclass(frozen=True, kw_only=True)
 class _Sampling(_UsingModel):
+    sampler: Literal["heun", "ipndm"] | None = None
+    """heun is EDM's, with two calls a step; ipndm makes one, and needs fewer. Unset: the run's."""
     steps: Annotated[PositiveCount | None, tyro.conf.arg(aliases=["--num-steps"])] = None
     """Steps of the sampler. Unset: as in the run's evaluations, or 40."""
     churn: NonNegative | None = None
     """EDM's S_churn: how much fresh noise the sampler adds. Unset: likewise, or 0."""
     batch_size: PositiveCount | None = None
     """Images generated at once on each device. Unset: likewise, or 100."""
+    internal_guidance: float | None = None
+    """For the preset modern: guidance away from the early blocks' estimate; 1 is none."""
 
     def options(self, recorded: EvalConfig) -> EvalConfig:
         """The model's own, with what these flags change."""
-        return recorded.changed(num_steps=self.steps, churn=self.churn, batch_size=self.batch_size)
+        return recorded.changed(
+            sampler=self.sampler,
+            internal_guidance=self.internal_guidance,
+            num_steps=self.steps,
+            churn=self.churn,
+            batch_size=self.batch_size,
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,7 +127,7 @@ class Export(_UsingModel, ExportFlags):
 class Prepare(PrepareFlags):
     """Encode labelled images once, into shards for --data. Run it again to go on after a stop."""
 
-    preset: Literal["demo", "small", "original"] = "small"
+    preset: Literal["demo", "small", "modern", "original"] = "small"
     """Whose codec and image size to use where the flags below are not given."""
     codec: str | None = None
     """pixels, or the name or folder of a diffusers AutoencoderKL."""

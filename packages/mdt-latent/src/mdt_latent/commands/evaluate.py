@@ -40,7 +40,8 @@ def evaluate(args: Evaluate) -> dict[str, Any]:
             scores |= found
             if out and world.is_main:
                 save_picture(picture, out / f"{scale_name(scale)}.png")
-    about = {"reference": data or "demo", "num_steps": options.num_steps, "model": args.model}
+    about: dict[str, Any] = {"model": args.model, "reference": data or "demo"}
+    about |= {"sampler": options.sampler, "num_steps": options.num_steps}
     return scores | about | {"precision": world.precision} | saved.about()
 
 

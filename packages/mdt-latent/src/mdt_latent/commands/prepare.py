@@ -32,7 +32,7 @@ def prepare(args: Prepare) -> None:
             "package": Config.PACKAGE,
             "codec": data.space.codec,
             "fingerprint": data.codec and data.codec.fingerprint,
-            "scale": data.space.latent_scale,
+            "scale": data.codec.space().latent_scale if data.codec else data.space.latent_scale,
             "shift": data.space.latent_shift,
             "channels": data.in_channels,
             "side": data.input_size,

@@ -3,9 +3,11 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gencore import UserError
+from gencore.console import say
 from gencore.data import Source, announce, open_source
 from gencore.demo import Scenes
 from gencore.processes import World
@@ -14,16 +16,19 @@ from mdt_latent.data.codecs import PIXELS, Codec, codec_name, load_codec
 from mdt_latent.data.infer_shapes import count_classes, usual_shape
 from mdt_latent.data.latent_shards import PLAIN, find_manifest
 from mdt_latent.data.latent_space import LatentSpace
+from mdt_latent.data.teacher import Teacher
 from mdt_latent.data.transforms import (
     CachedSceneTransform,
     CentreCrop,
     LatentShape,
     LatentTransform,
 )
+from mdt_latent.method.augmentation import augment
 from mdt_latent.method.objective import SD_SCALE
 from mdt_latent.presets import SD_VAE
 
 _DEMO_SCENES = 4 * 648  # four tints of each training caption
+_MOST_PIXELS = 64
 _FACTORS: dict[str | None, int] = {PIXELS: 1, SD_VAE: 8}
 
 
@@ -38,6 +43,13 @@ class TrainingData:
     """Loaded only if the data needed it."""
     images: str | None = None
     """Where the real images are, if that is known and they are not the demo's."""
+    augments: bool = False
+    teacher: Teacher | None = None
+
+    @property
+    def has_pixels(self) -> bool:
+        content = self.transform.content
+        return isinstance(content, CentreCrop) or content.is_pixels
 
     @property
     def image_size(self) -> int | None:
@@ -54,6 +66,16 @@ class TrainingData:
     def latents(self, batch: dict[str, Any]) -> Tensor:
         """(B, C, S, S), scaled; from moments, a new draw each time."""
         return self.space.to_model(self.stored(batch), self.in_channels)
+
+    def examples(self, batch: dict[str, Any]) -> dict[str, Any]:
+        """The keywords of the objective."""
+        name, examples = "latent" if "latent" in batch else "image", {"labels": batch.get("label")}
+        if self.augments:
+            images, examples["augment_labels"] = augment(batch[name].float())
+            batch = {name: images.round().to(torch.uint8)}
+        if self.teacher:
+            examples["teacher_features"] = self.teacher(batch[name])
+        return examples | {"latents": self.latents(batch)}
 
 
 def open_data(config: Config, world: World) -> TrainingData:
@@ -75,9 +97,11 @@ def open_data(config: Config, world: World) -> TrainingData:
                 f"{', '.join(sorted(source.fields)[:30]) or 'nothing readable'}. Give shards with "
                 "`latent` or `latent.npy`, or name the images with --source.image-column."
             )
+    # modern's noise levels suit a spread of 1, which a VAE's scale gives and pixels have half of.
+    is_doubled = config.preset == "modern" and data.space.codec == PIXELS
     space = replace(
         data.space,
-        latent_scale=config.latent_scale or data.space.latent_scale,
+        latent_scale=config.latent_scale or (2.0 if is_doubled else data.space.latent_scale),
         sigma_data=config.sigma_data,
         sigma_min=max(config.sigma_min, LatentSpace.sigma_min),
         sigma_max=min(config.sigma_max or LatentSpace.sigma_max, LatentSpace.sigma_max),
@@ -102,7 +126,11 @@ def check_image_size(config: Config, data: TrainingData) -> None:
 
 
 def _from_images(source: Source | None, config: Config, world: World) -> TrainingData:
-    codec = load_codec(config.codec or PIXELS, world.device, config.in_channels)
+    name = config.codec or PIXELS
+    if config.codec is None and config.preset == "modern" and config.image_size > _MOST_PIXELS:
+        name = SD_VAE
+        say(f"Above {_MOST_PIXELS} px, modern works on the latents of {name}. See --codec.")
+    codec = load_codec(name, world.device, config.in_channels)
     size = config.input_size * codec.factor if config.input_size else config.image_size
     if size % codec.factor:
         raise UserError(

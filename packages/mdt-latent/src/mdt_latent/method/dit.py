@@ -6,9 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gencore import UserError
 from mdt_latent.method import layers
-from mdt_latent.method.sizes import as_route, check_routes, check_width
+from mdt_latent.method.sizes import as_route, check_patches, check_routes, check_width
 from mdt_latent.method.token_dropping import from_patches, put_back, take
 
 
@@ -37,11 +36,7 @@ class DiT(nn.Module):
         self.routes = tuple(map(as_route, routes))
         check_routes(self.routes, depth)
         check_width(hidden_size, num_heads)
-        if input_size % patch_size:
-            raise UserError(
-                f"Latents of side {input_size} cannot be cut into patches of {patch_size}. "
-                "Change --model.patch-size or --image-size."
-            )
+        check_patches(input_size, patch_size)
         side, width = input_size // patch_size, hidden_size
         last_width = decoder_hidden_size if decoder_depth else width
 

@@ -1,12 +1,13 @@
 """The denoiser and loss of EDM (Karras et al., 2022), with MaskDiT's reconstruction term."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from mdt_latent.method.token_dropping import to_patches
+from mdt_latent.method.token_dropping import TokenDropping, to_patches
 
 SD_SCALE = 0.18215
 
@@ -98,6 +99,41 @@ def edm_loss(
     misses = (to_patches(denoised, patch_size) - target).square().mean(2)  # (B, L)
     reconstruction = misses.scatter(1, keep, 0.0).sum(1) / max(misses.shape[1] - keep.shape[1], 1)
     return Loss(denoising + mae_loss_coef * reconstruction, denoising, reconstruction)
+
+
+@dataclass(frozen=True)
+class EDMObjective:
+    """Draws noise levels, noise and the tokens to keep, and returns the loss with its terms."""
+
+    dropping: TokenDropping
+    p_mean: float = -1.2
+    p_std: float = 1.2
+    class_drop_prob: float = 0.1
+    sigma_data: float = 0.5
+    mae_loss_coef: float = 0.1
+
+    def __call__(
+        self, model: nn.Module, latents: Tensor, labels: Tensor | None
+    ) -> dict[str, Tensor]:
+        normal = torch.randn(len(latents), device=latents.device)
+        losses = edm_loss(
+            model,
+            latents,
+            labels,
+            sigma=training_sigmas(normal, self.p_mean, self.p_std),
+            noise=torch.randn_like(latents),
+            drop=torch.rand_like(normal) < self.class_drop_prob,
+            mae_loss_coef=self.mae_loss_coef,
+            sigma_data=self.sigma_data,
+            **self.dropping.draw(len(latents), latents.device),
+        )
+        loss, denoising, reconstruction = (term.mean() for term in losses)
+        if not self.dropping.mask_ratio:
+            return {"loss": loss}
+        return {"loss": loss, "denoising": denoising, "reconstruction": reconstruction}
+
+    def __str__(self) -> str:
+        return str(self.dropping)
 
 
 def _bare(model: nn.Module) -> Any:

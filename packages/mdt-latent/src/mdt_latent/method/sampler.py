@@ -1,6 +1,7 @@
 """EDM's second-order sampler (Karras et al., 2022, algorithm 2)."""
 
 import math
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 
 import torch
@@ -43,22 +44,32 @@ def heun_sample(
     `dtype` is that of the sampler's own state.
     """
 
-    def slope(x: Tensor, sigma: float) -> Tensor:
+    def denoiser(x: Tensor, sigma: float) -> Tensor:
         level = torch.full((len(x),), sigma, device=x.device)
-        clean = denoise(model, x.float(), level, labels, cfg_scale=cfg_scale, sigma_data=sigma_data)
-        return (x - clean) / sigma
+        return denoise(model, x.float(), level, labels, cfg_scale=cfg_scale, sigma_data=sigma_data)
 
     sigmas = sigma_schedule(num_steps, sigma_min, sigma_max).tolist()
-    gamma = min(churn / num_steps, math.sqrt(2) - 1)
-    x = noise.to(dtype) * sigmas[0]
+    return heun_solve(denoiser, noise.to(dtype) * sigmas[0], sigmas, churn, churn_noise).float()
+
+
+@torch.no_grad()
+def heun_solve(
+    denoiser: Callable[[Tensor, float], Tensor],
+    x: Tensor,
+    sigmas: Sequence[float],
+    churn: float = 0,
+    churn_noise: Tensor | None = None,
+) -> Tensor:
+    """The same for any `denoiser(x, σ)`, from `x` at the first of the `sigmas`."""
+    gamma = min(churn / (len(sigmas) - 1), math.sqrt(2) - 1)
     for step, (sigma, next_sigma) in enumerate(pairwise(sigmas)):
         raised = (1 + gamma) * sigma
         if gamma > 0:
             fresh = torch.randn_like(x) if churn_noise is None else churn_noise[step].to(x)
             x = x + math.sqrt(raised**2 - sigma**2) * fresh
-        direction = slope(x, raised)
+        slope = (x - denoiser(x, raised)) / raised
         if next_sigma > 0:
-            euler = x + (next_sigma - raised) * direction
-            direction = (direction + slope(euler, next_sigma)) / 2
-        x = x + (next_sigma - raised) * direction
-    return x.float()
+            euler = x + (next_sigma - raised) * slope
+            slope = (slope + (euler - denoiser(euler, next_sigma)) / next_sigma) / 2
+        x = x + (next_sigma - raised) * slope
+    return x

@@ -43,6 +43,14 @@ def check_width(width: int, heads: int, prefix: str = "") -> None:
         )
 
 
+def check_patches(input_size: int, patch_size: int) -> None:
+    if input_size % patch_size:
+        raise UserError(
+            f"Latents of side {input_size} cannot be cut into patches of {patch_size}. "
+            "Change --model.patch-size or --image-size."
+        )
+
+
 def as_route(route: Mapping[str, Any] | Sequence[Any]) -> Route:
     try:
         return Route(**route) if isinstance(route, Mapping) else Route(*route)

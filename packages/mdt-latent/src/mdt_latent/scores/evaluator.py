@@ -15,8 +15,7 @@ from gencore.evaluation import open_reference as open_images_or_statistics
 from gencore.outputs import save_image
 from gencore.pictures import grid
 from mdt_latent.data.transforms import CentreCrop
-from mdt_latent.method.dit import DiT
-from mdt_latent.pipeline import Generated, ImageGenerator
+from mdt_latent.pipeline import Generated, ImageGenerator, Network
 from mdt_latent.scores.linear_probe import LinearProbe
 
 _GRID_IMAGES = 16
@@ -47,7 +46,7 @@ class Evaluator:
     def __init__(
         self,
         generator: ImageGenerator,
-        model: DiT,
+        model: Network,
         reference: Source | Path | None,
         *,
         oracle: bool = False,
@@ -83,7 +82,7 @@ class Evaluator:
             self._probe = LinearProbe(reference, crop, model.num_classes, generator)
 
     def score(
-        self, model: DiT, scale: float, folder: Path | None = None
+        self, model: Network, scale: float, folder: Path | None = None
     ) -> tuple[dict[str, float], Image.Image]:
         """The scores, named by their scale if it guides, and a grid of the first seeds' images."""
         shares = Means()
@@ -115,7 +114,7 @@ class Evaluator:
             named |= {f"oracle_accuracy{end}": oracle for end in (f"_{scale_name(scale)}", "")}
         return named, self._grid(shown, model)
 
-    def _grid(self, own: list[Tensor], model: DiT) -> Image.Image:
+    def _grid(self, own: list[Tensor], model: Network) -> Image.Image:
         world, codec = self._generator.world, self._generator.codec
         side = model.input_size * (codec.factor if codec else 1)
         rows = torch.stack(own) if own else torch.empty(0, 3, side, side, dtype=torch.uint8)

@@ -14,8 +14,7 @@ from gencore.runs import Log
 from mdt_latent.config import Config
 from mdt_latent.data.codecs import Codec, load_codec
 from mdt_latent.data.open import TrainingData
-from mdt_latent.method.dit import DiT
-from mdt_latent.pipeline import ImageGenerator
+from mdt_latent.pipeline import ImageGenerator, Network
 from mdt_latent.scores.evaluator import Evaluator, open_reference, scale_name
 
 _ROWS, _COLUMNS = 10, 6
@@ -25,7 +24,7 @@ class Monitor:
     """Loads the codec, the feature network and the reference now, not hours into the run."""
 
     def __init__(
-        self, model: DiT, data: TrainingData, config: Config, world: World, folder: Path
+        self, model: Network, data: TrainingData, config: Config, world: World, folder: Path
     ) -> None:
         self._config, self._folder = config, folder
         self._scales = config.eval.scales() if model.num_classes else [1.0]
@@ -44,7 +43,7 @@ class Monitor:
         self._oracle = Evaluator(self._generator, model, None, oracle=True) if is_demo else None
         self._distances = Evaluator(self._generator, model, reference, cache_dir=folder / "cache")
 
-    def show(self, model: DiT, step: int, log: Log) -> None:
+    def show(self, model: Network, step: int, log: Log) -> None:
         """For each scale a grid with a class in each row, and the demo's score."""
         generator = self._generator
         count = len(generator.space.classes) or model.num_classes
@@ -62,7 +61,7 @@ class Monitor:
                 log.scores(self._oracle.score(model, scale)[0])
         generator.world.barrier()  # FSDP's next gather would time out behind a slow grid
 
-    def evaluate(self, model: DiT, step: int, log: Log) -> None:
+    def evaluate(self, model: Network, step: int, log: Log) -> None:
         for scale in self._scales:
             name = scale_name(scale)
             folder = self._folder / "fid" / f"step-{step:08d}-{name}"

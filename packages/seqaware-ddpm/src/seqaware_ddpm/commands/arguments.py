@@ -37,8 +37,12 @@ class _Drawing(MachineConfig, ModelChoice):
     celeba, afhq, ffhq64 or celebahq."""
     seed: Count | None = None
     """The first image's seed, or 0; the next ones count up. A seed alone decides its image."""
-    sample_type: Literal["generalized", "ddpm_noisy", "renoise"] | None = None
-    """DDIM, DDPM's sampler, or new noise at each step. Unset: the model's, as are the next 4."""
+    sampler: Annotated[
+        Literal["generalized", "ddpm_noisy", "renoise", "ipndm"] | None,
+        tyro.conf.arg(aliases=["--sample-type"]),
+    ] = None
+    """DDIM, DDPM's sampler, new noise at each step, or a multistep solver for few steps. Unset:
+    the model's, as are the next 4."""
     skip_type: Literal["uniform", "quad"] | None = None
     """How the steps are spread over the timesteps."""
     steps: Annotated[PositiveCount | None, tyro.conf.arg(aliases=["--timesteps"])] = None
@@ -52,15 +56,18 @@ class _Drawing(MachineConfig, ModelChoice):
     feature_size: PositiveCount | None = None
     """Side of the encoder's input, if not its own. Smaller is faster."""
 
-    def sampler(self, design: DDPMConfig) -> Sampling:
+    def sampling(self, design: DDPMConfig) -> Sampling:
         """The model's sampler, with what these flags change."""
-        given: dict[str, Any] = {"timesteps": self.steps}
-        given |= {
-            key: getattr(self, key) for key in ("sample_type", "skip_type", "eta", "batch_size")
-        }
-        if self.eta and self.sample_type not in (None, "generalized"):
-            raise UserError(f"--eta is DDIM's, not {self.sample_type}'s. Leave out one of the two.")
-        return design.sampler(**{name: v for name, v in given.items() if v is not None})
+        given: dict[str, Any] = {"timesteps": self.steps, "sample_type": self.sampler}
+        given |= {key: getattr(self, key) for key in ("skip_type", "eta", "batch_size")}
+        if self.eta and self.sampler not in (None, "generalized"):
+            raise UserError(f"--eta is DDIM's, not {self.sampler}'s. Leave out one of the two.")
+        sampling = design.sampler(**{name: v for name, v in given.items() if v is not None})
+        if self.skip_type and sampling.sample_type == "ipndm":
+            raise UserError(
+                "ipndm spreads its steps itself. For --skip-type, name another --sampler."
+            )
+        return sampling
 
 
 @dataclass(frozen=True, kw_only=True)

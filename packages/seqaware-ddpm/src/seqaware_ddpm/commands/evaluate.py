@@ -21,7 +21,7 @@ def evaluate(args: Evaluate) -> dict[str, Any]:
     with open_world(args) as world:
         saved = read_ddpm(args.model, args.config, args.ema_width)
         model = build(saved, args.model, world.device, args.cpu_kernels)
-        sampling, settings = args.sampler(model.design), _settings(saved, args)
+        sampling, settings = args.sampling(model.design), _settings(saved, args)
         model.check_sampler(sampling)
         seeds = choose_seeds(args.seed or 0, settings.num)
         batches = (images for _, images in model.sample_share(seeds, sampling, world))

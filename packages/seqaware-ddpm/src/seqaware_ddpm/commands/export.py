@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from gencore import UserError
 from gencore.console import say, warn
 from gencore.overwriting import claim_chosen
 from gencore.runs import export_diffusers, export_model, export_torch
@@ -14,6 +15,11 @@ from seqaware_ddpm.pipeline import build, read_ddpm
 def export(args: Export) -> None:
     saved = read_ddpm(args.model, args.config, args.ema_width)
     model = build(saved, args.model, "cpu")
+    if args.format != "safetensors" and model.patch_size > 1:
+        raise UserError(
+            f"{args.model} has a `patch_size` of {model.patch_size}, and the UNets of the original "
+            "and of diffusers read single pixels. Use --format safetensors."
+        )
     if args.format == "diffusers":
         files = pipeline_files(model, model.design, model.betas)
         out = export_diffusers(files, saved, args.out, args.model, overwrite=args.overwrite)

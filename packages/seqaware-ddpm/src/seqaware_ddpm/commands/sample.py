@@ -32,11 +32,12 @@ def sample(args: Sample) -> None:
     with open_world(args) as world:
         saved = read_ddpm(origin, args.config, args.ema_width)
         model = build(saved, origin, world.device, args.cpu_kernels)
-        sampling = args.sampler(model.design)
+        sampling = args.sampling(model.design)
         model.check_sampler(sampling)
         scorer = _scorer(args, saved, model, world, len(seeds))
         world.on_main(lambda: _claim(out, is_grid, seeds, args))
-        steps = f"{sampling.timesteps} {sampling.skip_type} steps of {sampling.sample_type}"
+        spacing = "karras" if sampling.sample_type == "ipndm" else sampling.skip_type
+        steps = f"{sampling.timesteps} {spacing} steps of {sampling.sample_type}"
         steps += f", eta {sampling.eta:g}" if sampling.sample_type == "generalized" else ""
         say(f"Drawing {len(seeds):,} images, with {steps}.")
 
@@ -88,7 +89,6 @@ def _claim(out: Path, is_grid: bool, seeds: Sequence[int], args: Sample) -> None
         claim_typed(out, "picture", args.overwrite, [args.reference])
     else:
         claim_samples(out, (f"{seed:06d}.png" for seed in seeds), args.overwrite)
-    (out.parent if is_grid else out).mkdir(parents=True, exist_ok=True)
 
 
 def _scorer(

@@ -11,7 +11,7 @@ import torch
 
 from gencore import UserError
 from gencore.files import decode_text
-from gencore.hub import fetch_file, fetching, is_repository, require
+from gencore.hub import fetch_file, fetching, is_repository, require, split_revision
 from gencore.runs import MODEL_NAME, SavedModel, read_torch_file
 from gencore.settings import to_plain, updated
 from seqaware_ddpm.config import Architecture, Config, DDPMConfig, Diffusion, Sampling
@@ -114,7 +114,8 @@ def _fetch(name: str, patterns: list[str]) -> Path:
     hub = require("huggingface_hub", "huggingface_hub")
     download = hub.snapshot_download
     with fetching(name, "model"):
-        return Path(download(name, allow_patterns=patterns))
+        repository, revision = split_revision(name)
+        return Path(download(repository, revision=revision, allow_patterns=patterns))
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -5,18 +5,20 @@ from collections.abc import Sequence
 from gencore import UserError
 
 
-def check_architecture(image_size: int, ch: int, ch_mult: Sequence[int], num_groups: int) -> None:
+def check_architecture(
+    image_size: int, ch: int, ch_mult: Sequence[int], num_groups: int, patch_size: int = 1
+) -> None:
     if not ch_mult:
         raise UserError("`ch_mult` is empty. Give a width multiplier for each level, as in 1 2 2.")
     if ch < 4:
         raise UserError(f"`ch` must be 4 or more, not {ch}.")
-    unit = 2 ** (len(ch_mult) - 1)
+    unit = patch_size * 2 ** (len(ch_mult) - 1)
     if image_size % unit:
         below = image_size // unit * unit
         sizes = " or ".join(str(size) for size in (below, below + unit) if size)
         raise UserError(
-            f"The UNet cannot halve an `image_size` of {image_size} {len(ch_mult) - 1} times, as "
-            f"the {len(ch_mult)} levels of `ch_mult` need. Use {sizes}, or fewer levels."
+            f"The UNet cannot halve an `image_size` of {image_size} as often as its `patch_size` "
+            f"and the {len(ch_mult)} levels of `ch_mult` need. Use {sizes}, or fewer levels."
         )
     if ch % num_groups:
         raise UserError(

@@ -50,3 +50,19 @@ def sampling_timesteps(num_timesteps: int, steps: int, skip_type: str = "uniform
     if skip_type == "quad":
         return [int(time) for time in np.linspace(0, math.sqrt(0.8 * num_timesteps), steps) ** 2]
     raise UserError(f"There is no skip type {skip_type!r}. Choose uniform or quad.")
+
+
+def karras_timesteps(betas: Tensor, steps: int) -> dict[int, float]:
+    """Descending times with their σ = √((1 − ᾱ) / ᾱ), nearest to EDM's levels (ρ = 7).
+
+    There are fewer than `steps` where the schedule is too coarse to tell two levels apart.
+    """
+    if not 1 <= steps <= len(betas):
+        raise UserError(f"This schedule allows from 1 to {len(betas)} sampling steps, not {steps}.")
+    sigmas = (1 / alpha_bars(betas.double()) - 1).sqrt()
+    if not 0 < sigmas[0] < math.inf:
+        raise UserError("The beta schedule has no noise or no signal at time 0. Use another one.")
+    highest = min(sigmas[sigmas.isfinite()][-1].item(), 80)
+    levels = np.linspace(highest ** (1 / 7), sigmas[0].item() ** (1 / 7), steps) ** 7
+    times = (int((sigmas - level).abs().argmin()) for level in levels.tolist())
+    return {time: sigmas[time].item() for time in times}

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gencore import UserError
 from seqaware_ddpm.method.checks import check_objective
-from seqaware_ddpm.method.noise_schedule import alpha_bars
+from seqaware_ddpm.method.noise_schedule import alpha_bars, antithetic_timesteps
 
 NoisePredictor = Callable[[Tensor, Tensor], Tensor]
 
@@ -53,8 +53,12 @@ def sequence_losses(
     noise: Tensor,
     alphas_cumprod: Tensor,
     lamda: float,
+    weights: Tensor | None = None,
 ) -> Losses:
-    """The same for a loop that has checked its settings. K is `len(noise)`."""
+    """The same for a loop that has checked its settings. K is `len(noise)`.
+
+    `weights` (T,) multiply both terms of each image, by its leading time.
+    """
     times = t - torch.arange(len(noise), device=t.device)[:, None]  # (K, B)
     exists, times = (times >= 0)[..., None, None, None], times.clamp(min=0)
     alpha_bar = alphas_cumprod[times][..., None, None, None]
@@ -63,9 +67,39 @@ def sequence_losses(
     # No norm mixes samples, so the K passes are one batch.
     predicted = model(noisy.flatten(0, 1), times.flatten()).view_as(noise)
     errors = (noise - predicted) * exists
+    if weights is not None:
+        errors = errors * weights[t].sqrt()[:, None, None, None]
     mse = _mean_square_norm(errors[0])
     sa = _mean_square_norm(errors.mean(0)) if lamda else torch.zeros_like(mse)
     return Losses(mse + lamda * sa, mse, sa)
+
+
+def output_weights(alphas_cumprod: Tensor, prediction_type: str) -> Tensor:
+    """(T,): what turns the squared error of the noise into that of the network's own output."""
+    if prediction_type == "epsilon":
+        return torch.ones_like(alphas_cumprod)
+    return 1 / alphas_cumprod - 1 if prediction_type == "sample" else 1 / alphas_cumprod
+
+
+@dataclass(frozen=True)
+class SequenceObjective:
+    """Draws times and noise, and returns the loss with its terms."""
+
+    alphas_cumprod: Tensor
+    num_consecutive_steps: int = 2
+    lamda: float = 1.0
+    weights: Tensor | None = None
+
+    def __call__(self, model: NoisePredictor, x0: Tensor) -> dict[str, Tensor]:
+        count = len(self.alphas_cumprod)
+        noise = torch.randn(
+            passes(self.num_consecutive_steps, self.lamda), *x0.shape, device=x0.device
+        )
+        draws = torch.randint(count, (len(x0) // 2 + 1,), device=x0.device)
+        t = antithetic_timesteps(draws, len(x0), count)
+        losses = sequence_losses(model, x0, t, noise, self.alphas_cumprod, self.lamda, self.weights)
+        # Without λ, the passes that `sa` needs were not made.
+        return {"loss": losses.loss, "mse": losses.mse} | ({"sa": losses.sa} if self.lamda else {})
 
 
 def _mean_square_norm(errors: Tensor) -> Tensor:

@@ -49,7 +49,10 @@ class Middle(nn.Module):
 
 
 class UNet(nn.Module):
-    """Predicts the noise in an image. The defaults are the CIFAR-10 model."""
+    """Predicts the noise in an image. The defaults are the CIFAR-10 model.
+
+    With a `patch_size`, squares of pixels become channels, so no layer works at full resolution.
+    """
 
     def __init__(
         self,
@@ -63,18 +66,20 @@ class UNet(nn.Module):
         dropout: float = 0.1,
         resamp_with_conv: bool = True,
         num_groups: int = 32,
+        patch_size: int = 1,
     ) -> None:
         super().__init__()
-        check_architecture(image_size, ch, ch_mult, num_groups)
-        self.image_size, self.in_channels = image_size, in_channels
+        check_architecture(image_size, ch, ch_mult, num_groups, patch_size)
+        self.image_size, self.in_channels, self.patch_size = image_size, in_channels, patch_size
+        side = image_size // patch_size
         widths = [ch * factor for factor in ch_mult]
 
         def level(index: int, inputs: Sequence[int]) -> Level:
             blocks = [Residual(n, widths[index], 4 * ch, num_groups, dropout) for n in inputs]
-            return Level(blocks, widths[index], num_groups, image_size >> index in attn_resolutions)
+            return Level(blocks, widths[index], num_groups, side >> index in attn_resolutions)
 
         self.temb = TimeEmbedding(ch)
-        self.conv_in = conv3x3(in_channels, ch)
+        self.conv_in = conv3x3(in_channels * patch_size**2, ch)
         skips = [ch]  # the widths of what the way down leaves for the way up
         down: list[Level] = []
         for index, width in enumerate(widths):
@@ -97,7 +102,7 @@ class UNet(nn.Module):
             below = width
         self.up = nn.ModuleList(up)
         self.norm_out = group_norm(num_groups, widths[0])
-        self.conv_out = conv3x3(widths[0], out_ch)
+        self.conv_out = conv3x3(widths[0], out_ch * patch_size**2)
 
     def forward(self, x: Tensor, t: Tensor) -> Tensor:
         """The noise in images x (B, C, S, S) at times t (B,), which may be fractional."""
@@ -107,7 +112,7 @@ class UNet(nn.Module):
                 f"{self.image_size}), not {tuple(x.shape)}."
             )
         time = self.temb(t)
-        h = self.conv_in(x)
+        h = self.conv_in(F.pixel_unshuffle(x, self.patch_size))
         skips = [h]
         for level in cast(Sequence[Level], self.down):
             for block, attention in level.pairs():
@@ -122,7 +127,9 @@ class UNet(nn.Module):
                 h = attention(block(torch.cat([h, skips.pop()], dim=1), time))
             if hasattr(level, "upsample"):
                 h = level.upsample(h)
-        return self.conv_out(F.silu(self.norm_out(h))).contiguous()
+        return F.pixel_shuffle(
+            self.conv_out(F.silu(self.norm_out(h))), self.patch_size
+        ).contiguous()
 
     def blocks(self) -> list[nn.Module]:
         """The units of FSDP and of activation checkpointing."""

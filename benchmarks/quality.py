@@ -1,0 +1,135 @@
+"""How good are the pictures after the same time? Prints the figures of docs/quality.md as JSON.
+
+    python benchmarks/quality.py cifar10 mdt-latent/modern seqaware-ddpm/small runs/mine
+
+DATA has the folders train/ and test/, each with a folder for each class. A name PACKAGE/PRESET is
+trained first, on one thread; any other name is a model that is already trained.
+"""
+
+import argparse
+import importlib
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gencore.data import ImageTransform, open_source, scan
+from gencore.evaluation import frechet_distance, load_features
+from gencore.outputs import save_grid
+from gencore.runs import read_model
+
+CASES = [f"{p}/{preset}" for p in ("mdt-latent", "seqaware-ddpm") for preset in ("small", "modern")]
+# One self-supervised transformer and one supervised convolutional network, with their input sides.
+NETWORKS = {"dinov2": 56, "timm/resnet18.a1_in1k": 64}
+IMAGE_SIZE, REFERENCE_COUNT, SHOWN = 32, 2000, 10
+
+
+class Judge:
+    """The distance to the test images in one network's features, and a linear probe on them."""
+
+    def __init__(self, name: str, data: Path, count: int, cache: Path) -> None:
+        self.features = load_features(name, size=NETWORKS[name])
+        file = cache / f"{data.name}-{self.features.label}-{count}.pt"
+        if not file.exists():
+            sets = self.read(data / "test", REFERENCE_COUNT), self.read(data / "train", count)
+            torch.save(sets, file)
+        (self.reference, labels), (real, real_labels) = torch.load(file)
+
+        self.mean, self.deviation = self.reference.mean(0), self.reference.std(0) + 1e-6
+        x, targets = (self.reference - self.mean) / self.deviation, F.one_hot(labels).double()
+        penalty = x.shape[1] * torch.eye(x.shape[1])
+        self.probe = torch.linalg.solve(x.T @ x + penalty, x.T @ (targets - targets.mean(0)))
+        self.real_distance, self.real_accuracy = (
+            self.distance(real),
+            self.accuracy(real, real_labels),
+        )
+
+    def read(self, folder: Path, count: int) -> tuple[Tensor, Tensor]:
+        crop = ImageTransform(IMAGE_SIZE)
+        batches = scan(
+            open_source(str(folder)),
+            lambda sample, rng: crop(sample, rng) | {"label": sample.label},
+            batch_size=100,
+            limit=count,
+        )
+        rows, labels = zip(*((self.features(b["image"]), b["label"]) for b in batches), strict=True)
+        return torch.cat(rows).double(), torch.cat(labels)
+
+    def distance(self, rows: Tensor) -> float:
+        return float(
+            frechet_distance(rows.mean(0), rows.T.cov(), self.mean, self.reference.T.cov())
+        )
+
+    def accuracy(self, rows: Tensor, labels: Tensor) -> float:
+        found = ((rows - self.mean) / self.deviation @ self.probe).argmax(1)
+        return float((found == labels).double().mean())
+
+    def score(self, images: Tensor, labels: Tensor | None) -> dict[str, float]:
+        """The distance above that of as many training images, and accuracy as a share of theirs."""
+        rows = torch.cat([self.features(part) for part in images.split(100)]).double()
+        scores = {"distance": self.distance(rows) - self.real_distance}
+        if labels is not None:
+            scores["class"] = self.accuracy(rows, labels) / self.real_accuracy
+        return {f"{key}_{self.features.label}": round(value, 3) for key, value in scores.items()}
+
+
+def trained(case: str, args: argparse.Namespace) -> Path:
+    if Path(case).exists():
+        return Path(case)
+    package, preset = case.split("/")
+    run_dir = args.out / f"{package}-{preset}"
+    flags = ["--preset", preset, "--data", args.data / "train", "--image-size", IMAGE_SIZE]
+    flags += ["--time-budget", args.time_budget, "--run-dir", run_dir]
+    command = [sys.executable, "-m", f"{package.replace('-', '_')}.train", *map(str, flags)]
+    subprocess.run(command, check=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
+    return run_dir
+
+
+def generate(
+    path: Path, classes: list[str], args: argparse.Namespace
+) -> tuple[Tensor, Tensor | None]:
+    """Images and the classes that they were asked to show, with the run's own sampler."""
+    saved = read_model(path, None)
+    assert saved is not None, f"{path} is not a run or an export"
+    model: Any = importlib.import_module(saved.package.replace("-", "_")).load(path)
+    options = {key: value for key in ("sampler", "steps", "guidance") if (value := vars(args)[key])}
+    if saved.package == "seqaware-ddpm":
+        return model.generate(num=args.num, **options), None
+    each = args.num // len(classes)
+    labels = torch.arange(len(classes)).repeat_interleave(each)
+    return model.generate(classes, num=each, **options), labels
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("data", type=Path, metavar="DATA")
+    parser.add_argument("cases", nargs="*", default=CASES)
+    parser.add_argument("--time-budget", default="10m")
+    parser.add_argument("--out", type=Path, default=Path("runs/quality"), help="for runs and grids")
+    parser.add_argument("--num", type=int, default=1000, help="samples to score")
+    for name, kind in {"sampler": str, "steps": int, "guidance": float}.items():
+        parser.add_argument(f"--{name}", type=kind, help="in place of each run's own")
+    args = parser.parse_args()
+
+    args.out.mkdir(parents=True, exist_ok=True)
+    classes = list(open_source(str(args.data / "test")).classes)
+    judges = [Judge(name, args.data, args.num, args.out) for name in NETWORKS]
+    for case in args.cases:
+        path = trained(case, args)
+        images, labels = generate(path, classes, args)
+        rows = images.unflatten(0, (len(classes), -1))[:, :SHOWN].flatten(0, 1)
+        save_grid(rows, args.out / f"{path.name}.png", [] if labels is None else classes)
+        scores = {k: v for judge in judges for k, v in judge.score(images, labels).items()}
+        print(json.dumps({"case": case, "sample_count": len(images), **scores}), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,148 @@
+"""The network of the preset `modern`: a diffusion transformer with convolutions in its MLPs.
+
+A 3 × 3 convolution over the tokens gives the locality that a small DiT spends most of a short run
+learning, so attention is needed only in every second block. All blocks share one adaLN, as in
+PixArt-α (Chen et al., 2024).
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mdt_latent.method.augmentation import LABEL_COUNT
+from mdt_latent.method.layers import PatchEmbedder, Projection, modulate
+from mdt_latent.method.sizes import check_patches, check_width
+from mdt_latent.method.token_dropping import from_patches
+
+_TIME_FEATURES = 64
+
+
+class Prediction(NamedTuple):
+    output: Tensor
+    """(B, C, S, S)."""
+    early_output: Tensor
+    """The same from the first third of the blocks: the weak model of internal guidance."""
+    features: Tensor | None
+    """(B, L, teacher_width), for REPA, from those blocks too. None outside training."""
+
+
+class ConvDiT(nn.Module):
+    def __init__(
+        self,
+        input_size: int = 32,
+        patch_size: int = 4,
+        in_channels: int = 3,
+        hidden_size: int = 96,
+        depth: int = 4,
+        num_heads: int = 3,
+        mlp_ratio: float = 1.0,
+        num_classes: int = 0,
+        dropout: float = 0.0,
+        teacher_width: int = 0,
+    ) -> None:
+        super().__init__()
+        check_width(hidden_size, num_heads)
+        check_patches(input_size, patch_size)
+        self.input_size, self.patch_size = input_size, patch_size
+        self.in_channels, self.num_classes = in_channels, num_classes
+        self.early_depth, width = math.ceil(depth / 3), hidden_size
+
+        self.pos_embed = nn.Parameter(0.1 * torch.randn(1, (input_size // patch_size) ** 2, width))
+        self.x_embedder = PatchEmbedder(in_channels, width, patch_size)
+        self.t_embedder = nn.Sequential(
+            nn.Linear(_TIME_FEATURES + LABEL_COUNT, width), nn.SiLU(), nn.Linear(width, width)
+        )
+        self.y_embedder = nn.Embedding(num_classes + 1, width)  # the last row is "no class"
+        self.adaLN_modulation = nn.Sequential(nn.SiLU(), nn.Linear(width, 6 * width))
+        self.blocks = nn.ModuleList(
+            Block(width, num_heads if index % 2 else None, int(width * mlp_ratio), dropout)
+            for index in range(depth)
+        )
+        self.early_layer = Projection(width, patch_size**2 * in_channels, width)
+        self.final_layer = Projection(width, patch_size**2 * in_channels, width)
+        self.projector = TokenConv(width, teacher_width) if teacher_width else None
+        self._initialise()
+
+    def forward(
+        self, x: Tensor, t: Tensor, labels: Tensor | None, augment_labels: Tensor | None = None
+    ) -> Prediction:
+        """x is (B, C, S, S), and t is ln σ / 4. The label `num_classes`, or None, is no class."""
+        if labels is None:
+            labels = torch.full_like(t, self.num_classes, dtype=torch.int64)
+        if augment_labels is None:
+            augment_labels = t.new_zeros(len(t), LABEL_COUNT)
+        angles = t[:, None] * 10 ** torch.linspace(-0.5, 1.3, _TIME_FEATURES // 2, device=t.device)
+        c = self.t_embedder(torch.cat([angles.cos(), angles.sin(), augment_labels], dim=1))
+        c = (c + self.y_embedder(labels))[:, None]
+
+        h, modulation = self.x_embedder(x) + self.pos_embed, self.adaLN_modulation(c)
+        for depth, block in enumerate(self.blocks, start=1):
+            h = block(h, modulation)
+            if depth == self.early_depth:
+                early = h
+        output, early_output = (
+            from_patches(patches, self.patch_size, self.input_size).clone()  # FSDP warns of views
+            for patches in (self.final_layer(h, c), self.early_layer(early, c))
+        )
+        features = self.projector(early) if self.projector and self.training else None
+        return Prediction(output, early_output, features)
+
+    def _initialise(self) -> None:
+        nn.init.normal_(self.y_embedder.weight, std=0.5)
+        for name, parameter in self.named_parameters():
+            if name.endswith("bias") or name.startswith(("adaLN", "early_layer", "final_layer")):
+                nn.init.zeros_(parameter)
+            elif name.startswith(("x_embedder", "blocks")) and name.endswith("weight"):
+                nn.init.xavier_uniform_(parameter.view(len(parameter), -1))
+
+
+class Block(nn.Module):
+    """Attention, if it has `heads`, and an MLP whose first layer is a convolution."""
+
+    def __init__(self, width: int, heads: int | None, inner: int, dropout: float) -> None:
+        super().__init__()
+        self.modulation_offset = nn.Parameter(torch.zeros((6 if heads else 3) * width))
+        self.attn = NormedAttention(width, heads) if heads else None
+        self.mlp = nn.Sequential(
+            TokenConv(width, inner), nn.SiLU(), nn.Dropout(dropout), nn.Linear(inner, width)
+        )
+
+    def forward(self, h: Tensor, modulation: Tensor) -> Tensor:
+        own = modulation[..., : len(self.modulation_offset)] + self.modulation_offset
+        shift, scale, gate, *of_attention = own.split(h.shape[2], dim=2)
+        if self.attn is not None:
+            h = torch.addcmul(h, of_attention[2], self.attn(modulate(h, *of_attention[:2])))
+        return torch.addcmul(h, gate, self.mlp(modulate(h, shift, scale)))
+
+
+class NormedAttention(nn.Module):
+    """Normalised queries and keys bound the logits, which keeps long runs stable."""
+
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.qkv = nn.Linear(width, 3 * width)
+        self.proj = nn.Linear(width, width)
+
+    def forward(self, h: Tensor) -> Tensor:
+        q, k, v = (
+            self.qkv(h).unflatten(2, (3, self.heads, -1)).unbind(2)
+        )  # (B, L, heads, D / heads)
+        q, k = (F.layer_norm(part, part.shape[-1:]) for part in (q, k))
+        mixed = F.scaled_dot_product_attention(*(part.transpose(1, 2) for part in (q, k, v)))
+        return self.proj(mixed.transpose(1, 2).flatten(2))
+
+
+class TokenConv(nn.Module):
+    """A 3 × 3 convolution over tokens (B, L, D) that form a square grid."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(inputs, outputs, 3, padding=1)
+
+    def forward(self, h: Tensor) -> Tensor:
+        grid = h.unflatten(1, (round(h.shape[1] ** 0.5), -1)).permute(0, 3, 1, 2)
+        return self.conv(grid).permute(0, 2, 3, 1).flatten(1, 2)

@@ -1,0 +1,136 @@
+"""The preset `modern`, the multistep sampler, and rates that follow the run's length."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+import mdt_latent
+from gencore import UserError
+from gencore.settings import read_yaml, updated
+from mdt_latent import Config
+from mdt_latent.commands.arguments import Export
+from mdt_latent.commands.export import export
+from mdt_latent.data import open as opening
+from mdt_latent.method.conv_dit import ConvDiT
+
+SHARDS = Path(__file__).parent / "shards"
+
+
+@pytest.fixture
+def modern(train, photos):
+    def run(name="run", **settings):
+        return train(name, **{"preset": "modern", "data": photos, "image_size": 16} | settings)
+
+    return run
+
+
+def column(run, key):
+    return [json.loads(line)[key] for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def test_it_learns_the_classes_and_exports_only_where_it_fits(modern, tmp_path):
+    run = modern(max_steps=60, global_batch_size=16, sample_every=60)
+    export(Export(model=str(run), out=str(tmp_path / "a.safetensors")))
+    images = mdt_latent.load(tmp_path / "a.safetensors").generate([0, 1], num=4, steps=10)
+    dark, light = images.view(2, -1).float().mean(1)
+    assert dark < 80 and light > 170  # the real ones have 30 and 220
+    with pytest.raises(UserError, match="ConvDiT"):
+        export(Export(model=str(run), out=str(tmp_path / "b.pt"), format="original"))
+
+
+@pytest.mark.parametrize("sharding", [None, "ddp", "fsdp"])
+def test_it_resumes_exactly_with_augmentation(modern, sharding):
+    settings = {"augment": True, "cooldown": None}
+    if sharding:  # a second start of two ranks would add little but time
+        assert len(column(modern(nproc=2, sharding=sharding, **settings), "flow")) == 3
+        return
+    modern("broken", max_steps=2, **settings)
+    runs = [modern(name, max_steps=4, **settings) for name in ("broken", "steady")]
+    torch.testing.assert_close(*(mdt_latent.load(r).state_dict() for r in runs), rtol=0, atol=0)
+    assert column(runs[0], "loss") != column(modern(max_steps=4, cooldown=None), "loss")
+
+
+def test_many_epochs_turn_on_augmentation_and_dropout(modern):
+    for name, batch, expected in (("few", 4, False), ("many", 101, True)):
+        run = modern(name, max_steps=2, global_batch_size=batch, **{"source.max_samples": 2})
+        assert read_yaml(run / "config.yaml")["augment"] is expected
+        assert (mdt_latent.load(run).blocks[0].mlp[2].p > 0) is expected
+
+
+def test_repa_learns_the_teachers_features_and_fine_tuning_drops_it(modern, tmp_path):
+    from transformers import Dinov2Config, Dinov2Model
+
+    torch.manual_seed(0)
+    sizes = Dinov2Config(hidden_size=8, num_hidden_layers=1, num_attention_heads=2, image_size=28)
+    Dinov2Model(sizes).save_pretrained(tmp_path / "teacher")
+    run = modern(repa=str(tmp_path / "teacher"), max_steps=20)
+    alignment = column(run, "alignment")
+    assert alignment[-1] < 0.8 * alignment[0]
+
+    before, after = map(mdt_latent.load, (run, modern("tuned", init_from=run, lr=0)))
+    assert after.projector is None and torch.equal(before.generate(), after.generate())
+
+
+def test_the_loaded_model_decides_the_architecture_and_lowers_the_rate(modern, train, photos):
+    first = modern("first", cooldown=None)
+    tuned = modern("tuned", init_from=first, cooldown=None)
+    assert column(tuned, "lr")[-1] == pytest.approx(column(first, "lr")[-1] / 5)
+    assert isinstance(mdt_latent.load(train("a", data=photos, init_from=first)), ConvDiT)
+    from_dit = modern("b", init_from=train("dit", data=photos), sample_every=3)
+    assert isinstance(mdt_latent.load(from_dit), mdt_latent.DiT)
+
+
+def test_above_64_px_it_takes_the_pretrained_codec(photos, make_vae, monkeypatch, tmp_path, capsys):
+    monkeypatch.setattr(opening, "SD_VAE", make_vae()[0])
+    settings = {"image_size": 68, "max_steps": 1, "global_batch_size": 1, "sample_every": 0}
+    config = Config.create(preset="modern", data=photos, run_dir=tmp_path / "run", **settings)
+    model = mdt_latent.load(mdt_latent.train(config))
+    assert (model.input_size, model.patch_size) == (34, 2)
+    assert "Above 64 px" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"mode": "routed"}, "every token"),
+        ({"mask_ratio": 0.5}, "every token"),
+        ({"eval.churn": 1}, "adds no noise"),
+        ({"preset": "small", "augment": True}, "conv_dit"),
+        ({"data": SHARDS, "image_size": 64, "repa": "any"}, "only latents"),
+    ],
+)
+def test_what_cannot_work_is_refused(modern, settings, message):
+    with pytest.raises(UserError, match=message):
+        modern(**settings)
+
+
+def test_each_rung_is_a_larger_network_unless_a_size_is_typed():
+    config, counts = Config.create(data="x", time_budget="1h"), []
+    for rung, _ in config.ladder():
+        sizes = vars(updated(config, rung).model)
+        with torch.device("meta"):
+            model = ConvDiT(**{k: sizes[k] for k in ("depth", "hidden_size", "num_heads")})
+        counts.append(sum(p.numel() for p in model.parameters()))
+    assert counts == sorted(set(counts)) and counts[0] < 1e6 < 4e8 < counts[-1]
+    assert not Config.create(data="x", time_budget="1h", backbone="DiT-S/2").ladder()
+
+
+def test_smalls_cooldown_follows_the_length_unless_it_is_typed():
+    def rates(**settings):
+        config = Config.create(data="x", lr=1, max_steps=400, **settings)
+        return [config.learning_rate(step) for step in (200, 300, 400)]
+
+    assert rates() == pytest.approx([1, 0.525, 0.05])
+    assert rates(cooldown=(100, 300)) == pytest.approx([0.525, 0.05, 0.05])
+    assert rates(cooldown=None) == [1, 1, 1]
+
+
+def test_both_samplers_solve_the_same_equation(train):
+    model = mdt_latent.load(train(**{"eval.churn": 0}))
+    heun, few, many = (
+        model.generate(num=2, sampler=sampler, steps=steps).float()
+        for sampler, steps in (("heun", 40), ("ipndm", 2), ("ipndm", 40))
+    )
+    assert (many - heun).abs().mean() < 0.05 * (few - heun).abs().mean()
