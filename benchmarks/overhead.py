@@ -43,7 +43,7 @@ def _measure(package: str, device: str, folder: Path) -> dict[str, Any]:
     def now() -> float:
         if device == "cuda":
             torch.cuda.synchronize()
-        return clock()
+        return sides.clock()
 
     def clock(owner: Any, name: str, part: str, sign: int = 1) -> None:
         inner = getattr(owner, name)

@@ -41,7 +41,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--scale", choices=["tiny", "cpu", "gpu"], help="the models' sizes; by the device")
     add("--precision", choices=["fp32", "bf16"], help="of every side; bf16 on cuda")
     add("--rounds", type=int, default=7, help="timed steps of each side")
-    add("--no-compile", action="store_true", help="leave out ours with torch.compile")
+    add("--no-compile", action="store_true", help="leave out the sides with torch.compile")
     add("--no-deterministic", action="store_true", help="let ours use the fastest CUDA kernels")
     add("--minutes", type=float, help="give up on sides that take too long to start; 9 on cuda")
     add("--processor-time", action="store_true", help="for one CPU thread on a shared machine")
@@ -79,6 +79,8 @@ def measure(case: Case, args: argparse.Namespace, patience: float | None) -> dic
         device=args.device, precision=args.precision, deterministic=not args.no_deterministic
     )
     wanted = {name: (side, config) for name, side in case.baselines.items()}
+    if args.no_compile:
+        wanted = {name: entry for name, entry in wanted.items() if "compiled" not in name}
     wanted["ours"] = case.ours, config
     if case.compiles and not args.no_compile:
         wanted["ours compiled"] = case.ours, replace(config, compile=True)

@@ -15,6 +15,7 @@ from paella.data.tokenizer import PREFIX
 from paella.method.objective import denoising_loss, one_cycle
 from paella.pipeline import describe
 from paella.scores.preview import Preview
+from paella.scores.validation import make_validation
 
 
 def train(config: Config) -> Path:
@@ -46,7 +47,9 @@ def train_rank(config: Config) -> Path:
             weight_decay=config.weight_decay,
         )
         updater = Updater.configured(net, optimizer, world, config)
-        batches = run.batches(examples.source, examples.transform(training=True), examples.keep)
+        validation = make_validation(run, world, examples)
+        transform = examples.transform(training=True)
+        batches = run.batches(examples.source, transform, examples.keep, validation.share)
 
         parts = {
             "model": model,
@@ -88,6 +91,7 @@ def train_rank(config: Config) -> Path:
             if run.is_due(step, config.sample_every):
                 with run.stop.cutting_short():
                     preview.show(ema.module(needed=world.is_main), step, run.log)
+            validation.update(step, ema)
             run.end_step(step)  # logs and saves when due, and stops after a signal
         return run.finish()
 

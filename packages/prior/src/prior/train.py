@@ -12,6 +12,7 @@ from prior.config import Config
 from prior.method.objective import learning_rate, prior_loss
 from prior.pipeline import describe
 from prior.scores.preview import Preview
+from prior.scores.validation import make_validation
 
 
 @on_every_rank
@@ -33,7 +34,10 @@ def train(config: Config) -> Path:
             weight_decay=config.weight_decay,
         )
         updater = Updater.configured(net, optimizer, world, config)
-        batches = run.batches(pairs.source, pairs.training_transform(), keep=pairs.keep)
+        validation = make_validation(run, world, pairs)
+        batches = run.batches(
+            pairs.source, pairs.training_transform(), pairs.keep, validation.share
+        )
         preview = Preview(pairs, config, world)
 
         run.resume(
@@ -64,6 +68,7 @@ def train(config: Config) -> Path:
             if run.is_due(step, config.sample_every):
                 with run.stop.cutting_short():
                     preview.show(ema.module(needed=world.is_main), step, run.log)
+            validation.update(step, ema)
             run.end_step(step)  # logs and saves when due, and stops after a signal
         return run.finish()
 

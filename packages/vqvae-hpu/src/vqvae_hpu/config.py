@@ -139,9 +139,8 @@ class Config(RunConfig):
     val_interval: NonNegative = 0.0
     """Epochs between validations, beside those that come with pictures; 0 for no others."""
     val_data: str | None = None
-    """Images to validate on. Unset: the held-out split of --data, or else its training images."""
-    val_samples: PositiveCount = 256
-    """The most images to validate on."""
+    """Held-out images. Unset: the validation split of --data. Without either there is no
+    `val_loss`, and the other scores are taken on training images."""
 
     PACKAGE: ClassVar[str] = "vqvae-hpu"
     PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = PRESETS

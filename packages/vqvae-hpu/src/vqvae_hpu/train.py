@@ -15,7 +15,8 @@ from vqvae_hpu.method.discriminator import DiscriminatorPass
 from vqvae_hpu.method.layers import blocks_of
 from vqvae_hpu.method.lr_schedule import in_steps, lr_factor
 from vqvae_hpu.method.objective import reals_and_fakes
-from vqvae_hpu.scores.monitor import Validation
+from vqvae_hpu.scores.monitor import Monitor
+from vqvae_hpu.scores.validation import make_validation
 
 
 @on_every_rank
@@ -24,8 +25,9 @@ def train(config: Config) -> Path:
     """Train, or resume the run in `config.run_dir`. Returns that folder."""
     with open_world(config) as world, Run(config, world) as run:
         gan, dataset, config = model_and_data(run, world)
-        batches = run.batches(dataset.source, dataset.training_transform())
-        validation = Validation(gan, dataset, config, world)
+        validation = make_validation(run, world, gan, dataset, config)
+        batches = run.batches(dataset.source, dataset.training_transform(), None, validation.share)
+        monitor = Monitor(gan, dataset, config, world)
         vqvae, d_pass = gan.vqvae, DiscriminatorPass(gan.discriminator)
         codebooks = Codebooks(vqvae, world.rank, world.size)
         blocks, unused = blocks_of(vqvae), vqvae.quantize.has_unused_phi
@@ -89,7 +91,8 @@ def train(config: Config) -> Path:
             if config.revive_every and step % config.revive_every == 0:
                 run.log.record(revived=codebooks.revive(config.seed, step))
             run.log.record(lr=lr, grad_norm=g_updater.grad_norm, **codebooks.usage(len(images)))
-            validation.run_if_due(ema, run, step)
+            monitor.run_if_due(ema, run, step)
+            validation.update(step, ema)
             run.end_step(step)  # logs and saves when due, and stops after a signal
         return run.finish()
 

@@ -5,8 +5,17 @@ from pathlib import Path
 
 CONFIG_NAME, METRICS_NAME, SKIPPED_NAME = "config.yaml", "metrics.jsonl", "skipped.jsonl"
 MODEL_NAME, REPORT_NAME, PLAN_NAME = "model.safetensors", "report.html", "plan.json"
+BEST_NAME, EVALUATIONS_NAME = "best.safetensors", "evaluations.jsonl"
 FOLDERS = ("checkpoints", "averages", "samples", "cache")
-WRITTEN = (CONFIG_NAME, METRICS_NAME, SKIPPED_NAME, REPORT_NAME, MODEL_NAME)
+WRITTEN = (
+    CONFIG_NAME,
+    METRICS_NAME,
+    SKIPPED_NAME,
+    REPORT_NAME,
+    MODEL_NAME,
+    BEST_NAME,
+    EVALUATIONS_NAME,
+)
 WRITTEN_BY_STEP = ("averages/step-????????.safetensors", "samples/step-????????-*.png")
 
 

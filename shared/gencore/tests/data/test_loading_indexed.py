@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from loading_fakes import Numbers, Vectorised, describe, drop_all, drop_odd, reject
 
+from gencore.data import is_held_out
 from gencore.data.batches import Batches
 from gencore.data.order import Generators, derive, random_words, shuffled
 from gencore.errors import UserError
@@ -191,3 +192,14 @@ def test_other_data_or_another_filter_is_refused_on_resume():
     for changed in (make(Numbers(11)), make(Numbers(10), keep=drop_odd)):
         with pytest.raises(UserError, match="`data`"):
             changed.load_state_dict(state)
+
+
+def test_held_out_samples_are_never_trained_on_by_any_seed():
+    source = Numbers(40)
+    held_out = set(np.flatnonzero(is_held_out(source, 0.25)))
+    assert 4 < len(held_out) < 16
+    for seed in (0, 1):
+        batches = Batches(
+            source, describe, World(), global_batch_size=40, seed=seed, val_share=0.25
+        )
+        assert set(next(batches)[0]["id"].tolist()) == set(range(40)) - held_out

@@ -7,6 +7,7 @@ import tyro
 
 from gencore import UserError
 from gencore.settings import (
+    CopySearching,
     Count,
     DataReading,
     DeviceChoice,
@@ -89,7 +90,7 @@ class Sample(Overwriting, DeviceChoice, _Drawing):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Evaluate(DataReading, MachineConfig, _Drawing):
+class Evaluate(CopySearching, DataReading, MachineConfig, _Drawing):
     """Score a model on held-out images and captions. Prints JSON."""
 
     data: str | None = None

@@ -2,14 +2,15 @@
 
 import os
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 from gencore import UserError
-from gencore.data import Cache, Source, scan
+from gencore.data import Cache, DataOptions, Source, scan
 from gencore.demo import oracle_accuracy
-from gencore.evaluation import ImageScorer
+from gencore.evaluation import CopySearch, ImageScorer
 from gencore.processes import World, on_every_rank, open_world
-from gencore.runs import SavedModel, check_held_out, evaluation_data
+from gencore.runs import SavedModel, check_held_out, copy_scores, evaluation_data, record_evaluation
 from paella.commands.arguments import Evaluate
 from paella.data.examples import open_captioned, pixels
 from paella.pipeline import build, read_paella, seeded
@@ -46,24 +47,28 @@ def evaluate(args: Evaluate) -> dict[str, Any]:
             limit=args.num,
         )
         world.seed(args.seed, world.rank)
-        pictures = evaluator.pictures(batches, seeded(args.seed + world.rank, world.device))
+        search, generator = CopySearch(world), seeded(args.seed + world.rank, world.device)
+        pictures = map(search.add, evaluator.pictures(batches, generator))
         if scorer is None:
             for _ in pictures:
                 pass
         distances = {} if scorer is None else scorer.score(pictures)
         scores = evaluator.total()
+        if args.copies:
+            opener, squares = partial(_open_images, side=paella.side()), pixels(paella.side())
+            scores |= copy_scores(search, saved, args.model, opener, squares, world)
         if data is None:
             unseen = demo_captions("unseen", min(72, args.num))
             drawn = paella.sample(unseen, seed=args.seed)
             scores["oracle_accuracy_unseen"] = oracle_accuracy(drawn, captions=unseen)
-    about = {"model": args.model, "data": source.name, "held_out": held_out, **saved.about()}
-    return {
-        **scores,
-        **distances,
-        **about,
-        "precision": world.precision,
-        "sampling": asdict(paella.sampling),
-    }
+    how = {"data": source.name, "held_out": held_out, "sampling": asdict(paella.sampling)}
+    how |= {key: getattr(args, key) for key in ("features", "feature_size", "reference")}
+    how["precision"] = world.precision
+    return record_evaluation(args.model, saved, scores | distances, how)
+
+
+def _open_images(data: str | None, options: DataOptions, held_out: bool, side: int) -> Source:
+    return open_captioned(data, options, side, "held_out" if held_out else "train")
 
 
 def _scorer(

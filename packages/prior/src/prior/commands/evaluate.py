@@ -4,7 +4,7 @@ from typing import Any
 
 from gencore.encoders import share_space
 from gencore.processes import open_world
-from gencore.runs import check_held_out, evaluation_data
+from gencore.runs import check_held_out, evaluation_data, record_evaluation
 from prior.commands.arguments import Evaluate
 from prior.pipeline import build, read_prior
 from prior.scores.evaluator import score
@@ -23,13 +23,8 @@ def evaluate(args: Evaluate) -> dict[str, Any]:
         scores = score(prior, prior.space, gallery, args, is_demo=data is None, shared_space=shared)
 
     held_out = check_held_out(saved, data, pairs.source)
-    about = {"data": pairs.source.name, "held_out": held_out, "pairs": len(gallery.keys)}
-    sampling = {"sample_count": len(gallery.keys), "steps": args.steps, "guidance": args.guidance}
-    return {
-        **scores,
-        **about,
-        "model": args.model,
-        "precision": world.precision,
-        **saved.about(),
-        **sampling,
-    }
+    count = len(gallery.keys)
+    how = {"data": pairs.source.name, "held_out": held_out, "pairs": count, "sample_count": count}
+    how |= {"sampler": args.sampler, "steps": args.steps, "guidance": args.guidance}
+    how["precision"] = world.precision
+    return record_evaluation(args.model, saved, scores, how)

@@ -9,7 +9,7 @@ from gencore.console import warn
 from gencore.data import ImageTransform, scan
 from gencore.evaluation import ImageScorer
 from gencore.processes import World, on_every_rank, open_world
-from gencore.runs import check_held_out
+from gencore.runs import check_held_out, record_evaluation
 from vqvae_hpu.commands.arguments import Evaluate
 from vqvae_hpu.commands.inputs import dataset_for, open_model
 from vqvae_hpu.data.perceptual import Perceptual
@@ -62,7 +62,9 @@ def evaluate(args: Evaluate) -> dict[str, Any]:
     is_trained_whole = dataset.transform.layout == "imagenetS"
     held_out = check_held_out(saved, source.name, source, every_split=is_trained_whole)
     about = {"data": source.name, "held_out": held_out, "image_size": vqvae.image_size}
-    return {**results, "model": args.model, "precision": world.precision, **about, **saved.about()}
+    about |= {key: getattr(args, key) for key in ("features", "feature_size", "perceptual_net")}
+    about["precision"] = world.precision
+    return record_evaluation(args.model, saved, results, about)
 
 
 def _optional(make: Callable[[str], T], asked: str | None, usual: str, world: World) -> T | None:

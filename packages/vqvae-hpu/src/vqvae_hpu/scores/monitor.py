@@ -15,7 +15,7 @@ from vqvae_hpu.scores.evaluator import Scores, picture, stages
 _ROWS = 8
 
 
-class Validation:
+class Monitor:
     """Holds this rank's share of a fixed set of images."""
 
     def __init__(self, gan: VQGAN, training: Dataset, config: Config, world: World) -> None:

@@ -3,6 +3,9 @@
 from collections import Counter
 from typing import Any, Self
 
+import numpy as np
+
+from gencore.data.holding_out import is_held_out
 from gencore.data.loader.bad_samples import BAD, Tally, Warnings, check_bad_share
 from gencore.data.loader.collate import Batch, to_device
 from gencore.data.loader.indexed import IndexedFeed, select
@@ -37,6 +40,7 @@ class Batches:
         workers: int = 0,
         keep: Filter | None = None,
         max_bad_share: float = 0.5,
+        val_share: float = 0,
     ) -> None:
         self._batch_size = _share_of_one_rank(global_batch_size, world.size)
         self.accumulation = _accumulation(self._batch_size, device_batch_size)
@@ -64,6 +68,11 @@ class Batches:
             self._up_front.usable = len(source) - self._up_front.counts[BAD]
             check_bad_share(source.name, self._up_front, max_bad_share, whole=True)
             self._warnings.name(self._up_front.examples, every_rank=False)
+        if val_share:
+            others = np.flatnonzero(~is_held_out(source, val_share))
+            kept = others if kept is None else np.intersect1d(kept, others)
+            if not len(kept):
+                raise UserError(f"--val-share {val_share} leaves nothing to train on. Lower it.")
         probe(source, transform, max_bad_share=max_bad_share, kept=kept)
         self._feed = IndexedFeed(source, transform, kept, *share)
         self.samples_per_epoch = self._feed.size

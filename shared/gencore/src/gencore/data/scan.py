@@ -34,10 +34,12 @@ def scan(
     keep: Filter | None = None,
     limit: int | None = None,
     seed: int = 0,
+    among: np.ndarray | None = None,
 ) -> Iterator[Batch]:
     """This rank's share of the usable samples, each once, on its device and with a "key" added.
 
     Ranks may get different numbers of batches, or none. `limit` counts over all ranks.
+    `among` flags the samples of an indexed source that may be taken.
     """
     world = world or World()
     if limit is not None and limit < 1:
@@ -49,7 +51,7 @@ def scan(
         read = _StreamScan(source, one_pass, limit, world.rank, world.size).read
     else:
         assert isinstance(source, IndexedSource)
-        indices = _subset(source, keep, limit, tally if world.is_main else Tally())
+        indices = _subset(source, among, keep, limit, tally if world.is_main else Tally())
         read = _IndexedScan(source, one_pass, np.array_split(indices, world.size)[world.rank]).read
     return _filled(_batches(source.name, read, workers, world, tally), batch_size)
 
@@ -104,14 +106,19 @@ def _batches(name: str, read: Read, workers: int, world: World, tally: Tally) ->
 
 
 def _subset(
-    source: IndexedSource, keep: Filter | None, limit: int | None, tally: Tally
+    source: IndexedSource,
+    among: np.ndarray | None,
+    keep: Filter | None,
+    limit: int | None,
+    tally: Tally,
 ) -> np.ndarray:
-    if limit is None or limit >= len(source):
-        return np.arange(len(source))
+    allowed = np.arange(len(source)) if among is None else np.flatnonzero(among)
+    if limit is None or limit >= len(allowed):
+        return allowed
     if keep is None:
-        return spread(len(source), limit)
+        return allowed[spread(len(allowed), limit)]
     chosen: list[int] = []
-    for index in visit(len(source)):
+    for index in (int(allowed[place]) for place in visit(len(allowed))):
         if isinstance(skip := fetch(source, index, keep), Skip):
             tally.add(skip)
             continue

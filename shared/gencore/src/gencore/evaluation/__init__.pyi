@@ -1,3 +1,4 @@
+from .copies import CopySearch as CopySearch
 from .distances import frechet_distance as frechet_distance
 from .features import Features as Features
 from .features import load_features as load_features

@@ -1,4 +1,6 @@
 from .budget import within_budget as within_budget
+from .evaluations import copy_scores as copy_scores
+from .evaluations import record_evaluation as record_evaluation
 from .logs.log import Log as Log
 from .models.export import export_diffusers as export_diffusers
 from .models.export import export_model as export_model
@@ -18,3 +20,5 @@ from .models.saved_model import write_model as write_model
 from .models.torch_files import read_torch_file as read_torch_file
 from .models.torch_files import write_torch_file as write_torch_file
 from .run import Run as Run
+from .validation import Validation as Validation
+from .validation import ValidationData as ValidationData

@@ -15,7 +15,7 @@ from gencore.console import warn
 from gencore.data.cache.manifest import CACHE_MANIFEST
 from gencore.data.loader.bad_samples import BAD, BROKEN, EMPTY, FILTERED
 from gencore.errors import UserError
-from gencore.run_folder import CONFIG_NAME, METRICS_NAME, SKIPPED_NAME, is_run
+from gencore.run_folder import CONFIG_NAME, EVALUATIONS_NAME, METRICS_NAME, SKIPPED_NAME, is_run
 from gencore.secrets import without_secrets
 from gencore.settings.yaml_file import read_yaml
 
@@ -108,6 +108,12 @@ class History:
         """The last value of each number, with its step."""
         earlier = {k: [p for p in points if p[0] <= until] for k, points in self.series.items()}
         return {name: points[-1] for name, points in earlier.items() if points}
+
+    def evaluations(self) -> list[dict[str, Any]]:
+        """What `-eval` has recorded, oldest first."""
+        entries = (_object(line) for _, line in _lines(self.folder / EVALUATIONS_NAME))
+        known = [entry for entry in entries if entry.get("format") == 1]
+        return [e for e in known if type(e.get("how")) is type(e.get("scores")) is dict]
 
     def resume_command(self) -> str:
         flags = ["--config", str(self.folder / CONFIG_NAME), "--run-dir", str(self.folder)]

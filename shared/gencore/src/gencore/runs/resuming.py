@@ -24,14 +24,15 @@ _OF_ONE_COMMAND = ("run_dir", "dry_run", "tf32")  # in effect before the run is 
 
 def with_absolute_paths(config: C) -> C:
     """The same data named from another working directory is the same data."""
-    data = config.data
+    return replace(config, data=_absolute(config.data), val_data=_absolute(config.val_data))
+
+
+def _absolute(data: str | None) -> str | None:
     if data is None or ":" in data.partition("/")[0]:  # an address, a pipe or a named set
-        return config
+        return data
     path = Path(data).expanduser()
     is_pattern = any(character in data for character in "*?[{")
-    if is_pattern or _exists(path):
-        return replace(config, data=str(path.resolve()))
-    return config
+    return str(path.resolve()) if is_pattern or _exists(path) else data
 
 
 def require_reachable(folder: Path) -> None:

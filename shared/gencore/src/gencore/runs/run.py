@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Generic, Self, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from gencore.console import say
 from gencore.data.batches import Batches
@@ -24,10 +24,11 @@ from gencore.runs.checkpoints.format import read_part, read_state
 from gencore.runs.checkpoints.rotation import Checkpoints, Stateful, list_checkpoints, newest_whole
 from gencore.runs.logs.live_report import LiveReport
 from gencore.runs.logs.log import Log
-from gencore.runs.models.saved_model import from_checkpoint, write_model
+from gencore.runs.models.saved_model import SavedModel, from_checkpoint, write_model
 from gencore.runs.trial import dry_run_for
 from gencore.settings import RunConfig
 from gencore.settings.schema import to_plain
+from gencore.training.parallel import full_tensor
 from gencore.training.power_ema import WIDTHS, PostHocEMA
 from gencore.training.updates import require_an_update
 
@@ -87,7 +88,13 @@ class Run(Generic[C]):
         assert self._checkpoint is not None, "a new run has no checkpoint"
         return read_part(self._checkpoint, name)
 
-    def batches(self, source: Source, transform: Transform, keep: Filter | None = None) -> Batches:
+    def batches(
+        self,
+        source: Source,
+        transform: Transform,
+        keep: Filter | None = None,
+        val_share: float = 0,
+    ) -> Batches:
         """The loader that the settings describe. Its workers end with the run."""
         config = self.config
         batches = Batches(
@@ -100,6 +107,7 @@ class Run(Generic[C]):
             workers=config.workers,
             keep=keep,
             max_bad_share=config.source.max_bad_share,
+            val_share=val_share,
         )
         self._batches = self._exits.enter_context(batches)
         return batches
@@ -138,7 +146,7 @@ class Run(Generic[C]):
         self.config = config or self.config
         self._parts = parts = {**parts, "post_hoc": self._post_hoc} if self._post_hoc else parts
         self._export = export
-        self._notes = {
+        self._notes: dict[str, Any] = {
             "package": self.config.PACKAGE,
             **self._request,
             "config": to_plain(self.config),
@@ -212,6 +220,17 @@ class Run(Generic[C]):
             self._world.on_main(self._checkpoints.wait)
             raise Stopped(f"Stopped and saved at step {step}. Run the same command to go on.")
 
+    def model_at(self, step: int) -> SavedModel:
+        """What the model file would hold if the run ended now. Call on every rank."""
+        tensors = {
+            prefix + name: full_tensor(value)
+            for part, prefix in self._export.items()
+            for name, value in self._parts[part].state_dict().items()
+            if isinstance(value, Tensor)
+        }
+        notes = self._notes
+        return SavedModel(notes["package"], tensors, notes["description"], notes["config"], step)
+
     def finish(self) -> Path:
         """Write model.safetensors from the last checkpoint, and return the run's folder."""
         if self._dry:
@@ -227,6 +246,9 @@ class Run(Generic[C]):
 
         self._world.on_main(export)
         self.log.close(failed=False)
+        self._report.close(self._problems())
+        if self._report.verdict:
+            say(self._report.verdict)
         say(f"Done. Weights: {self.folder / MODEL_NAME}  Report: {self.folder / REPORT_NAME}")
         return self.folder
 
@@ -281,5 +303,5 @@ class Run(Generic[C]):
         return self._batches.named_problems() if self._batches else {}
 
     def _close_log(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._report.refresh(self._problems(), last=True)
+        self._report.close(self._problems())
         self.log.close(failed=kind not in (None, Stopped))

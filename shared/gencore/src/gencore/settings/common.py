@@ -14,6 +14,7 @@ from gencore.errors import UserError
 from gencore.ranks import process_count
 from gencore.settings.data_options import DataOptions
 from gencore.settings.schema import (
+    BelowOne,
     Count,
     Positive,
     PositiveCount,
@@ -94,6 +95,8 @@ class RunConfig(DataReading, MachineConfig):
         "seed",
         "global_batch_size",
         "post_hoc_ema",
+        "val_share",
+        "best_by",
     )
     """Settings, and groups of them, that a resumed run may not change."""
     ALIASES: ClassVar[Mapping[str, str]] = {}
@@ -153,6 +156,16 @@ class RunConfig(DataReading, MachineConfig):
     """Also keep two power-function averages, and snapshots of them, for a later --ema-width."""
     post_hoc_every: PositiveCount | None = None
     """Steps between those snapshots, each of the model's size. Unset: 32 in the whole run."""
+    val_data: str | None = None
+    """Held-out data, for `val_loss`. Unset: the validation split of --data, if it has one."""
+    val_share: BelowOne = 0.0
+    """Where there is no held-out data, keep this share of --data out of training for that."""
+    val_samples: PositiveCount = 256
+    """The most held-out samples to measure on."""
+    eval_every: Count | None = None
+    """Steps between measures of `val_loss`; 0 for none. Unset: they take under 5% of the time."""
+    best_by: str = "val_loss"
+    """The logged score at whose best value best.safetensors is kept, such as fd_dinov2 or psnr."""
     log_every: PositiveCount = 50
     """Steps between lines of metrics.jsonl."""
     sample_every: Count = 500

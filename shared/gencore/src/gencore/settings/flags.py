@@ -49,6 +49,14 @@ class Overwriting:
 
 
 @dataclass(frozen=True, kw_only=True)
+class CopySearching:
+    """For the `-eval` commands of models that draw images."""
+
+    copies: bool = True
+    """Report `copied_share`, which takes one pass over the training images."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class ExportFlags(Overwriting, ModelChoice):
     """For the `-export` commands."""
 

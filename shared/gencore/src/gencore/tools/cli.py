@@ -6,6 +6,7 @@ from pathlib import Path
 from gencore import UserError
 from gencore.command import command
 from gencore.console import say
+from gencore.files import write_text
 from gencore.settings import parse_flags
 from gencore.tools.commands import Doctor, Inspect, Report
 
@@ -41,13 +42,18 @@ def inspect(args: Inspect) -> None:
 
 def report(args: Report) -> None:
     from gencore.runs.history import History
+    from gencore.runs.logs import table
     from gencore.runs.logs.report import is_report, write_report
 
     if not args.runs:
         raise UserError("Name one or more run folders, as in: gencore report runs/a runs/b")
     runs = {run.folder: run for run in (History.read(Path(name)) for name in args.runs)}
     out = Path(args.out).expanduser()
-    if out.exists() and not (args.overwrite or is_report(out)):
+    as_text = {".csv": table.as_csv, ".md": table.as_markdown}.get(out.suffix.lower())
+    if out.exists() and not (args.overwrite or (table.is_table if as_text else is_report)(out)):
         raise UserError(f"{out} is not a report. Choose another --out, or add --overwrite.")
-    write_report(list(runs.values()), out)
+    if as_text:
+        write_text(out, as_text(table.score_table(list(runs.values()))))
+    else:
+        write_report(list(runs.values()), out)
     say(f"Wrote {out}.")

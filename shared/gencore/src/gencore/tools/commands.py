@@ -29,7 +29,7 @@ class Report:
     runs: Annotated[tyro.conf.Positional[tuple[str, ...]], tyro.conf.arg(metavar="RUN...")]
     """Run folders, of any packages, finished or not."""
     out: str = "comparison.html"
-    """The page to write."""
+    """The page to write; or x.csv or x.md, for the table of `-eval`'s scores over seeds."""
     overwrite: bool = False
     """Also replace a file that is not a report."""
 

@@ -10,12 +10,19 @@ from gencore.errors import UserError
 from gencore.run_folder import REPORT_NAME
 from gencore.runs.history import History, note_skipped
 from gencore.runs.logs.report import REFRESH_SECONDS, write_report
+from gencore.runs.logs.verdict import verdict
 
 
 class LiveReport:
     def __init__(self, folder: Path, *, enabled: bool) -> None:
         self._folder, self._enabled = folder, enabled
         self._next = -math.inf
+        self.verdict = ""
+        """What the held-out loss says of the run, as of the last page."""
+
+    def close(self, skipped: Mapping[str, str]) -> None:
+        self.refresh(skipped, last=True)
+        self._enabled = False
 
     def refresh(self, skipped: Mapping[str, str] | None = None, *, last: bool = False) -> None:
         """Rewrite the page if it is time. Without `skipped`, the job has yet to take a step."""
@@ -25,6 +32,7 @@ class LiveReport:
         try:
             note_skipped(self._folder, skipped or {})
             history = History.read(self._folder, quiet=True, thinned=True)
+            self.verdict = verdict(history)
             write_report([history], self._folder / REPORT_NAME, live=not last)
         except (OSError, UserError) as error:
             warn(f"could not write {REPORT_NAME}: {getattr(error, 'strerror', error)}.")

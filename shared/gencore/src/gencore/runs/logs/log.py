@@ -65,6 +65,9 @@ class Log:
         """Add an evaluation's results to this step's line, which is then written in any case."""
         self._scores |= scores
 
+    def score_of_this_step(self, name: str) -> float | None:
+        return self._scores.get(name)
+
     def picture(self, step: int, picture: Image.Image, name: str = "samples") -> None:
         if self._world.is_main:
             path = self._folder / "samples" / f"step-{step:08d}-{name}.png"

@@ -15,6 +15,8 @@ from gencore.files import write_text
 from gencore.picture_files import read_captions
 from gencore.runs.history import SPEEDS, History
 from gencore.runs.logs.charts import chart, stroke
+from gencore.runs.logs.table import score_table, shown
+from gencore.runs.logs.verdict import verdict
 from gencore.settings import dump_yaml, flatten
 
 REFRESH_SECONDS = 30
@@ -55,9 +57,13 @@ def write_report(runs: Sequence[History], path: Path, *, live: bool = False) -> 
     """A `live` page reloads itself."""
     names = _labels(runs)
     is_one = len(runs) == 1
-    curves = dict.fromkeys(name for run in runs for name in run.series if name not in SPEEDS)
+    apart = (*SPEEDS, "val_loss", "train_loss", "val_count")
+    curves = dict.fromkeys(name for run in runs for name in run.series if name not in apart)
     sections = {
         "": _progress(runs[0], live) if is_one else _overview(runs, names),
+        "Scores over seeds": _scores(runs),
+        "Held-out loss": _for_each(names, list(map(_held_out, runs)))
+        * any("val_loss" in run.series for run in runs),
         "Loss and metrics": _charts(runs, curves),
         "Samples": _for_each(
             names, [_samples(run, _MAX_PICTURES if is_one else 1) for run in runs]
@@ -71,7 +77,9 @@ def write_report(runs: Sequence[History], path: Path, *, live: bool = False) -> 
         generator=_GENERATOR,
         refresh=f'<meta http-equiv="refresh" content="{REFRESH_SECONDS}">' * live,
         title=escape(f"{runs[0].package}: {names[0]}" if is_one else f"{len(runs)} runs"),
-        body="\n".join(f"<h2>{name}</h2>" * bool(name) + html for name, html in sections.items()),
+        body="\n".join(
+            f"<h2>{name}</h2>" * bool(name) + html for name, html in sections.items() if html
+        ),
         now=time.strftime("%Y-%m-%d %H:%M:%S %Z"),
     )
     write_text(path, page)
@@ -103,11 +111,7 @@ def _progress(run: History, live: bool) -> str:
 
 
 def _overview(runs: Sequence[History], names: Sequence[str]) -> str:
-    keys = "".join(
-        f'<th><svg width="24" height="10"><path d="M0 5H24" stroke-width="3" {stroke(number)}/>'
-        f"</svg> {escape(name)}</th>"
-        for number, name in enumerate(names)
-    )
+    keys = "".join(f"<th>{_key(n)} {escape(name)}</th>" for n, name in enumerate(names))
     rows = [
         ["package", *(run.package for run in runs)],
         ["step", *(f"{run.step:,} of {run.settings['max_steps']:,}" for run in runs)],
@@ -116,6 +120,28 @@ def _overview(runs: Sequence[History], names: Sequence[str]) -> str:
     for name in dict.fromkeys(name for values in latest for name in values):
         rows.append([name, *(f"{v[name][1]:.5g}" if name in v else "" for v in latest)])
     return _table(rows, f"<tr><th></th>{keys}</tr>")
+
+
+def _scores(runs: Sequence[History]) -> str:
+    if not any(run.evaluations() for run in runs):
+        return ""
+    header, *rows = ([shown(cell) for cell in row] for row in score_table(runs))
+    return _table(rows, f"<tr>{''.join(f'<th>{escape(title)}</th>' for title in header)}</tr>")
+
+
+def _held_out(run: History) -> str:
+    kinds = {"val_loss": "held-out samples", "train_loss": "as many training samples"}
+    lines = {n: run.series[name] for n, name in enumerate(kinds) if name in run.series}
+    if not lines:
+        return "<p>Not measured.</p>"
+    keys = " ".join(f"{_key(n)} {name}: {what}." for n, (name, what) in enumerate(kinds.items()))
+    return f"<p>{verdict(run)}</p>{chart('val_loss', lines)}<p>{keys}</p>"
+
+
+def _key(number: int) -> str:
+    return (
+        f'<svg width="24" height="10"><path d="M0 5H24" stroke-width="3" {stroke(number)}/></svg>'
+    )
 
 
 def _charts(runs: Sequence[History], names: Iterable[str]) -> str:

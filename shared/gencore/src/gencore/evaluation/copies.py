@@ -1,0 +1,117 @@
+"""Whether samples are near copies of training images.
+
+The rule is that of Yoon et al., "Diffusion Probabilistic Models Generalize when They Fail to
+Memorize" (2023): a sample is a copy if its nearest training image, in pixels, is less than a third
+as far away as the second nearest.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+from gencore.pictures import grid, to_uint8
+from gencore.processes import World
+
+RATIO = 1 / 3
+MOST_SAMPLES = 4096
+_SIDE, _SHOWN_SIDE = 32, 64  # of the images that are compared, and of those on the sheet
+_NEIGHBOURS, _ROWS = 16, 8
+_FALSE_ALARMS = 0.01
+_ROUNDING = 0.03  # the error of a distance in float32
+
+
+@dataclass(frozen=True)
+class Copies:
+    scores: dict[str, float]
+    sheet: Image.Image
+    """The closest samples, each beside its nearest training image."""
+
+
+class CopySearch:
+    """Give it every sample, then let it pass over the training images once."""
+
+    def __init__(self, world: World) -> None:
+        self._world, self._samples = world, list[Tensor]()
+
+    def add(self, images: Tensor) -> Tensor:
+        """(B, 1 or 3, H, W) samples of this rank. Returns them, so that it can stand in a loop."""
+        room = MOST_SAMPLES // self._world.size - len(self._samples)
+        self._samples.extend(_shrunk(images[:room], _SHOWN_SIDE))
+        return images
+
+    def compare(self, training: Iterable[Tensor], held_out: Iterable[Tensor]) -> Copies | None:
+        """Each rank gives its share of both sets. None for fewer than two training images."""
+        world = self._world
+        samples, real = (
+            _of_all_ranks(self._samples, world),
+            _of_all_ranks(
+                [image for images in held_out for image in _shrunk(images, _SHOWN_SIDE)], world
+            ),
+        )
+        queries = torch.cat([samples, real]) if len(real) else samples
+        distances, nearest, count = _search(queries, training, world)
+        if count < 2:
+            return None
+        first = distances[:, :1]
+        # A training image that is there twice must not be its own second neighbour.
+        second = distances.masked_fill(distances <= first * 1.001 + _ROUNDING, torch.inf).amin(1)
+        ratios = (first[:, 0] / second).masked_fill(second.isinf() & (first[:, 0] > _ROUNDING), 1)
+        of_samples, of_real = ratios[: len(samples)], ratios[len(samples) :]
+        scores, limit = {}, RATIO
+        if len(real):
+            # Where real images resemble each other that much, a copy must be closer than they are.
+            limit = min(max(float(of_real.quantile(_FALSE_ALARMS)), RATIO / 4), RATIO)
+            scores["copied_share_real"] = float((of_real < limit).double().mean())
+        scores["copied_share"] = float((of_samples < limit).double().mean())
+        rows = of_samples.argsort(stable=True)[:_ROWS]
+        sheet = grid(
+            torch.stack([samples[rows], nearest[rows]], dim=1).flatten(0, 1),
+            columns=2,
+            row_labels=[
+                f"{'copy' if r < limit else 'no copy'}: ratio {r:.2f}" for r in of_samples[rows]
+            ],
+            column_labels=["sample", "training"],
+        )
+        return Copies(scores | {"searched_count": count}, sheet)
+
+
+def _search(
+    queries: Tensor, training: Iterable[Tensor], world: World
+) -> tuple[Tensor, Tensor, int]:
+    """Each query's lowest distances, its nearest training image, and the number of those."""
+    points, count = _points(queries).to(world.device), 0
+    distances = torch.full((len(queries), _NEIGHBOURS), torch.inf)
+    nearest = torch.zeros_like(queries)
+    for batch in training:
+        images = _shrunk(batch, _SHOWN_SIDE)
+        both = _points(torch.cat([images, images.flip(3)])).to(world.device)
+        plain, mirrored = torch.cdist(points, both).cpu().chunk(2, dim=1)
+        found = torch.minimum(plain, mirrored)  # (queries, images)
+        least, places = found.min(1)
+        is_nearer = least < distances[:, 0]
+        nearest[is_nearer] = images[places[is_nearer]]
+        distances = torch.cat([distances, found], dim=1).topk(_NEIGHBOURS, largest=False).values
+        count += len(images)
+    by_rank = world.concatenate(distances[None])  # (ranks, queries, neighbours)
+    is_ours = by_rank[:, :, 0].argmin(0) == world.rank
+    nearest = world.sum(nearest * is_ours[:, None, None, None])
+    return by_rank.transpose(0, 1).flatten(1).sort().values, nearest, sum(world.gather(count))
+
+
+def _shrunk(images: Tensor, side: int) -> Tensor:
+    """uint8 (B, 3, side, side) on the CPU. Smaller images are enlarged."""
+    images = to_uint8(images).cpu().expand(-1, 3, -1, -1)
+    return F.interpolate(images.float(), side, mode="area").round().to(torch.uint8)
+
+
+def _points(images: Tensor) -> Tensor:
+    return F.interpolate(images.float(), _SIDE, mode="area").flatten(1) / 255 - 0.5
+
+
+def _of_all_ranks(images: list[Tensor], world: World) -> Tensor:
+    empty = torch.empty(0, 3, _SHOWN_SIDE, _SHOWN_SIDE, dtype=torch.uint8)
+    return world.concatenate(torch.stack(images) if images else empty)
