@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
+from sides import clock
 
 from gencore.processes import World
 from gencore.training import EMA, Updater
@@ -43,9 +44,9 @@ def _measure(package: str, device: str, folder: Path) -> dict[str, Any]:
     def now() -> float:
         if device == "cuda":
             torch.cuda.synchronize()
-        return sides.clock()
+        return clock()
 
-    def clock(owner: Any, name: str, part: str, sign: int = 1) -> None:
+    def charge(owner: Any, name: str, part: str, sign: int = 1) -> None:
         inner = getattr(owner, name)
 
         @functools.wraps(inner)
@@ -60,8 +61,8 @@ def _measure(package: str, device: str, folder: Path) -> dict[str, Any]:
     def start_updater(updater: Updater, *args: Any, **kwargs: Any) -> None:
         make_updater(updater, *args, **kwargs)
         # The update itself is the model's work.
-        clock(updater.optimizer, "step", "guard", sign=-1)
-        clock(updater.optimizer, "zero_grad", "guard", sign=-1)
+        charge(updater.optimizer, "step", "guard", sign=-1)
+        charge(updater.optimizer, "zero_grad", "guard", sign=-1)
         if kwargs.get("max_grad_norm"):  # then the recipe takes the norm, and the guard reads it
             clipped.append(updater)
 
@@ -77,13 +78,13 @@ def _measure(package: str, device: str, folder: Path) -> dict[str, Any]:
         if len(timed) > 10 and timed[-1]["end"] - timed[0]["end"] > _SECONDS:
             raise _Enough
 
-    clock(World, "seed", "seeding")
-    clock(Updater, "step", "guard")
-    clock(torch.nn.utils, "get_total_norm", "norm")
-    clock(torch.nn.utils, "clip_grads_with_norm_", "scaling")
-    clock(EMA, "update", "average")
-    clock(Log, "record", "log")
-    clock(Run, "end_step", "log")
+    charge(World, "seed", "seeding")
+    charge(Updater, "step", "guard")
+    charge(torch.nn.utils, "get_total_norm", "norm")
+    charge(torch.nn.utils, "clip_grads_with_norm_", "scaling")
+    charge(EMA, "update", "average")
+    charge(Log, "record", "log")
+    charge(Run, "end_step", "log")
     make_updater, make_average, timed_end_step = Updater.__init__, EMA.__init__, Run.end_step
     EMA.__init__ = start_average  # type: ignore[method-assign,assignment]
     Updater.__init__, Run.end_step = start_updater, end_step  # type: ignore[method-assign,assignment]

@@ -145,7 +145,9 @@ def _lines(path: Path) -> Iterator[tuple[int, bytes]]:
 def _thinned(lines: Iterable[tuple[int, bytes]]) -> list[tuple[int, bytes]]:
     """A few thousand evenly spaced lines of each kind, so that rare ones with scores all stay."""
     kept: dict[int, list[tuple[int, bytes]]] = defaultdict(list)
-    seen, strides, last = defaultdict(int), defaultdict(lambda: 1), {}
+    seen: dict[int, int] = defaultdict(int)
+    strides: dict[int, int] = defaultdict(lambda: 1)
+    last = {}
     for entry in lines:
         kind = entry[1].count(b":")  # its number of values
         last[kind], count = entry, seen[kind]

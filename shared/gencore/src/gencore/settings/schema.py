@@ -42,7 +42,8 @@ _TYPE_NAMES = {
 def to_plain(settings: Any) -> Any:
     """Dataclasses become dicts and tuples lists, as JSON and YAML hold them."""
     if dataclasses.is_dataclass(settings):
-        return {name: to_plain(getattr(settings, name)) for name in _field_types(type(settings))}
+        names = (field.name for field in dataclasses.fields(settings) if field.compare)
+        return {name: to_plain(getattr(settings, name)) for name in names}
     if isinstance(settings, tuple | list):
         return [to_plain(item) for item in settings]
     return settings
