@@ -50,7 +50,7 @@ def command(main: Callable[[], None]) -> Callable[[], None]:
         except (Stopped, KeyboardInterrupt) as stop:
             for number in STOP_SIGNALS:  # a repeated signal must not change the status
                 signal.signal(number, signal.SIG_IGN)
-            console.say(str(stop) or str(Stopped()))
+            console.say(str(stop) or Stopped.UNSAVED)
             raise SystemExit(Stopped.status) from None
         finally:
             os.environ.pop(_STARTED, None)
@@ -145,13 +145,13 @@ def stopping_at_once() -> Iterator[None]:
 
     def stop(_number: int, _frame: object) -> NoReturn:
         handled.set()
-        raise Stopped
+        raise Stopped(Stopped.UNSAVED)
 
     def watch() -> None:
         with reader:
             while numbers := reader.recv(1):
                 if signal.getsignal(numbers[0]) is stop and not handled.wait(_GRACE_SECONDS):
-                    console.say(str(Stopped()))
+                    console.say(Stopped.UNSAVED)
                     os._exit(Stopped.status)
 
     reader, writer = socket.socketpair()

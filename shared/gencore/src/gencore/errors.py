@@ -19,8 +19,10 @@ class Stopped(SystemExit):
     """A signal ended the work. Training and `-prepare` have saved theirs, and can go on."""
 
     status = 75
+    UNSAVED = "Stopped before the end. Run the command again."
+    """For commands that may have nothing to go on from."""
 
-    def __init__(self, message: str = "Stopped before the end. Run the command again.") -> None:
+    def __init__(self, message: str = "Stopped. Run the same command to go on.") -> None:
         super().__init__(self.status)
         self.message = message
 

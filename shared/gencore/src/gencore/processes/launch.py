@@ -59,7 +59,7 @@ def _run_ranks(folder: Path, placements: Sequence[Placement]) -> Any:
             for placement in placements:
                 ranks.append(_start(folder, placement, len(placements)))
             if signals:
-                raise Stopped
+                raise Stopped(Stopped.UNSAVED)
             _wait(ranks)
             statuses = [rank.poll() for rank in ranks]
         finally:
@@ -110,12 +110,12 @@ def _outcome(
     for placement, status in zip(placements, statuses, strict=True):
         if status is not None and status < 0:
             if -status in signals:  # it was still starting, with nothing to save
-                raise Stopped
+                raise Stopped(Stopped.UNSAVED)
             raise RunError(
                 f"Rank {placement.rank} was killed by {signal.Signals(-status).name}, perhaps for "
                 "lack of memory. Run the same command to go on from what was saved."
             )
     crashes = [message for name, message in outcomes.values() if name == "crash"]
     if signals and not crashes:
-        raise Stopped
+        raise Stopped(Stopped.UNSAVED)
     raise RunError(crashes[0] if crashes else f"The ranks exited with statuses {statuses}.")

@@ -31,7 +31,7 @@ def main(folder: Path) -> int:
     except (UserError, RunError, Stopped) as error:
         outcome, status = (type(error).__name__, str(error)), error.status
     except KeyboardInterrupt:
-        outcome, status = ("Stopped", str(Stopped())), Stopped.status
+        outcome, status = ("Stopped", Stopped.UNSAVED), Stopped.status
     except Exception:
         outcome, status = ("crash", f"Rank {rank} failed.\n{traceback.format_exc()}"), 1
     aside = folder / f"writing-{rank}"

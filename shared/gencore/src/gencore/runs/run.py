@@ -198,7 +198,7 @@ class Run(Generic[C]):
         if self._dry:
             self._counts()  # raises if the update was not finite
             if stopping:
-                raise Stopped
+                raise Stopped(Stopped.UNSAVED)
             return
         is_kept = config.keep_every > 0 and step % config.keep_every == 0
         saving = stopping or is_kept or self.is_due(step, config.save_every)
