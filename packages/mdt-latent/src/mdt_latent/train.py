@@ -8,6 +8,7 @@ from gencore.training import EMA, Updater
 from mdt_latent.build import make_optimizer, set_up
 from mdt_latent.config import Config
 from mdt_latent.scores.monitor import Monitor
+from mdt_latent.scores.validation import make_validation
 
 
 @on_every_rank
@@ -17,7 +18,8 @@ def train(config: Config) -> Path:
     with open_world(config) as world, Run(config, world) as run:
         setup = set_up(run, world)
         config, data, model = setup.config, setup.data, setup.model
-        batches = run.batches(data.source, data.transform)
+        validation = make_validation(run, world, setup)
+        batches = run.batches(data.source, data.transform, val_share=validation.share)
         monitor = Monitor(model, data, config, world, run.folder)
         ema = EMA(model, config.ema_decay, warmup=config.ema_warmup)
         post_hoc = run.post_hoc_ema(model)
@@ -52,6 +54,7 @@ def train(config: Config) -> Path:
             if run.is_due(step, config.eval.every):
                 with run.stop.cutting_short():
                     monitor.evaluate(ema.module(), step, run.log)
+            validation.update(step, ema)
             run.end_step(step)  # logs and saves when due, and stops after a signal
         return run.finish()
 

@@ -40,6 +40,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "max_steps": 10_000,
         "global_batch_size": 16,
         "sample_every": 2500,
+        "val_share": 0.02,
         "precision": "auto",
         "tf32": True,
         "source": {"fast_images": True},

@@ -11,6 +11,7 @@ from seqaware_ddpm.compat import log_folder
 from seqaware_ddpm.config import Config
 from seqaware_ddpm.data.images import Squares
 from seqaware_ddpm.scores.monitor import Monitor
+from seqaware_ddpm.scores.validation import make_validation
 
 
 @on_every_rank
@@ -22,7 +23,8 @@ def train(config: Config) -> Path:
         model, config = build.first_model(run, world)
         source = build.training_images(config, world)
         squares = Squares(model.image_size, flip=config.random_flip, channels=model.in_channels)
-        batches = run.batches(source, squares)
+        validation = make_validation(run, world, model, source)
+        batches = run.batches(source, squares, val_share=validation.share)
         config = config.with_length(batches.samples_per_epoch)
         epoch_steps = build.epoch_steps(config, batches.samples_per_epoch)
         monitor = Monitor(model, source, config, world)
@@ -70,6 +72,7 @@ def train(config: Config) -> Path:
             if run.is_due(step, config.evaluation.every):
                 with run.stop.cutting_short():
                     monitor.score(ema.module(), run.log)
+            validation.update(step, ema)
             run.end_step(step)  # logs and saves when due, and stops after a signal
         return run.finish()
 

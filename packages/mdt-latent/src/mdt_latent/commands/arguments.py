@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 import tyro
 
 from gencore.settings import (
+    CopySearching,
     Count,
     DataReading,
     DeviceChoice,
@@ -84,7 +85,7 @@ class Sample(Overwriting, _Sampling, DeviceChoice):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Evaluate(DataReading, _Sampling, MachineConfig):
+class Evaluate(CopySearching, DataReading, _Sampling, MachineConfig):
     """Measure the distance to real images for each guidance scale. Prints JSON.
 
     What is left unset is as in the run's own evaluations, or else as in the original's.

@@ -5,14 +5,21 @@ from pathlib import Path
 from typing import Any
 
 from gencore import UserError
-from gencore.data import DataOptions
+from gencore.data import DataOptions, Source, open_source
+from gencore.demo import Scenes
+from gencore.evaluation import CopySearch
 from gencore.pictures import save_picture
-from gencore.processes import on_every_rank, open_world
-from gencore.runs import recorded_options
+from gencore.processes import World, on_every_rank, open_world
+from gencore.runs import SavedModel, copy_scores, record_evaluation, recorded_options
 from mdt_latent.commands.arguments import Evaluate
 from mdt_latent.config import EvalConfig
+from mdt_latent.data.open import DEMO_SCENES
+from mdt_latent.data.transforms import CentreCrop
 from mdt_latent.pipeline import ImageGenerator, build, read
 from mdt_latent.scores.evaluator import Evaluator, open_reference, scale_name
+
+# These settings of an evaluation make its scores no less comparable.
+_INCIDENTAL = ("every", "seeds", "batch_size", "feature_batch_size", "save_images", "subdirs")
 
 
 @on_every_rank
@@ -36,13 +43,31 @@ def evaluate(args: Evaluate) -> dict[str, Any]:
 
         scores: dict[str, Any] = {}
         for scale in scales:
-            found, picture = evaluator.score(model, scale, out and out / scale_name(scale))
+            search = CopySearch(world)  # the last scale's counts, which sampling uses
+            found, picture = evaluator.score(model, scale, out and out / scale_name(scale), search)
             scores |= found
             if out and world.is_main:
                 save_picture(picture, out / f"{scale_name(scale)}.png")
-    about: dict[str, Any] = {"model": args.model, "reference": data or "demo"}
-    about |= {"sampler": options.sampler, "num_steps": options.num_steps}
-    return scores | about | {"precision": world.precision} | saved.about()
+        if args.copies:
+            scores |= _copy_scores(search, saved, args.model, size, world)
+    how: dict[str, Any] = {"reference": data or "demo", "precision": world.precision}
+    how = {k: v for k, v in vars(options).items() if k not in _INCIDENTAL} | how
+    return record_evaluation(args.model, saved, scores, how)
+
+
+def _copy_scores(
+    search: CopySearch, saved: SavedModel, model: str, size: int, world: World
+) -> dict[str, float]:
+    def open_images(data: str | None, options: DataOptions, held_out: bool) -> Source:
+        split: Any = "held_out" if held_out else "train"
+        if data is None:
+            return Scenes(size, count=DEMO_SCENES, split=split)
+        return open_source(data, options, split=split)
+
+    images = saved.description["images"]
+    if saved.config and images and "://" not in images:  # the data itself may be their latents
+        saved = replace(saved, config=saved.config | {"data": images})
+    return copy_scores(search, saved, model, open_images, CentreCrop(size), world)
 
 
 def _options(recorded: EvalConfig, args: Evaluate) -> EvalConfig:

@@ -27,7 +27,7 @@ from mdt_latent.method.augmentation import augment
 from mdt_latent.method.objective import SD_SCALE
 from mdt_latent.presets import SD_VAE
 
-_DEMO_SCENES = 4 * 648  # four tints of each training caption
+DEMO_SCENES = 4 * 648  # four tints of each training caption
 _MOST_PIXELS = 64
 _FACTORS: dict[str | None, int] = {PIXELS: 1, SD_VAE: 8}
 
@@ -136,7 +136,7 @@ def _from_images(source: Source | None, config: Config, world: World) -> Trainin
         raise UserError(
             f"--image-size {size} must be a multiple of {codec.factor} for {codec.name}."
         )
-    source = Scenes(size, count=_DEMO_SCENES) if source is None else source
+    source = Scenes(size, count=DEMO_SCENES) if source is None else source
     num_classes = count_classes(source, len(source.classes), config.num_classes, world)
     space = replace(codec.space(), classes=source.classes)
     transform = LatentTransform(CentreCrop(size), num_classes)

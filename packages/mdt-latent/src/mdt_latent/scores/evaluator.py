@@ -10,7 +10,7 @@ from torch import Tensor
 from gencore import UserError
 from gencore.data import DataOptions, Source
 from gencore.demo import Scenes, judge
-from gencore.evaluation import ImageScorer, Means
+from gencore.evaluation import CopySearch, ImageScorer, Means
 from gencore.evaluation import open_reference as open_images_or_statistics
 from gencore.outputs import save_image
 from gencore.pictures import grid
@@ -82,7 +82,11 @@ class Evaluator:
             self._probe = LinearProbe(reference, crop, model.num_classes, generator)
 
     def score(
-        self, model: Network, scale: float, folder: Path | None = None
+        self,
+        model: Network,
+        scale: float,
+        folder: Path | None = None,
+        search: CopySearch | None = None,
     ) -> tuple[dict[str, float], Image.Image]:
         """The scores, named by their scale if it guides, and a grid of the first seeds' images."""
         shares = Means()
@@ -99,7 +103,7 @@ class Evaluator:
                 if folder:
                     self._save(batch, folder)
                 shown.extend(batch.images[: _GRID_IMAGES - len(shown)])
-                yield batch.images
+                yield search.add(batch.images) if search else batch.images
 
         batches = images()
         scores = self._scorer.score(batches) if self._scorer else {}

@@ -8,6 +8,7 @@ import tyro
 
 from gencore import UserError
 from gencore.settings import (
+    CopySearching,
     Count,
     DataReading,
     ExportFlags,
@@ -97,7 +98,7 @@ class Sample(Overwriting, _Drawing):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Evaluate(DataReading, _Drawing):
+class Evaluate(CopySearching, DataReading, _Drawing):
     """Score a model's samples against real images, or a demo model by the oracle. Prints JSON."""
 
     model: Annotated[tyro.conf.Positional[str], _MODEL]

@@ -6,11 +6,13 @@ from typing import Any
 
 from gencore import UserError
 from gencore.data import Source
+from gencore.evaluation import CopySearch
 from gencore.processes import on_every_rank, open_world
-from gencore.runs import SavedModel, recorded_options
+from gencore.runs import SavedModel, copy_scores, record_evaluation, recorded_options
 from gencore.settings import updated
 from seqaware_ddpm.commands.arguments import Evaluate, choose_seeds
 from seqaware_ddpm.config import Evaluation
+from seqaware_ddpm.data.images import Squares, open_images
 from seqaware_ddpm.pipeline import build, read_ddpm
 from seqaware_ddpm.presets import PRESETS
 from seqaware_ddpm.scores.evaluator import make_scorer, open_reference, oracle_scores
@@ -24,21 +26,31 @@ def evaluate(args: Evaluate) -> dict[str, Any]:
         sampling, settings = args.sampling(model.design), _settings(saved, args)
         model.check_sampler(sampling)
         seeds = choose_seeds(args.seed or 0, settings.num)
-        batches = (images for _, images in model.sample_share(seeds, sampling, world))
+        search = CopySearch(world)
+        batches = (search.add(images) for _, images in model.sample_share(seeds, sampling, world))
         reference = _reference(saved, args, settings, model.image_size)
-        scores: dict[str, Any]
+        how: dict[str, Any] = {"precision": world.precision}
         if reference is None:
             if args.features or args.feature_size or args.reference_count:
                 raise UserError("The demo is scored by its oracle. For a distance, give --data.")
             scores = oracle_scores(batches, world)
         else:
             scores = make_scorer(reference, settings, model.design.model, world).score(batches)
+            how |= {"reference": str(reference), "feature_size": settings.feature_size}
             if isinstance(reference, Source):
-                scores = {**scores, "reference": reference.name, "split": reference.split}
-            else:
-                scores = {**scores, "reference": str(reference)}
+                how |= {"reference": reference.name, "split": reference.split}
+        if args.copies:
+            squares = Squares(model.image_size, channels=model.in_channels)
+            scores |= copy_scores(
+                search,
+                saved,
+                args.model,
+                lambda data, options, held_out: open_images(data, options, squares.size, held_out),
+                squares,
+                world,
+            )
     sampler = {name: value for name, value in asdict(sampling).items() if name != "batch_size"}
-    return {**scores, **sampler, "model": args.model, "precision": world.precision, **saved.about()}
+    return record_evaluation(args.model, saved, scores, sampler | how)
 
 
 def _settings(saved: SavedModel, args: Evaluate) -> Evaluation:

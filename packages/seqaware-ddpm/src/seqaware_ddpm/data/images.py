@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from PIL import Image
@@ -48,22 +48,29 @@ class Squares(ImageTransform):
 
 
 def open_images(
-    data: str | None, options: DataOptions, size: int, *, is_cifar: bool = False
+    data: str | None,
+    options: DataOptions,
+    size: int,
+    held_out: bool = False,
+    *,
+    is_cifar: bool = False,
 ) -> Source:
     """None is the demo. With `is_cifar`, torchvision fills the folder `data` if it is empty."""
+    split: Literal["train", "held_out"] = "held_out" if held_out else "train"
     if data is None:
-        return Scenes(size, count=options.max_samples or 20_000)
+        return Scenes(size, split=split, count=options.max_samples or 20_000)
     root = Path(os.path.abspath(os.path.expanduser(data)))
     names = os.listdir(root) if os.path.isdir(root) else []
     if (is_cifar and not names) or {"cifar-10-batches-py", "cifar-10-python.tar.gz"} & {*names}:
-        return open_source(f"torchvision:CIFAR10:{root}", options)
+        return open_source(f"torchvision:CIFAR10:{root}", options, split=split)
     if {_CELEBA_IMAGES, _CELEBA_PARTITION} <= {*names}:
-        return IndexedSelection(CelebA(root, options.split or "train"), data, options, ["image"])
+        part = options.split or ("valid" if held_out else "train")
+        return IndexedSelection(CelebA(root, part), data, options, ["image"])
     if _CELEBA_IMAGES in names and root.parts[-2:] == ("celeba", "celeba"):
         raise UserError(f"{root} lacks {_CELEBA_PARTITION}. Put CelebA's file of that name there.")
     if "data.mdb" in names:
         return IndexedSelection(Lmdb(root), data, options, ["image"])
-    return open_source(data, options)
+    return open_source(data, options, split=split)
 
 
 class CelebA(IndexedSource):

@@ -159,23 +159,22 @@ def held_out_examples(
     if config.val_data is not None:
         found = open_held_out(config.val_data, replace(options, table=None))
         if found.source.fingerprint != training.fingerprint and config.val_data != config.data:
-            return _with_same_classes(found, training)
+            return _probed(found)
     elif training.split is None or (config.eval_every == 0 and not config.val_share):
         return None
     try:
         with muted():
             found = open_held_out(config.data, options)
+            if found.source.split not in (None, *(training.split or "").split("+")):
+                return _probed(found)
     except UserError as error:
         say(f"The held-out split gives no val_loss: {error}")
-        return None
-    is_other = found.source.split not in (None, *(training.split or "").split("+"))
-    if config.val_data and not is_other:
+    if config.val_data:
         warn("--val-data is the training data, so it gives no val_loss.")
-    return found if is_other else None
+    return None
 
 
-def _with_same_classes(found: ValidationData, training: Source) -> ValidationData:
-    ours, theirs = list(training.classes), list(found.source.classes)
-    if ours and theirs != ours[: len(theirs)]:
-        warn(f"--val-data has other classes than --data: {theirs[:5]} against {ours[:5]}.")
-    return found
+def _probed(data: ValidationData) -> ValidationData:
+    """Starting a scan tries some samples, so that unusable data shows before step 1."""
+    scan(data.source, data.transform, batch_size=1, keep=data.keep, limit=1)
+    return data

@@ -14,13 +14,7 @@ from gencore.data.formats import records
 from gencore.data.formats.class_folders import folder_of
 from gencore.data.formats.file_lists import comparable, extension, is_image, list_names
 from gencore.data.formats.file_trees import FileTree, Folder
-from gencore.data.formats.metadata_tables import (
-    METADATA_NAMES,
-    TABLE_SUFFIXES,
-    Row,
-    Table,
-    merged,
-)
+from gencore.data.formats.metadata_tables import METADATA_NAMES, TABLE_SUFFIXES, Row, Table, merged
 from gencore.data.formats.splits import Place, SplitChoice, may_be_split, split_word
 from gencore.data.inventory import is_clutter
 from gencore.data.source import BadSample
