@@ -3,6 +3,7 @@
 import ast
 import importlib
 import sys
+import tomllib
 
 from trainers import ROOT, TRAINERS
 
@@ -117,3 +118,10 @@ def test_the_public_names_exist(trainer):
 def test_every_package_finds_gencore_in_the_same_way():
     hooks = {(trainer.folder / "hatch_build.py").read_text() for trainer in TRAINERS}
     assert len(hooks) == 1
+
+
+def test_the_wheels_for_a_first_gpu_cover_gencore():
+    project = tomllib.loads((ROOT / "shared/gencore/pyproject.toml").read_text())["project"]
+    listed = (ROOT / "benchmarks/first_gpu_wheels.txt").read_text().splitlines()
+    missing = {line.partition(">")[0] for line in project["dependencies"] if line not in listed}
+    assert missing == {"torch", "numpy", "pillow"}  # torchvision brings these

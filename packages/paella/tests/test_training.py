@@ -261,6 +261,14 @@ def test_init_from_obeys_typed_settings_that_its_weights_allow(train, model_dir,
     assert "`fast_init` has no effect with --init-from" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("size", "levels"), [(8, 2), (24, 2), (40, 3)])
+def test_any_multiple_of_eight_trains_resumes_and_samples(train, photos, size, levels):
+    train(data=photos, image_size=size, unet={}, max_steps=1)
+    model = paella.load(train(data=photos, image_size=size, unet={}, max_steps=2))
+    assert len(model.sizes["down_levels"]) == levels
+    assert model.generate("red").shape == (1, 3, size, size)
+
+
 def test_epochs_and_the_warm_up_shape_the_schedule(train, photos):
     run_dir = train(data=photos, epochs=2, global_batch_size=2, warmup_steps=4, lr=1e-3)
     lines = (run_dir / "metrics.jsonl").read_text().splitlines()
@@ -280,7 +288,7 @@ def test_cpu_kernels_change_only_the_rounding(train, monkeypatch):
     ("settings", "message"),
     [
         ({"tokenizer": VQGAN}, "has 24 tokens, but `num_codebook_vectors` is 16"),
-        ({"image_size": 20}, "20 × 20 .* multiple of 8"),
+        ({"image_size": 17, "tokenizer": VQGAN}, "17 × 17 .* multiple of 2"),
         ({"image_size": 18}, "multiple of --patch-size 4"),
         ({"unet": {"c_hidden": 48}}, "multiple of 32"),
         ({"unet": {"down_levels": (1, 1)}}, "one length"),

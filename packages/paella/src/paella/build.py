@@ -41,6 +41,9 @@ def model_and_examples(run: Run[Config], world: World) -> tuple[DenoiseUNet, Exa
     if start is not None:
         require_text_widths(start.description["sizes"], read_text)
     tokenizer = (tokenizer or new_tokenizer(config, source)).to(world.device)
+    grid, _ = tokenizer.grid_for(config.image_size, config.image_size)
+    if run.is_new and start is None:
+        config = _shallow_enough(config, grid)
     examples = Examples(source, tokenizer, read_text, config)
     examples.config = replace(config, num_codebook_vectors=tokenizer.vocabulary)
 
@@ -49,7 +52,6 @@ def model_and_examples(run: Run[Config], world: World) -> tuple[DenoiseUNet, Exa
     model = DenoiseUNet(
         tokenizer.vocabulary, c_clip=c_clip, context_dim=context_dim, **asdict(config.unet)
     )
-    model.require_grid(config.image_size, config.image_size, tokenizer.stride)
     if start is not None:
         load_weights(model, unet_weights(start), str(config.init_from))
     elif config.fast_init:
@@ -110,6 +112,16 @@ def _as_in_cache(
         tokenizer = open_tokenizer(str(file))
     cache.require(tokenizer_weights=tokenizer.fingerprint())
     return updated(config, {key: cache.recipe[key] for key in Config.ENCODING}), tokenizer
+
+
+def _shallow_enough(config: Config, grid: int) -> Config:
+    """Without the finest levels, if the coarsest would be mostly padding. Typed levels stay."""
+    down, up = config.unet.down_levels, config.unet.up_levels
+    if any(map(config.is_typed, ("unet.down_levels", "unet.up_levels"))):
+        return config
+    while len(down) > 2 and grid < 2 ** len(down):
+        down, up = down[1:], (*up[:-2], up[-1])
+    return updated(config, {"unet.down_levels": down, "unet.up_levels": up})
 
 
 def _warn_of_unused(config: Config, source: Source) -> None:

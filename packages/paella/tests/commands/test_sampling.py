@@ -38,7 +38,7 @@ def test_a_file_of_prompts_fills_a_folder(draw, tmp_path):
 
 @pytest.mark.parametrize("prompt", ["", "word " * 5000, "赤い丸 🔴"], ids=["empty", "long", "ja"])
 def test_awkward_prompts_sample_at_another_size(draw, prompt):
-    assert draw(prompt=(prompt,), size=(24, 40)).shape == (24, 40, 3)
+    assert draw(prompt=(prompt,), size=(8, 36)).shape == (8, 36, 3)
 
 
 @pytest.mark.parametrize(
@@ -94,8 +94,7 @@ def test_bad_requests_are_refused(draw, scene, tmp_path):
     Image.new("L", (16, 16)).save(tmp_path / "black.png")
     Image.new("L", (16, 40), 255).save(tmp_path / "tall.png")
     for arguments, message in [
-        ({"size": (20,)}, "multiple of 8"),
-        ({"size": (8,)}, "at least 16"),
+        ({"size": (16, 18)}, "multiple of 4"),
         ({"mask": scene}, "need --image"),
         ({"image": tmp_path / "absent.png"}, "absent.png"),
         ({"image": scene, "mask": tmp_path / "black.png"}, "no white"),

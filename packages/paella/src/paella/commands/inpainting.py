@@ -1,5 +1,6 @@
 """A picture and a mask as tokens: the start of inpainting, outpainting and redrawing."""
 
+import math
 from pathlib import Path
 
 import numpy as np
@@ -20,8 +21,9 @@ def starting_tokens(
     """Tokens (1, H, W), and a mask that is True where to generate; None to redraw all of it."""
     tokenizer, picture = paella.tokenizer(), _read(str(args.image))
     stride = tokenizer.stride
-    # Scaled as in training, then trimmed to sides that the U-Net can halve.
-    unit, scale = paella.grid_unit * stride, paella.side() / min(picture.size)
+    # Scaled as in training, then trimmed to sides that are padded no more than they were there.
+    unit = math.gcd(paella.grid_unit * stride, paella.side())
+    scale = paella.side() / min(picture.size)
     width, height = (round(side * scale) // unit * unit for side in picture.size)
     tokens = tokenizer.encode(_fit(picture, width, height).to(paella.device))
 

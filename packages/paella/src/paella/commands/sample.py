@@ -57,7 +57,8 @@ def _prompts(args: Sample) -> Sequence[str | None]:
 
 
 def _draw(paella: TrainedPaella, prompts: Sequence[str | None], args: Sample) -> Iterator[Tensor]:
-    size, stride = _size(paella, args), paella.tokenizer().stride
+    size = _size(args)
+    grid = size and paella.tokenizer().grid_for(*size)
     if args.image is None and (args.mask or args.offset):
         raise UserError("--mask and --offset need --image, the picture to change.")
     if args.offset and not size:
@@ -68,7 +69,7 @@ def _draw(paella: TrainedPaella, prompts: Sequence[str | None], args: Sample) ->
     generator = seeded(args.seed, paella.device)
     for start in range(0, len(prompts), args.batch_size):
         batch = prompts[start : start + args.batch_size]
-        options: dict[str, Any] = {"size": [side // stride for side in size]} if size else {}
+        options: dict[str, Any] = {"size": grid} if grid else {}
         if tokens is not None:
             options = {"tokens": tokens.expand(len(batch), -1, -1), "mask": mask}
             if mask is None:
@@ -90,10 +91,9 @@ def _redrawing(
     return {"tokens": noised, "start_step": first, "renoise_mode": args.renoise_mode or "prev"}
 
 
-def _size(paella: TrainedPaella, args: Sample) -> tuple[int, int] | None:
+def _size(args: Sample) -> tuple[int, int] | None:
     if not args.size:
         return None
     if len(args.size) > 2 or max(args.size) > _MAX_SIDE:
         raise UserError(f"--size takes a side, or a height and a width, of {_MAX_SIDE} at most.")
-    paella.require_grid(args.size[0], args.size[-1], paella.tokenizer().stride)
     return args.size[0], args.size[-1]

@@ -62,6 +62,15 @@ class Tokenizer:
             digest.update(tensor.cpu().numpy().tobytes())
         return digest.hexdigest()[:16]
 
+    def grid_for(self, height: int, width: int) -> tuple[int, int]:
+        """The tokens of an image of this size."""
+        if height % self.stride or width % self.stride:
+            raise UserError(
+                f"An image of {height} × {width} is no whole number of this model's tokens. Each "
+                f"side must be a multiple of {self.stride}."
+            )
+        return height // self.stride, width // self.stride
+
     def to(self, device: torch.device) -> Self:
         self.network.to(device)
         return self

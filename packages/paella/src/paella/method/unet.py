@@ -91,7 +91,9 @@ class DenoiseUNet(nn.Module):
         cache: KeyCache | None = None,
     ) -> Tensor:
         """All but the last layer: (B, H, W, C). Passes that share `cache` must share `sequence`."""
-        self.require_grid(*tokens.shape[1:])
+        height, width = tokens.shape[1:]
+        if pooled.ndim == 4:  # padding would shift the map against the tokens
+            self.require_grid(height, width)
         text = pooled[:, None, None] if pooled.ndim == 2 else pooled.permute(0, 2, 3, 1)
         time = self.embed_time(r)[:, None, None].expand(*text.shape[:3], -1)
         condition = torch.cat([text, time], dim=-1)
@@ -106,13 +108,17 @@ class DenoiseUNet(nn.Module):
                     x = on_planes(layer, x)
             return x
 
+        unit = self.grid_unit
+        below, right = (max(-side % unit, 2 * unit - side) for side in (height, width))
         x, skips = self.embedding(tokens), []
+        if below or right:
+            x = nn.functional.pad(x, (0, 0, 0, right, 0, below))
         for layers in self.down_blocks:
             x = through(layers, x)
             skips.append(x)
         for stage, layers in enumerate(self.up_blocks):
             x = through(layers, x, skips[-1 - stage] if stage else None)
-        return x
+        return x[:, :height, :width]
 
     def embed_time(self, r: Tensor) -> Tensor:
         """Sines, then cosines. Angles reach 10,000, so they stay float32 under autocast."""
@@ -123,11 +129,11 @@ class DenoiseUNet(nn.Module):
 
     @property
     def grid_unit(self) -> int:
-        """A grid's sides must be multiples of this, and at least twice it."""
+        """A grid's sides are padded to a multiple of this, and to at least twice it."""
         return 2 ** len(self.up_blocks)
 
     def require_grid(self, height: int, width: int, stride: int = 1) -> None:
-        """Refuse a size that the levels cannot halve; with a `stride`, it is given in pixels."""
+        """Refuse a size that would need padding; with a `stride`, it is given in pixels."""
         unit = self.grid_unit * stride
         if height % unit or width % unit or min(height, width) < 2 * unit:
             what = "An image" if stride > 1 else "A grid"
