@@ -66,7 +66,7 @@ def test_a_second_start_lists_nothing_until_the_data_changes(tmp_path, monkeypat
     root = write(tmp_path / "data", layout(kind))
     first, names = facts(open_source(root)), sorted((tmp_path / "data").rglob("*"))
     with monkeypatch.context() as patch:
-        patch.setattr(opening, "_open_folder", pytest.fail)
+        patch.setattr(opening, "open_folder", pytest.fail)
         assert facts(open_source(root)) == first
     assert sorted((tmp_path / "data").rglob("*")) == names and "x.psd" in first[-1]
 
@@ -107,8 +107,8 @@ def test_of_several_processes_one_builds_the_index(tmp_path):
     code = """if True:
         import os, sys, time
         from gencore.data import open as opening, open_source
-        opening.indexed.__globals__["FEWEST_SAMPLES"], build = 1, opening._open_folder
-        opening._open_folder = lambda *a: os.write(1, b"built ") and time.sleep(0.3) or build(*a)
+        opening.indexed.__globals__["FEWEST_SAMPLES"], build = 1, opening.open_folder
+        opening.open_folder = lambda *a: os.write(1, b"built ") and time.sleep(0.3) or build(*a)
         is_parent = os.fork()
         os.write(1, b"%d " % len(open_source(sys.argv[1])))
         os.wait() if is_parent else os._exit(0)

@@ -187,6 +187,7 @@ def test_configurations_that_only_the_readme_tells(tmp_path):
             "notes/mine.tsv",
             "Foto\tJahr\tBeschreibung\n1_a.jpg\t1\ta red kite\n2_b.jpg\t2\ta tall fir",
         ),
+        ("sheet.csv", "My photos;;\n\nphoto;words;\n1_a.jpg;a red kite;\n2_b.jpg;a tall fir;"),
         ("rows.jsonl", '{"id": "1_a", "alt": "a red kite"}\n{"id": "2_b", "alt": "a tall fir"}'),
         (
             "rows.json",
@@ -329,6 +330,25 @@ def test_linked_class_folders(tmp_path):
     for name in ("kite", "door"):
         (tmp_path / "subset" / name).symlink_to(tmp_path / "store" / name)
     assert classes_of(open_source(f"{tmp_path}/subset")) == ["door", "kite"]
+
+
+def test_the_fingerprint_does_not_depend_on_what_lies_around_the_images(tmp_path):
+    fingerprints = {open_source(write(tmp_path, images("set/cat/a.png set/dog/a.png"))).fingerprint}
+    (tmp_path / "runs" / "new").mkdir(parents=True)
+    for more in ({}, {"runs/new/config.yaml": "", "runs/new/metrics.jsonl": ""}, {"todo.doc": ""}):
+        fingerprints.add(open_source(write(tmp_path, more)).fingerprint)
+    assert fingerprints == {open_source(f"{tmp_path}/set").fingerprint}
+
+
+@pytest.mark.parametrize(
+    "table",
+    ["image,label\ncat/a.png,dog", "image,pred_class\ncat/a.png,x\ncat/b.png,y\ndog/c.png,x"],
+)
+def test_a_list_of_odd_images_or_predictions_leaves_the_class_folders(tmp_path, table):
+    source = open_source(
+        write(tmp_path, images("cat/a.png cat/b.png dog/c.png") | {"x.csv": table})
+    )
+    assert classes_of(source) == ["cat", "cat", "dog"] and "x.csv" in notes(source)
 
 
 @pytest.mark.parametrize("place", ["run/", "runs/first/", ""])

@@ -12,8 +12,8 @@ import numpy as np
 from PIL import Image
 
 from gencore.console import is_heard, say
+from gencore.data.formats.addresses import shown_address
 from gencore.data.formats.file_lists import extension, is_image, list_names
-from gencore.data.formats.transports import shown_address
 from gencore.data.images import open_image, to_rgb
 from gencore.data.loader.collate import fetch, read_shard
 from gencore.data.order import visit
@@ -60,6 +60,8 @@ def summary_lines(source: Source) -> Iterator[str]:
         size = f"{len(source):,} {'image' if 'image' in source.fields else 'sample'}" + "s" * (
             len(source) != 1
         )
+    if (whole := source.unchecked().sample_count()) != source.sample_count():
+        size += f" of {whole:,}"
     origin = f" of {shown_address(source.origin)}" if hasattr(source, "origin") else ""
     yield f"Data: {source.name} ({source.kind}{origin}), {size}"
     others = [name for name in inventory.splits if name != source.split]

@@ -93,34 +93,33 @@ def _is_on_hub(name: str) -> bool:
 
 def open_hub_files(address: str, choice: SplitChoice) -> IndexedSource | StreamSource:
     """`hf://datasets/OWNER/NAME[@REVISION]/FILES`: tars are streamed, parquet is downloaded."""
-    from huggingface_hub import HfFileSystem, hf_hub_download
-
-    names, split, way_out = expand_braces(address), None, "Check the address and your login."
-    with fetching(address, "data set", way_out=way_out):
-        hub = HfFileSystem()
+    names, split = expand_braces(address), None
+    with fetching(address, "data set", way_out="Check the address and your login."):
         if "*" in address or not address.endswith((*TARS, ".parquet", "}")):
-            found = [
-                p for name in names for p in (hub.glob(name) if "*" in name else hub.find(name))
-            ]
-            shards = [p for p in found if p.endswith(TARS)] or [
-                p for p in found if p.endswith(".parquet")
-            ]
-            if not shards:
-                raise UserError(f"{address} holds no .tar or .parquet files. {way_out}")
-            inside = {"/".join(path.split("/")[3:]): f"hf://{path}" for path in sorted(shards)}
-            split, chosen = choose_shards(list(inside), choice, typed="*" in address)
-            names = [inside[name] for name in chosen]
-        if names[0].endswith(".parquet"):
-            paths = [
-                hf_hub_download(
-                    f.repo_id, f.path_in_repo, repo_type=f.repo_type, revision=f.revision
-                )
-                for f in map(hub.resolve_path, names)
-            ]
-    source = (
-        open_shards(paths, paths, choice)
-        if names[0].endswith(".parquet")
-        else open_remote(address, names, choice)
-    )
+            shards = _find_shards(names, address)
+            split, chosen = choose_shards(list(shards), choice, typed="*" in address)
+            names = [shards[name] for name in chosen]
+        paths = [_download(name) for name in names if name.endswith(".parquet")]
+    source = open_shards(paths, paths, choice) if paths else open_remote(address, names, choice)
     source.split = source.split or split
     return source
+
+
+def _find_shards(places: list[str], address: str) -> dict[str, str]:
+    """The addresses of the shards in folders or globs, by their paths in the repository."""
+    from huggingface_hub import HfFileSystem
+
+    hub = HfFileSystem()
+    found = sorted(p for place in places for p in (hub.glob if "*" in place else hub.find)(place))
+    for endings in (TARS, ".parquet"):
+        if shards := [path for path in found if path.endswith(endings)]:
+            return {path.split("/", 3)[3]: f"hf://{path}" for path in shards}
+    raise UserError(f"{address} holds no .tar or .parquet files. Check the address.")
+
+
+def _download(address: str) -> str:
+    from huggingface_hub import HfFileSystem, hf_hub_download
+
+    file = HfFileSystem().resolve_path(address)
+    place = {"repo_type": file.repo_type, "revision": file.revision}
+    return hf_hub_download(file.repo_id, file.path_in_repo, **place)

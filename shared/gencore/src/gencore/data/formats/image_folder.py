@@ -1,6 +1,7 @@
 """Folders of images: flat or by class, with captions beside them or in a table."""
 
 import json
+import posixpath
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -38,7 +39,7 @@ class ImageFolder(IndexedSource):
         choice: SplitChoice,
         prefix: str = "",
     ) -> None:
-        """`sides` are the files beside each image. Keys leave out `prefix`, the split's folder."""
+        """`sides` are the files beside each image. Keys leave out their shared `prefix`."""
         self._tree, self._options, self._prefix = tree, choice.options, prefix
         self.classes, self._names = classes, PackedStrings(images)
         self._side_files = PackedStrings("\0".join(sides.get(name, ())) for name in images)
@@ -140,7 +141,7 @@ def open_images(
     others = [name for name in files if not is_image(name) and name not in beside]
     left_out = companions(pictures, inventory)
     splits = {name: places[folder_of(name)].split for name in pictures if name not in left_out}
-    has_captions = any(extension(side) != "json" and extension(side) != "cls" for side in beside)
+    has_captions = any(extension(side) not in ("json", "cls") for side in beside)
     tables = read_tables(tree, others, splits, places, choice, has_captions=has_captions)
     every_image = [name for name in splits if folder_of(name) in places]
 
@@ -160,8 +161,11 @@ def open_images(
         labels = [by_folder.get(folder_of(name)) for name in images]
         inventory.classes_from = "the folders' names" if classes else None
 
+    # Keys, and so the fingerprint, do not depend on the folders that the data is wrapped in.
     tops = {places[folder].top for folder in set(map(folder_of, images)) if folder in places}
-    prefix = f"{top}/" if split and len(tops) == 1 and (top := tops.pop()) else ""
+    above = tops if split else {*map(folder_of, images), *map(folder_of, tables.read & {*files})}
+    shared = posixpath.commonpath([folder.lstrip("/") for folder in above] or [""])
+    prefix = shared and f"{shared}/"
     source = ImageFolder(tree, images, sides, tables.rows, labels, classes, choice, prefix)
     source.split = split
 

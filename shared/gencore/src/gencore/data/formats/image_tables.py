@@ -4,6 +4,7 @@ import itertools
 import math
 import os
 import posixpath
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -21,7 +22,10 @@ from gencore.data.source import BadSample
 from gencore.errors import UserError
 
 _MOST_CANDIDATES = 20  # More files of one ending in one folder are a file for each image.
-_CAPTION_HINTS = ("caption", "text", "desc", "comment", "prompt", "sentence", "alt", "title")
+_CAPTION_HINTS = ("caption", "prompt", "desc", "comment", "sentence", r"\b(alt|text|title)\b")
+_RESULTS = re.compile(
+    r"submission|pred(ict|\b|_)", re.IGNORECASE
+)  # a model's labels, not the data's
 
 
 @dataclass
@@ -92,11 +96,9 @@ def read_tables(
     names = [name for name in files if posixpath.basename(name).lower() in METADATA_NAMES]
     names = _named_tables(tree, files, options.table) if options.table else names
     tables = {name: _read(tree, name, splits, choice) for name in names}
-    found = ImageTables(rules_out_folders=any(table.is_nvidia for table in tables.values()))
-    discovered = not tables
-    if discovered:
+    if discovered := not tables:
         tables = _discover(tree, files, splits, choice, has_captions)
-        found.rules_out_folders = any(table.is_nvidia for table in tables.values())
+    found = ImageTables(rules_out_folders=any(table.is_nvidia for table in tables.values()))
 
     origins: dict[str, list[str]] = defaultdict(list)
     for name, table in tables.items():
@@ -111,13 +113,11 @@ def read_tables(
                 if discovered or not is_image(image) or folder_of(image) not in places:
                     continue
             if image not in splits:  # It has an unusual ending, lies outside, or is absent.
-                splits[image] = (
-                    places.get(folder_of(image)) or places.get(folder_of(name), Place())
-                ).split
+                place = places.get(folder_of(image)) or places.get(folder_of(name), Place())
+                splits[image] = place.split
             row |= {ours: row.get(theirs) for ours, theirs in renamed.items()}
-            found.rows[image] = (
-                merged(found.rows[image], row, options) if image in found.rows else row
-            )
+            earlier = found.rows.get(image)
+            found.rows[image] = merged(earlier, row, options) if earlier else row
             if split := row.get(column_split or "") or named_split:
                 found.splits[image] = str(split)
         inventory.note_files(f"Files that {name} names, but that are not there", absent)
@@ -135,8 +135,7 @@ def _named_tables(tree: FileTree, files: Sequence[str], typed: str) -> list[str]
     """`--source.table`: a path in the data, the name of a file in each split, or any path."""
     if inside := [name for name in files if f"/{name}".endswith(f"/{comparable(typed)}")]:
         return inside
-    path = Path(typed).expanduser()
-    for path in (tree.root / path, path):  # noqa: B020
+    for path in (tree.root / os.path.expanduser(typed), Path(typed)):
         if isinstance(tree, Folder) and path.is_file():
             return [os.path.relpath(path, tree.root)]
     tables = [name for name in files if extension(name) in TABLE_SUFFIXES]
@@ -169,8 +168,7 @@ def _discover(
     crowd = Counter((folder_of(name), extension(name)) for name in names)
     tables, rivals = {}, defaultdict(list)
     for name in names:
-        is_result = "submission" in name.lower() or "prediction" in name.lower()
-        if is_result or crowd[folder_of(name), extension(name)] > _MOST_CANDIDATES:
+        if _RESULTS.search(name) or crowd[folder_of(name), extension(name)] > _MOST_CANDIDATES:
             continue
         try:
             table = _read(tree, name, splits, choice)
@@ -187,12 +185,17 @@ def _discover(
             choice.inventory.note(str(error))
             continue
         tables[name] = table
-        images = set(
-            filter(None, map(_ImageFinder(tree, name, splits), (n for n, _ in table.rows)))
-        )
+        find = _ImageFinder(tree, name, splits)
+        images = {find(written) for written, _ in table.rows} & splits.keys()
         for role in roles:
             rivals[role].append((name, images))
     for role, claims in rivals.items():
+        described = set().union(*(images for _, images in claims))
+        touched = {splits[image] for image in described}
+        around = [image for image, split in splits.items() if split in touched]
+        # A list of a few odd images must not displace the class folders.
+        if 2 * len(described) < len(around) and len(set(map(folder_of, around))) > 1:
+            tables = {name: tables[name] for name in tables if name not in dict(claims)}
         for (first, ours), (second, theirs) in itertools.combinations(claims, 2):
             if ours & theirs:
                 choice.inventory.note(
@@ -218,6 +221,7 @@ def _guess_columns(table: Table, choice: SplitChoice) -> dict[str, str]:
     options, guesses = choice.options, {}
     label = options.label_column or records.label_column(table.columns, options)
     free = [name for name in table.columns if name not in (table.file_column, label)]
+    free = [name for name in free if not _RESULTS.search(name)]
 
     def words(column: str) -> float:
         values: Iterable[object] = (row.get(column) for _, row in table.first)
@@ -230,7 +234,12 @@ def _guess_columns(table: Table, choice: SplitChoice) -> dict[str, str]:
         guesses["label"] = max(named, key=words)  # class_name rather than class_index
     if not options.caption_column and not records.caption_columns(table.columns, options):
         texts = [name for name in free if name not in named and words(name)]
-        hinted = [n for hint in _CAPTION_HINTS for n in texts if hint in n.lower()]
+        hinted = [
+            n
+            for hint in _CAPTION_HINTS
+            for n in texts
+            if re.search(hint, n.lower().replace("_", " "))
+        ]
         sentences = [name for name in texts if words(name) >= min(len(texts) + 1, 3)]
         if hinted or len(sentences) == 1:
             guesses["caption"] = (hinted or sentences)[0]

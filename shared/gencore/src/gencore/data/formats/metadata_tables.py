@@ -1,6 +1,5 @@
 """Reading a table of images as programs, spreadsheets and people save it."""
 
-import csv
 import io
 import itertools
 import json
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from gencore.data.formats.arrow_tables import parquet_rows
+from gencore.data.formats.csv_records import csv_records, rough_cells, unreadable
 from gencore.data.formats.file_lists import extension, is_image, list_names
 from gencore.data.formats.records import caption_columns, find_columns, plain, read_captions
 from gencore.data.formats.splits import SplitChoice
@@ -19,6 +19,7 @@ from gencore.settings.data_options import DataOptions
 METADATA_NAMES = ("metadata.jsonl", "metadata.csv", "metadata.tsv", "metadata.parquet")
 TABLE_SUFFIXES = ("csv", "tsv", "txt", "jsonl", "ndjson", "json", "parquet")
 _FILE_COLUMNS = ("file_name", "filename", "file", "image", "image_path", "file_path", "path")
+_ID_COLUMN = re.compile(r"id$|name|im|key", re.IGNORECASE)  # may hold names without an ending
 _NUMBER = re.compile(r"[-+]?(0|[1-9]\d{0,17})(\.\d+)?([eE][-+]?\d+)?")
 _FIRST_ROWS = 200
 
@@ -36,9 +37,8 @@ class Table:
         self.path, self.names_image, self._options = path, names_image, choice.options
         self.file_column: str | None = None
         self.is_nvidia = False
-        self._wanted = (
-            [choice.options.image_column] if choice.options.image_column else [*_FILE_COLUMNS]
-        )
+        named_column = choice.options.image_column
+        self._wanted = [named_column] if named_column else [*_FILE_COLUMNS]
         suffix = extension(path.name)
         if suffix == "parquet":
             numbered: _Numbered = enumerate(parquet_rows(path, raw), 1)
@@ -70,9 +70,7 @@ class Table:
         cells = {k: str(v).strip() for k, v in row.items() if isinstance(v, str | int) and v != ""}
         by_name = [name for name, cell in cells.items() if is_image(cell)]
         by_stem = [
-            k
-            for k, cell in cells.items()
-            if re.search("id$|name|im|key", k.lower()) and self.names_image(cell)
+            k for k, cell in cells.items() if _ID_COLUMN.search(k) and self.names_image(cell)
         ]
         return sorted(by_name, key=lambda name: not self.names_image(cells[name])) + by_stem
 
@@ -108,27 +106,16 @@ class Table:
 
     def _find_header(self, lines: list[str]) -> tuple[int, str]:
         """The header's line and its delimiter. Titles or Excel's `sep=;` may stand above it."""
-        tries = [(n, d, _cells(line, d)) for n, line in enumerate(lines[:20]) for d in ",;\t|"]
-        for number, delimiter, cells in tries:
-            if find_columns(cells, self._wanted):
+        tries = list(itertools.product(range(min(len(lines), 20)), ",;\t|"))
+        for number, delimiter in tries:
+            if find_columns(rough_cells(lines[number], delimiter), self._wanted):
                 return number, delimiter
-        for number, delimiter, cells in [] if self._options.image_column else tries:
-            below = next(
-                (
-                    line
-                    for line in lines[number + 1 : number + 5]
-                    if line.strip(f"{delimiter} \r\n")
-                ),
-                "",
-            )
-            row = dict(zip(cells, _cells(below, delimiter), strict=False))
-            if (
-                len(cells) > 1
-                and all(cells[1:])
-                and not any(map(is_image, cells))
-                and self._file_columns(row)
-            ):
-                self._wanted = self._file_columns(row)[:1]
+        for number, delimiter in tries:  # Else it is the line above the first that names an image.
+            header, *below = (rough_cells(line, delimiter) for line in lines[number : number + 5])
+            row = dict(zip(header, next(filter(any, below), []), strict=False))
+            is_header = sum(map(bool, header)) > 1 and not any(map(is_image, header))
+            if is_header and (columns := self._file_columns(row)):
+                self._wanted = columns[:1]
                 return number, delimiter
         raise UserError(
             f"{self.path} has no column {self._wanted[0]!r}; it starts with "
@@ -139,81 +126,22 @@ class Table:
     def _csv(self, text: str) -> _Numbered:
         lines = list(io.StringIO(text, newline=""))
         start, delimiter = self._find_header(lines)
-        header: list[str] = []
-        for line, cells in self._records(lines, start, delimiter):
-            cells = [cell.strip() for cell in cells]
-            if not header:
-                header, names = cells, [plain(name) for name in cells if name]
-                if len(set(names)) < len(names):
-                    raise UserError(
-                        f"{self.path} has two columns of the same name. Rename or remove one."
-                    )
-                as_text = {
-                    *caption_columns(header, self._options),
-                    *find_columns(header, self._wanted),
-                }
-            if not any(cells) or cells == header:
-                continue
+        is_file = None if self._options.reader == 1 else self._is_file
+        records = csv_records(self.path, lines, start, delimiter, is_file)
+        header = next(records)[1]
+        names = [plain(name) for name in header if name]
+        if len(set(names)) < len(names):
+            raise UserError(f"{self.path} has two columns of the same name. Rename or remove one.")
+        as_text = {*caption_columns(header, self._options), *find_columns(header, self._wanted)}
+        for line, cells in records:
             if any(cells[len(header) :]):
-                raise self._unreadable(line, "it has more cells than the header", delimiter)
-            pairs = itertools.zip_longest(header, cells[: len(header)], fillvalue="")
-            yield line, {k: v if k in as_text else _typed(v, delimiter) for k, v in pairs if k}
-
-    def _records(
-        self, lines: list[str], number: int, delimiter: str
-    ) -> Iterator[tuple[int, list[str]]]:
-        """Each record's last line and its cells. A stray quote never takes in the next record."""
-        is_old, is_tsv = self._options.reader == 1, delimiter == "\t"
-
-        def record(first: int) -> Iterator[str]:
-            yield lines[first]
-            places = [
-                n for n, cell in enumerate(_cells(lines[first], delimiter)) if self._is_file(cell)
-            ]
-            for line in (lines[n] for n in range(first + 1, len(lines))):
-                cells = _cells(line, delimiter)
-                if (
-                    not is_old
-                    and len(cells) > 1
-                    and places
-                    and any(
-                        map(self._is_file, cells[places[0] :][:1] + cells[-1:] * (places[0] > 0))
-                    )
-                ):
-                    return
-                yield line
-
-        while number < len(lines):
-            cells, length = lines[number].split(delimiter), 1
-            if '"' in lines[number]:
-                strict = not (is_old and is_tsv)
-                reader = csv.reader(
-                    record(number), delimiter=delimiter, skipinitialspace=True, strict=strict
-                )
-                try:
-                    cells, length = next(reader), reader.line_num
-                except csv.Error as error:
-                    if not is_tsv:  # Tab-separated text is often written with no quoting at all.
-                        reason = str(error).replace(
-                            "unexpected end of data", "a quote is never closed"
-                        )
-                        raise self._unreadable(number + 1, reason, delimiter) from None
-            number += length
-            yield number, cells
+                raise unreadable(self.path, line, "it has more cells than the header", delimiter)
+            if any(cells) and cells != header:
+                pairs = itertools.zip_longest(header, cells[: len(header)], fillvalue="")
+                yield line, {k: v if k in as_text else _typed(v, delimiter) for k, v in pairs if k}
 
     def _is_file(self, cell: str) -> bool:
         return is_image(cell) or (bool(cell) and self.names_image(cell))
-
-    def _unreadable(self, line: int, reason: str, delimiter: str) -> UserError:
-        return UserError(
-            f"{self.path}, line {line}, cannot be read: {reason}. Put double quotes around text "
-            f"that holds {delimiter!r} or quotes, and double the quotes inside it."
-        )
-
-
-def _cells(line: str, delimiter: str) -> list[str]:
-    """A rough split, which is enough to tell a header or a file's name."""
-    return [cell.strip().strip('"') for cell in line.split(delimiter)]
 
 
 def _typed(cell: str, delimiter: str) -> str | int | float | None:

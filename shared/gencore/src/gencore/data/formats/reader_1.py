@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from gencore.data.formats import records
+from gencore.data.formats.class_folders import folder_of
 from gencore.data.formats.file_lists import comparable, entries, extension, is_image, walk
 from gencore.data.formats.file_trees import Folder
 from gencore.data.formats.image_folder import ImageFolder, side_files
@@ -74,12 +75,9 @@ def _split_folders(names: Sequence[str]) -> list[str]:
 
 def _open_contents(root: Path, splits: Sequence[Path], choice: SplitChoice) -> Any:
     files = list(walk(root, skip=holds_lock))  # This run had written nothing when it began.
-    for folder in {
-        root,
-        *splits,
-        *(s.parent for s in splits),
-        *(p for n in files for p in (root / n).parents[: n.count("/")]),
-    }:
+    inner = set(map(folder_of, files))
+    folders = {root / above for name in inner for above in Path(name, "x").parents}
+    for folder in {root, root.parent, *splits, *folders} if splits else {root, *folders}:
         choice.inventory.watch(folder)
     images = list(filter(is_image, files))
     shards = [name for name in files if name.lower().endswith(TARS)] or [

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from braceexpand import braceexpand
 
+from gencore.data.formats.addresses import shown_address
 from gencore.data.formats.file_lists import is_hidden
-from gencore.data.formats.transports import shown_address
 from gencore.data.inventory import Inventory
 from gencore.errors import UserError
 

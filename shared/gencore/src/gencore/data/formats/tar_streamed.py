@@ -14,18 +14,17 @@ from typing import Any
 
 from gencore.console import warn
 from gencore.data.formats import records
-from gencore.data.formats.file_lists import digest
-from gencore.data.formats.splits import SplitChoice, split_in_name, split_word
-from gencore.data.formats.tar_headers import open_tar, visible_files
-from gencore.data.formats.tar_keys import key_and_field
-from gencore.data.formats.transports import (
+from gencore.data.formats.addresses import (
     REMOTE,
-    open_shard,
-    retry_after,
     shard_file_name,
     shown_address,
     without_secrets_of,
 )
+from gencore.data.formats.file_lists import digest
+from gencore.data.formats.splits import SplitChoice, split_in_name, split_word
+from gencore.data.formats.tar_headers import open_tar, visible_files
+from gencore.data.formats.tar_keys import key_and_field
+from gencore.data.formats.transports import open_shard, retry_after
 from gencore.data.source import BadSample, BrokenShard, Sample, StreamSource
 from gencore.errors import UserError
 from gencore.settings.data_options import DataOptions

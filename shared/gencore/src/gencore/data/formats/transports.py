@@ -4,7 +4,6 @@ import gzip
 import http.client
 import io
 import os
-import re
 import select
 import signal
 import subprocess
@@ -17,11 +16,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from email.utils import parsedate_to_datetime
 from typing import IO, Any
 
-from gencore.secrets import WITHHELD, without_secrets
+from gencore.data.formats.addresses import REMOTE
 
-REMOTE = ("http://", "https://", "hf://", "pipe:")
 MAX_RETRY_AFTER = 600.0
-_BETWEEN_WORDS = r"[\s'\"=&?:;@/|]+"
 
 
 @contextmanager
@@ -190,38 +187,3 @@ def _command_output(command: str, timeout: float) -> Iterator[io.BufferedReader]
             if os.getpid() == owner:  # A forked copy must leave the command running.
                 with suppress(ProcessLookupError, PermissionError):
                     os.killpg(process.pid, signal.SIGKILL)
-
-
-def may_run_command(data: str) -> bool:
-    """After `::`, braces can spell `pipe:` too."""
-    return "pipe:" in data or ("://" in data and "::" in data)
-
-
-def shard_file_name(address: str) -> str:
-    """000.tar or {000..099}.tar, from a URL or a command; empty if it names no tar."""
-    names = re.findall(
-        r"(?<![^/\s'\"])[\w.,{}-]+\.(?:tar(?:\.[a-z2]+)?|tgz)\b", re.sub(r"\?\S*", "", address)
-    )
-    return names[-1] if names else ""
-
-
-def shown_address(address: str) -> str:
-    """An address for messages and records. A token may be in a query, or anywhere in a command."""
-    shown = without_secrets(address)
-    return f"{shown} {shard_file_name(address)}".strip() if shown == WITHHELD else shown
-
-
-def without_secrets_of(address: str, message: str) -> str:
-    """A failing command or library may repeat its address. Words that may be secret are dropped."""
-    if not address.startswith(REMOTE) or address.startswith("hf:"):
-        return message
-    public = set(re.split(_BETWEEN_WORDS, shown_address(address)))
-    for word in set(re.split(_BETWEEN_WORDS, address)) - public:
-        # Plain short words, such as cat or denied, are kept unless they are given as a value.
-        is_value = re.search(
-            rf"(?i)(=|:|bearer |token |password |key )['\"]?{re.escape(word)}",
-            address.removeprefix("pipe:"),
-        )
-        if len(word) > 2 and (is_value or len(word) > 11 or not word.isalpha()):
-            message = re.sub(rf"(?<![\w]){re.escape(word)}(?![\w])", "***", message)
-    return message

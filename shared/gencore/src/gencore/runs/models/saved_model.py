@@ -10,7 +10,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from gencore.data.formats.transports import may_run_command
+from gencore.data.formats.addresses import may_run_command
 from gencore.errors import UserError
 from gencore.hub import fetch_file, is_repository
 from gencore.processes import mark_each_call
