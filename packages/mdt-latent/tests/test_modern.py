@@ -78,8 +78,10 @@ def test_the_loaded_model_decides_the_architecture_and_lowers_the_rate(modern, t
     tuned = modern("tuned", init_from=first, cooldown=None)
     assert column(tuned, "lr")[-1] == pytest.approx(column(first, "lr")[-1] / 5)
     assert isinstance(mdt_latent.load(train("a", data=photos, init_from=first)), ConvDiT)
-    from_dit = modern("b", init_from=train("dit", data=photos), sample_every=3)
-    assert isinstance(mdt_latent.load(from_dit), mdt_latent.DiT)
+    dit = train("dit", data=photos)
+    for steps in (1, 2):  # the second resumes
+        model = mdt_latent.load(modern("b", init_from=dit, max_steps=steps, sample_every=2))
+        assert isinstance(model, mdt_latent.DiT) and model.space.sigma_min == 0.5
 
 
 def test_above_64_px_it_takes_the_pretrained_codec(photos, make_vae, monkeypatch, tmp_path, capsys):

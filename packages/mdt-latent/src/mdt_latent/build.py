@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from gencore import UserError
 from gencore.console import say, warn
 from gencore.processes import World
-from gencore.runs import Run, load_weights, read_model
+from gencore.runs import Run, load_weights
 from gencore.training import EMA, Muon, Updater, distribute, fast_optimizer
-from mdt_latent.compat.checkpoints import Checkpoint, latest_in, read_checkpoint, usual_heads
+from mdt_latent.compat.checkpoints import Checkpoint
+from mdt_latent.compat.init_from import GEOMETRY, adopt_settings, find_start
 from mdt_latent.config import Config
 from mdt_latent.data.codecs import PIXELS
 from mdt_latent.data.latent_space import LatentSpace
@@ -25,9 +26,7 @@ from mdt_latent.method.flow import FlowObjective
 from mdt_latent.method.objective import EDMObjective
 from mdt_latent.method.token_dropping import TokenDropping
 from mdt_latent.pipeline import Network
-from mdt_latent.presets import SD_VAE
 
-_GEOMETRY = ("input_size", "in_channels", "num_classes")
 _ITERATIONS = 3  # the paper has 5; at these widths the other two cost more than they give
 # As multiples of the learning rate: the root mean square of a matrix's update, and the rate of
 # biases and embeddings. The condition's layers stay at 1: their inputs hardly vary, so AdamW's
@@ -67,13 +66,17 @@ class Setup:
 
 def set_up(run: Run[Config], world: World) -> Setup:
     config = run.config
-    start, origin = _find_start(run) if run.is_new else (None, "")
+    start, origin = find_start(run) if run.is_new else (None, "")
     if start is not None:
-        config = _adopt(config, start, origin)
+        config = adopt_settings(config, start, origin)
     data = open_data(config, world)
     if start is not None or not run.is_new:  # its weights know latents as they were scaled then
         earlier = run.saved_description or (start and start.description) or {"space": {}}
         data = replace(data, space=data.space.with_statistics_of(earlier["space"]))
+        if config.preset == "modern" and config.init_from:  # the preset's suit only a short run
+            own = vars(LatentSpace(**earlier["space"]))
+            ends = {key: own[key] for key in ("sigma_min", "sigma_max") if not config.is_typed(key)}
+            config, data = replace(config, **ends), replace(data, space=replace(data.space, **ends))
     if run.is_new:
         check_image_size(config, data)
     config = replace(
@@ -120,15 +123,15 @@ def _dit(
     """The original's network, its objective, and the network's keywords."""
     if config.augment or config.repa or config.eval.internal_guidance != 1:
         raise UserError(
-            "--augment, --repa and --eval.internal-guidance need --model.architecture conv_dit, "
-            "which the preset modern has."
+            "--augment, --repa and an --eval.internal-guidance other than 1 need "
+            "--model.architecture conv_dit, which the preset modern has."
         )
     mask_ratio, routes = config.token_dropping()
     # A run's own config.yaml lists its preset's routes in every mode.
     has_own_routes = config.routes not in ((), Config.from_layers({"preset": config.preset}).routes)
     if run.is_new and has_own_routes and config.mode in ("plain", "masked"):
         raise UserError(f"--mode {config.mode} has no routes. Leave out it or --routes.")
-    sizes = asdict(config.model) | {key: getattr(config, key) for key in _GEOMETRY}
+    sizes = asdict(config.model) | {key: getattr(config, key) for key in GEOMETRY}
     del sizes["architecture"]
     if run.saved_description is not None:
         sizes = run.saved_description["sizes"]
@@ -151,7 +154,7 @@ def _conv_dit(config: Config, data: TrainingData) -> tuple[Network, Any, dict[st
         raise UserError("conv_dit's convolutions need every token. Give --mode plain.")
     names = ("depth", "hidden_size", "num_heads", "patch_size", "mlp_ratio")
     sizes = {key: getattr(config.model, key) for key in names}
-    sizes |= {key: getattr(config, key) for key in _GEOMETRY}
+    sizes |= {key: getattr(config, key) for key in GEOMETRY}
     sizes["dropout"] = _DROPOUT if config.augment else 0.0
     sizes["teacher_width"] = data.teacher.width if data.teacher else 0
     noise = config.p_mean, config.p_std, config.class_drop_prob, config.sigma_data
@@ -165,9 +168,8 @@ def _with_teaching_aids(
     if (config.augment or config.repa) and not data.has_pixels:
         raise UserError(f"--augment and --repa need images, and {config.data} holds only latents.")
     if config.augment is None:
-        epochs = (
-            config.max_steps * config.global_batch_size / (data.source.sample_count() or math.inf)
-        )
+        samples_seen = config.max_steps * config.global_batch_size
+        epochs = samples_seen / (data.source.sample_count() or math.inf)
         config = replace(config, augment=data.has_pixels and epochs > _MANY_EPOCHS)
         if config.augment:
             say(f"The run has {epochs:,.0f} epochs, so --augment is on against overfitting.")
@@ -182,68 +184,14 @@ def _scaled_for_modern(config: Config, data: TrainingData) -> Config:
         return config
     if data.space.codec != PIXELS and not (config.init_from or config.is_typed("model.patch_size")):
         config = replace(config, model=replace(config.model, patch_size=2))
+    if config.model.architecture == "dit" and not config.is_typed("eval.internal_guidance"):
+        config = replace(config, eval=replace(config.eval, internal_guidance=1.0))
     if config.is_typed("lr"):
         return config
     preset = Config.from_layers({"preset": "modern"})
     lr = config.lr * preset.model.hidden_size / config.model.hidden_size
     lr *= _MUON_SCALES["conv_dit"][0] / _MUON_SCALES[config.model.architecture][0]
     return replace(config, lr=lr / 5 if config.init_from else lr)
-
-
-def _find_start(run: Run[Config]) -> tuple[Checkpoint | None, str]:
-    latest, origin = run.home / "latest.pt", run.config.init_from
-    if run.config.load_ckpt and latest.is_file():
-        say(f"Going on from {latest}. The order of the data starts anew.")
-        return read_checkpoint(latest), str(latest)
-    if latest.is_file():
-        warn(f"{latest} is not used. To go on from it, start with --load-ckpt.")
-    if origin is None:
-        return None, ""
-    say(f"Starting from {origin}, with its sizes.")
-    saved = read_model(origin, Config.PACKAGE)
-    if saved is None:
-        return replace(read_checkpoint(latest_in(origin)), updates=0, optimizer_state={}), origin
-    return Checkpoint(saved.tensors, saved.tensors, {}, 0, {}, saved.description), origin
-
-
-def _adopt(config: Config, start: Checkpoint, origin: str) -> Config:
-    """The settings, with the sizes of the earlier model and the meaning of its latents."""
-    if start.description is None:
-        sizes: dict[str, Any] = start.sizes | _heads(start.sizes, config, origin)
-        sigma_data = config.sigma_data if config.is_typed("sigma_data") else LatentSpace.sigma_data
-    else:
-        sizes, space = start.description["sizes"], start.description["space"]
-        # Left unset, the default codec is assumed again and need not be at hand.
-        is_assumed = space["codec"] == SD_VAE and start.description["images"] is None
-        config = replace(
-            config,
-            codec=config.codec or (None if is_assumed else space["codec"]),
-            latent_scale=config.latent_scale or space["latent_scale"],
-        )
-        sigma_data = space["sigma_data"]
-    values = {f"model.{key}": sizes[key] for key in vars(config.model) if key in sizes}
-    architecture = (start.description or {}).get("architecture", "dit")
-    values["model.architecture"] = architecture
-    if architecture != config.model.architecture:  # the preset's own would not fit it
-        values |= {"eval.internal_guidance": 1} if architecture == "dit" else {"mode": "plain"}
-    if not (sizes.get("decoder_depth") or config.token_dropping()[0]):  # its sizes play no part
-        values = {key: value for key, value in values.items() if "decoder" not in key}
-    values |= {key: sizes[key] for key in _GEOMETRY}
-    return config.adopt(values | {"sigma_data": sigma_data}, origin)
-
-
-def _heads(sizes: dict[str, Any], config: Config, origin: str) -> dict[str, int]:
-    heads = {}
-    for key, usual in usual_heads(sizes).items():
-        width = key.replace("num_heads", "hidden_size")
-        is_known = config.is_typed(f"model.{key}") or getattr(config.model, width) == sizes[width]
-        heads[key] = usual if usual and not is_known else getattr(config.model, key)
-        if not (usual or is_known):
-            warn(
-                f"{origin} does not record its attention heads, so `model.{key}` ({heads[key]}) is "
-                "used. Any other number than it was trained with spoils it."
-            )
-    return heads
 
 
 def _with_length(config: Config, sample_count: int | None) -> Config:

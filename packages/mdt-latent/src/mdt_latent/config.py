@@ -66,8 +66,6 @@ class EvalConfig:
     """One for each image, such as 1,2,5-10. The first num_samples are used."""
     class_idx: Count | None = None
     """Generate this class only, not random ones."""
-    guidance_interval: tuple[NonNegative, Positive] | None = None
-    """Guide by the class only at noise levels between these two. Unset: at all."""
     internal_guidance: float = 1.0
     """For conv_dit: guidance away from the estimate of its early blocks; 1 is none."""
     sampler: Literal["heun", "ipndm"] = "heun"

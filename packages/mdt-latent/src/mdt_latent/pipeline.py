@@ -216,7 +216,6 @@ class ImageGenerator:
     def _denoiser(
         self, model: Network, labels: Tensor | None, cfg_scale: float
     ) -> Callable[[Tensor, float], Tensor]:
-        lowest, highest = self.options.guidance_interval or (0, math.inf)
         guided: Callable[..., Tensor] = denoise
         if isinstance(model, ConvDiT):
             guided = partial(guided_denoise, internal_scale=self.options.internal_guidance)
@@ -225,9 +224,13 @@ class ImageGenerator:
 
         def denoiser(x: Tensor, sigma: float) -> Tensor:
             level = torch.full((len(x),), sigma, device=x.device)
-            scale = cfg_scale if lowest <= sigma <= highest or cfg_scale == 0 else 1
             return guided(
-                model, x.float(), level, labels, cfg_scale=scale, sigma_data=self.space.sigma_data
+                model,
+                x.float(),
+                level,
+                labels,
+                cfg_scale=cfg_scale,
+                sigma_data=self.space.sigma_data,
             )
 
         return denoiser

@@ -55,7 +55,8 @@ PRESETS: dict[str, dict[str, Any]] = {
             "mlp_ratio": 1.0,
         },
         "eval": {
-            "cfg_scales": [2],
+            "cfg_scales": [3],
+            "internal_guidance": 2.0,
             "features": "dinov2",
             "num_samples": 1000,
             "sampler": "ipndm",
@@ -67,8 +68,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "sigma_data": 1.0,
         "p_mean": 0.4,
         "p_std": 1.0,
-        "sigma_min": 0.0,
-        "sigma_max": None,
+        "sigma_min": 0.2,  # below it, a short run's estimates add more noise than detail
+        "sigma_max": 40.0,
         "bold_positions": False,
         "augment": None,
         "lr": 2e-3,
@@ -134,22 +135,20 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-def _rung(depth: int, width: int, patch_size: int, batch: int, warmup_steps: int) -> dict[str, Any]:
-    sizes = {
-        "depth": depth,
-        "hidden_size": width,
-        "num_heads": width // 64,
-        "patch_size": patch_size,
-    }
-    return {"model": sizes, "global_batch_size": batch, "warmup_steps": warmup_steps}
+def _rung(depth: int, width: int, patch_size: int, batch: int, **settings: Any) -> dict[str, Any]:
+    sizes = {"depth": depth, "hidden_size": width, "num_heads": width // 64}
+    return {"model": sizes | {"patch_size": patch_size}, "global_batch_size": batch, **settings}
 
 
+# A better model needs less guidance, and can use lower noise levels.
+_ON_GPUS: dict[str, Any] = {"warmup_steps": 1000, "p_mean": 0.0, "sigma_min": 0.01}
+_ON_GPUS |= {"eval": {"cfg_scales": [1.5], "internal_guidance": 1.4, "num_steps": 24}}
 # The sizes of `modern` that --time-budget chooses from, each with the fewest steps that it needs.
 LADDER: list[tuple[dict[str, Any], int]] = [
     ({}, 0),
-    (_rung(6, 128, 4, 64, 100), 6000),
-    (_rung(8, 256, 2, 128, 500), 15_000),
-    (_rung(12, 384, 2, 256, 1000), 40_000),
-    (_rung(12, 768, 2, 256, 1000), 150_000),
-    (_rung(28, 1152, 2, 256, 1000), 400_000),
+    (_rung(6, 128, 4, 64, warmup_steps=100, sigma_min=0.1), 6000),
+    (_rung(8, 256, 2, 128, **_ON_GPUS), 15_000),
+    (_rung(12, 384, 2, 256, **_ON_GPUS), 40_000),
+    (_rung(12, 768, 2, 256, **_ON_GPUS), 150_000),
+    (_rung(28, 1152, 2, 256, **_ON_GPUS), 400_000),
 ]
