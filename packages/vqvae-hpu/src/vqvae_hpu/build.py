@@ -56,6 +56,7 @@ def open_data(config: Config, data: str | None, *, held_out: bool = False) -> Da
     """`data` is the training data or, in a layout of its own, `val_data`."""
     assert config.image_size is not None
     options = replace(config.source, split=None, max_samples=None) if held_out else config.source
+    options = options if data == config.data else replace(options, table=None)
     layout = {"dataset_name": config.dataset_name, "annotations": config.annotations}
     given: dict[str, Any] = layout if data == config.data else {}
     masks = config.mask_mode != "none"

@@ -15,6 +15,8 @@ from gencore.data import Batches, ImageTransform, open_source, write_cache
 from gencore.data.formats import tar_streamed
 from gencore.errors import UserError
 from gencore.processes import World
+from gencore.runs.validation import ValidationData, held_out_examples
+from gencore.settings import RunConfig
 
 SHARD = tar(pairs(range(5)))
 SECRET = "s3cr3t"
@@ -129,6 +131,17 @@ def test_no_token_reaches_messages_keys_state_or_a_cache(tmp_path, capsys, templ
     shared += [json.dumps(batches.state_dict())]
     shared += [str(path.read_bytes()) for path in (tmp_path / "out").rglob("*") if path.is_file()]
     assert not [text for text in shared if SECRET in text]
+
+
+def test_two_commands_with_shards_of_one_name_are_told_apart_for_validation(tmp_path):
+    write(tmp_path, {"a/0.tar": SHARD, "b/0.tar": tar(pairs([7]))})
+    train, other = (f"pipe:cat {tmp_path}/{folder}/0.tar" for folder in "ab")
+
+    def opened(data, options):
+        return ValidationData(open_source(data, options), ImageTransform(4))
+
+    found = held_out_examples(RunConfig(data=train, val_data=other), open_source(train), opened)
+    assert list(found.source.shards) == [other]
 
 
 @pytest.fixture

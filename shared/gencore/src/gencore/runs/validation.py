@@ -158,7 +158,9 @@ def held_out_examples(
     options = replace(config.source, split=None, max_samples=None)
     if config.val_data is not None:
         found = open_held_out(config.val_data, replace(options, table=None))
-        if found.source.fingerprint != training.fingerprint and config.val_data != config.data:
+        # Two commands with shards of the same names differ only in their first sample.
+        identities = {(one.fingerprint, one.first_digest) for one in (found.source, training)}
+        if len(identities) > 1 and config.val_data != config.data:
             return _probed(found)
     elif training.split is None or (config.eval_every == 0 and not config.val_share):
         return None

@@ -191,7 +191,7 @@ def _discover(
             rivals[role].append((name, images))
     for role, claims in rivals.items():
         described = set().union(*(images for _, images in claims))
-        touched = {splits[image] for image in described}
+        touched = {split for image, split in splits.items() if image in described}
         around = [image for image, split in splits.items() if split in touched]
         # A list of a few odd images must not displace the class folders.
         if 2 * len(described) < len(around) and len(set(map(folder_of, around))) > 1:
