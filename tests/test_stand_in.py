@@ -54,10 +54,11 @@ def training(trainer, run_dir, *flags, steps=3):
 
 def every_command(trainer, folder, *flags, steps=3):
     run_dir = folder / "run"
+    no_copies = ["--no-copies"] * (trainer.name not in ("prior", "vqvae-hpu"))
     return [
         training(trainer, run_dir, "--sample-every", 99, *flags, steps=steps),
         sampling(trainer, run_dir, folder / "samples"),
-        trainer.command("eval", run_dir, *trainer.flags("eval"), "--num", 4),
+        trainer.command("eval", run_dir, *trainer.flags("eval"), "--num", 4, *no_copies),
     ]
 
 
@@ -78,6 +79,36 @@ def test_every_command_runs_on_cuda_and_no_step_waits(trainer, tmp_path):
     assert json.loads(outputs[2])["precision"] == precision
     assert math.isfinite(metrics(tmp_path / "run")[-1]["loss"])
     assert metrics(tmp_path / "run")[-1]["mfu"] >= 0
+
+
+def test_validation_and_the_search_for_copies_run_on_cuda(trainer, tmp_path):
+    data = ["--preset", "demo", "--data", picture_folder(tmp_path / "photos", 12)]
+    flags = [*data, "--val-share", 0.3, "--eval-every", 99]
+    evaluation = trainer.command("eval", tmp_path / "run", *trainer.flags("eval"), "--num", 4)
+    commands = [training(trainer, tmp_path / "run", *flags, steps=2), evaluation]
+    in_fork(on_stand_in, "cuda", commands)
+    assert math.isfinite(metrics(tmp_path / "run")[-1]["val_loss"])
+
+
+MODERN = {
+    "mdt-latent": "--model.hidden-size 16 --model.num-heads 2 --augment True --eval.num-steps 2",
+    "seqaware-ddpm": "--model.ch 8 --model.num-groups 2 --sampling.timesteps 2",
+}
+
+
+def test_modern_runs_on_a_budget_and_no_step_waits(trainer, tmp_path):
+    if trainer.name not in MODERN:
+        pytest.skip("it has no such preset")
+    flags = ["--preset", "modern", "--data", picture_folder(tmp_path / "photos", 12)]
+    flags += ["--image-size", 16, "--global-batch-size", 2, "--val-share", 0, "--sample-every", 0]
+    flags += ["--log-every", 999, "--save-every", 999, *MODERN[trainer.name].split()]
+    commands = [
+        trainer.command("train", *flags, "--run-dir", tmp_path / "run", "--max-steps", 3),
+        trainer.command("sample", tmp_path / "run", "--num", 1, "--out", tmp_path / "out.png"),
+    ]
+    assert in_fork(on_stand_in, "cuda", commands)[1] == []
+    plan = trainer.command("train", *flags, "--time-budget", "1m", "--dry-run")
+    in_fork(on_stand_in, "cuda", [[*plan, "--run-dir", tmp_path / "planned"]])
 
 
 @pytest.mark.parametrize("kind", ["mps", "hpu"])

@@ -48,9 +48,17 @@ class Setup:
 
     def distributed(self, world: World) -> nn.Module:
         decoder = [*getattr(self.model, "decoder_blocks", ())]
-        is_idle = bool(decoder) and not self.config.token_dropping()[0]  # its mask token is
+        mask_ratio, routes = self.config.token_dropping()
         blocks = [*self.model.blocks, *decoder]
-        return distribute(self.model, world, self.config, blocks=blocks, unused_parameters=is_idle)
+        in_fp32 = [route.end_layer_idx + 1 for route in routes]  # where routed tokens come back
+        return distribute(
+            self.model,
+            world,
+            self.config,
+            blocks=blocks,
+            half_blocks=[block for index, block in enumerate(blocks) if index not in in_fp32],
+            unused_parameters=bool(decoder) and not mask_ratio,  # its mask token is idle
+        )
 
     def hand_over(self, ema: EMA[Any], updater: Updater) -> int:
         """Fill in the rest of the checkpoint that the run starts from. Returns the steps done."""

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gencore import UserError
 from gencore.hub import fetching, require, split_revision
+from gencore.processes import without_fp16
 from mdt_latent.data.latent_space import LatentSpace
 
 PIXELS = "pixels"
@@ -65,7 +66,9 @@ class Autoencoder(Codec):
 
     def encode(self, images: Tensor) -> Tensor:
         parts = images.split(max(1, _PIXELS_AT_ONCE // images.shape[2] ** 2))
-        return torch.cat([self._vae.encode(x / 127.5 - 1).latent_dist.parameters for x in parts])
+        with without_fp16(images.device):
+            moments = [self._vae.encode(x / 127.5 - 1).latent_dist.parameters for x in parts]
+        return torch.cat(moments).float()
 
     def decode(self, latents: Tensor) -> Tensor:
         parts = latents.split(max(1, _PIXELS_AT_ONCE // (latents.shape[2] * self.factor) ** 2))

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from gencore import UserError
+from gencore.processes import upload
 from mdt_latent.method.objective import SD_SCALE, sample_latents
 
 STATISTICS = ("latents_mean", "latents_std")
@@ -48,7 +49,8 @@ class LatentSpace:
     def _statistics(self, latents: Tensor) -> tuple[Tensor | float, Tensor | float]:
         if not self.latents_mean:
             return self.latent_shift, 1.0
-        mean, std = latents.new_tensor([self.latents_mean, self.latents_std])[..., None, None]
+        both = torch.tensor([self.latents_mean, self.latents_std], dtype=latents.dtype)
+        mean, std = upload(both, latents.device)[..., None, None]
         return self.latent_shift + mean, std
 
     def with_statistics_of(self, recorded: Mapping[str, Any]) -> Self:

@@ -1,6 +1,6 @@
 """Training data as latents, whether it is images, our shards or the original's."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -45,6 +45,8 @@ class TrainingData:
     """Where the real images are, if that is known and they are not the demo's."""
     augments: bool = False
     teacher: Teacher | None = None
+    world: World = field(default_factory=World)
+    """Its precision is that of the codec and the teacher."""
 
     @property
     def has_pixels(self) -> bool:
@@ -61,7 +63,8 @@ class TrainingData:
         if "latent" in batch:
             return batch["latent"]
         assert self.codec is not None
-        return self.codec.encode(batch["image"])
+        with self.world.autocast():
+            return self.codec.encode(batch["image"])
 
     def latents(self, batch: dict[str, Any]) -> Tensor:
         """(B, C, S, S), scaled; from moments, a new draw each time."""
@@ -74,7 +77,8 @@ class TrainingData:
             images, examples["augment_labels"] = augment(batch[name].float())
             batch = {name: images.round().to(torch.uint8)}
         if self.teacher:
-            examples["teacher_features"] = self.teacher(batch[name])
+            with self.world.autocast():
+                examples["teacher_features"] = self.teacher(batch[name])
         return examples | {"latents": self.latents(batch)}
 
 
@@ -107,7 +111,7 @@ def open_data(config: Config, world: World) -> TrainingData:
         sigma_max=min(config.sigma_max or LatentSpace.sigma_max, LatentSpace.sigma_max),
         classes=list(data.space.classes) if data.transform.num_classes else [],
     )
-    return replace(data, space=space)
+    return replace(data, space=space, world=world)
 
 
 def check_image_size(config: Config, data: TrainingData) -> None:

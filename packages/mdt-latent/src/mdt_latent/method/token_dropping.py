@@ -27,12 +27,17 @@ def from_patches(patches: Tensor, patch_size: int, size: int) -> Tensor:
 
 def take(tokens: Tensor, keep: Tensor) -> Tensor:
     """(B, L, D) to (B, n, D)."""
-    return tokens.gather(1, keep[..., None].expand(-1, -1, tokens.shape[2]))
+    return tokens[_samples(keep), keep]
 
 
 def put_back(tokens: Tensor, keep: Tensor, kept: Tensor) -> Tensor:
     """A copy of `tokens`, with `kept` in the places that `take` took them from."""
-    return tokens.scatter(1, keep[..., None].expand_as(kept), kept.to(tokens.dtype))
+    return tokens.index_put((_samples(keep), keep), kept.to(tokens.dtype))
+
+
+def _samples(keep: Tensor) -> Tensor:
+    # Whole rows are indexed: on CUDA, a deterministic `scatter` sorts an index for each element.
+    return torch.arange(len(keep), device=keep.device)[:, None]
 
 
 def kept_count(length: int, ratio: float, mode: Mode) -> int:
