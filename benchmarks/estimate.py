@@ -66,10 +66,10 @@ def ddpm_recipe() -> Recipe:
 
 def dit_recipe() -> Recipe:
     sizes = vars(mdt_latent.Config.from_layers({"preset": "original"}).model)
-    model = DiT(**sizes | backbone_sizes("DiT-XL/2") | {"decoder_depth": 0})
-    x, draws = torch.empty(32, 4, 32, 32), {"sigma": torch.empty(32)}
+    sizes = {**sizes, **backbone_sizes("DiT-XL/2"), "decoder_depth": 0}
+    model, x, sigma = DiT(**sizes), torch.empty(32, 4, 32, 32), torch.empty(32)
     return Recipe(
-        model, model.blocks, 32, 1, lambda: edm_loss(model, x, integers(32), noise=x, **draws)
+        model, model.blocks, 32, 1, lambda: edm_loss(model, x, integers(32), sigma=sigma, noise=x)
     )
 
 

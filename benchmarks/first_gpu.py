@@ -141,7 +141,8 @@ def refuse(message: str) -> None:
 
 def main() -> None:
     args = parse_arguments()
-    end, passed = time.monotonic() + 60 * args.minutes, {}
+    end = time.monotonic() + 60 * args.minutes
+    passed: dict[str, bool] = {}
     with tempfile.TemporaryDirectory(prefix="first-gpu-") as scratch:
         machine = prepare_python(args, Path(scratch, "libraries"))
         args.out.mkdir(parents=True, exist_ok=True)
