@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-import mdt_latent
 import paella
 import prior
 import seqaware_ddpm
@@ -65,8 +64,7 @@ def ddpm_recipe() -> Recipe:
 
 
 def dit_recipe() -> Recipe:
-    sizes = vars(mdt_latent.Config.from_layers({"preset": "original"}).model)
-    sizes = {**sizes, **backbone_sizes("DiT-XL/2"), "decoder_depth": 0}
+    sizes: dict[str, Any] = {**backbone_sizes("DiT-XL/2"), "decoder_depth": 0}
     model, x, sigma = DiT(**sizes), torch.empty(32, 4, 32, 32), torch.empty(32)
     return Recipe(
         model, model.blocks, 32, 1, lambda: edm_loss(model, x, integers(32), sigma=sigma, noise=x)
