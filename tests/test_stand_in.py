@@ -39,7 +39,8 @@ def on_stand_in(kind, commands, variables=()):
                 waits.extend(state.syncs)
 
     Run.steps = watched_steps
-    outputs = [run_here([*command, "--device", kind])[0] for command in commands]
+    device = {False: ["--device", kind], True: []}  # an export takes none
+    outputs = [run_here([*c, *device[c[0].name.endswith("export")]])[0] for c in commands]
     # The demo's weight-free image encoder, which prior trains on, computes on the host.
     return outputs, sorted(
         {w for w in waits if not re.match("copy to the host .*encoders/base", w)}
@@ -54,11 +55,10 @@ def training(trainer, run_dir, *flags, steps=3):
 
 def every_command(trainer, folder, *flags, steps=3):
     run_dir = folder / "run"
-    no_copies = ["--no-copies"] * (trainer.name not in ("prior", "vqvae-hpu"))
     return [
         training(trainer, run_dir, "--sample-every", 99, *flags, steps=steps),
         sampling(trainer, run_dir, folder / "samples"),
-        trainer.command("eval", run_dir, *trainer.flags("eval"), "--num", 4, *no_copies),
+        trainer.command("eval", run_dir, *trainer.flags("eval"), "--num", 4),
     ]
 
 
@@ -74,7 +74,9 @@ def test_every_command_runs_on_cuda_and_no_step_waits(trainer, tmp_path):
         if trainer.contract.get("trains_on_prepared", True):
             cached = ["--preset", "demo", "--data", tmp_path / "cache"]
             commands.append(training(trainer, tmp_path / "cached", *cached))
+    commands.append(trainer.command("export", tmp_path / "run", "--out", f"{tmp_path}/export/"))
     outputs, waits = in_fork(on_stand_in, "cuda", commands)
+    assert same_bits(weights(tmp_path / "export"), weights(tmp_path / "run"))
     assert waits == []
     assert json.loads(outputs[2])["precision"] == precision
     assert math.isfinite(metrics(tmp_path / "run")[-1]["loss"])
@@ -84,7 +86,8 @@ def test_every_command_runs_on_cuda_and_no_step_waits(trainer, tmp_path):
 def test_validation_and_the_search_for_copies_run_on_cuda(trainer, tmp_path):
     data = ["--preset", "demo", "--data", picture_folder(tmp_path / "photos", 12)]
     flags = [*data, "--val-share", 0.3, "--eval-every", 99]
-    evaluation = trainer.command("eval", tmp_path / "run", *trainer.flags("eval"), "--num", 4)
+    scoring = [*trainer.flags("eval"), *trainer.flags("eval_on_files"), "--num", 4]
+    evaluation = trainer.command("eval", tmp_path / "run", *scoring)
     commands = [training(trainer, tmp_path / "run", *flags, steps=2), evaluation]
     in_fork(on_stand_in, "cuda", commands)
     assert math.isfinite(metrics(tmp_path / "run")[-1]["val_loss"])
