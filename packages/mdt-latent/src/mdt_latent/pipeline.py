@@ -31,7 +31,7 @@ Network = DiT | ConvDiT
 class Pipeline(nn.Module):
     """What a loaded network can do beside `forward`: it knows its classes, and makes images."""
 
-    pos_embed: Tensor
+    pos_embed: nn.Parameter
     in_channels: int
     num_classes: int
     space = LatentSpace()

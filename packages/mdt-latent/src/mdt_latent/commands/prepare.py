@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -28,7 +29,7 @@ def prepare(args: Prepare) -> None:
     with open_world(args) as world:
         data = open_data(config, world)
         check_image_size(config, data)
-        recipe = {
+        recipe: dict[str, Any] = {
             "package": Config.PACKAGE,
             "codec": data.space.codec,
             "fingerprint": data.codec and data.codec.fingerprint,

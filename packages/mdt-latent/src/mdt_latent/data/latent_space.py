@@ -55,7 +55,8 @@ class LatentSpace:
 
     def with_statistics_of(self, recorded: Mapping[str, Any]) -> Self:
         """Those that a model or a manifest records; none, if it predates them."""
-        return replace(self, **{key: tuple(recorded.get(key, ())) for key in STATISTICS})
+        mean, std = (tuple(recorded.get(key, ())) for key in STATISTICS)
+        return replace(self, latents_mean=mean, latents_std=std)
 
     def describe(self, sizes: Mapping[str, Any], images: str | None = None) -> dict[str, Any]:
         """What a model file records: the network's sizes, this, and where the real images are."""

@@ -97,7 +97,7 @@ class Evaluator:
                 hits = {}
                 if self._oracle:
                     hits["oracle"] = judge(batch.images, labels=batch.labels)
-                if self._probe:
+                if self._probe and batch.labels is not None:
                     hits["probe_accuracy"] = self._probe.classify(batch.images) == batch.labels
                 shares.add(len(batch.images), **hits)
                 if folder:
