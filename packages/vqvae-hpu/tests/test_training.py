@@ -1,5 +1,6 @@
 """The loop does what the original's sets out to, alone and on two ranks."""
 
+import inspect
 import math
 from dataclasses import replace
 from pathlib import Path
@@ -128,7 +129,7 @@ def test_a_skipped_batch_leaves_nothing_behind(train, monkeypatch):
     def spoiled(batch):
         return (batch["image"] / 127.5 - 1) * next(factors), None
 
-    monkeypatch.setitem(vqvae_hpu.train.__wrapped__.__globals__, "images_and_masks", spoiled)
+    monkeypatch.setitem(inspect.unwrap(vqvae_hpu.train).__globals__, "images_and_masks", spoiled)
     run_dir = train(skip_nonfinite=1)
     assert metrics(run_dir)[-1]["skipped_updates"] == 2
     assert all(tensor.isfinite().all() for tensor in weights(run_dir).values())

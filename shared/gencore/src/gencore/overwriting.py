@@ -41,7 +41,7 @@ def claim_typed(
     if not path.exists() or (path.is_file() and not path.stat().st_size):
         return
     if any(_is_read_through(path, name) for name in inputs if name):
-        raise _refusal(path, "is one of this command's inputs")
+        raise _refusal(path, "is being read, as an input of this command")
     # One of our exports may be replaced by an export in another format.
     if kind and (found := _kind_of(path)) != kind and (found, kind) != ("model file", "torch file"):
         raise _refusal(path, f"holds another kind of content than the {kind} to be written")
@@ -64,7 +64,7 @@ def claim_samples(
     paths = [folder / name for name in names if name in present]
     for path, name in itertools.product(paths, filter(None, inputs)):
         if _is_read_through(path, name):
-            raise _refusal(path, "is one of this command's inputs")
+            raise _refusal(path, "is being read, as an input of this command")
     if all(map(_is_our_sample, paths)):
         return
     others = sorted(name for name in present if not re.fullmatch(r"\..*|earlier-\d+", name))

@@ -23,7 +23,7 @@ from gencore.settings import RunConfig, flatten, updated
 C = TypeVar("C", bound=RunConfig)
 
 FORMAT = 1
-_TRIAL_STEPS = 10**6  # so that a trial never runs out of them
+_ENDLESS = 10**9  # so that the trial of a finished run has steps left
 _MOST_PREVIEWS, _PREVIEW_SHARE = 4, 0.03
 _CLOSING_SECONDS = 1.5  # the last checkpoint, the model file, the report, and Python's exit
 
@@ -55,13 +55,13 @@ def within_budget(train: Callable[[C], Path]) -> Callable[[C], Path]:
 def _make_plan(train: Callable[[C], Path], config: C, world: World, began: float) -> dict[str, Any]:
     """Climbs the ladder of sizes while the next one can still take the steps that it needs."""
     budget = config.budget_seconds()
-    is_new = not (
-        config.init_from or list_checkpoints(Path(config.run_dir, "checkpoints").expanduser())
-    )
+    is_resumed = bool(list_checkpoints(Path(config.run_dir, "checkpoints").expanduser()))
+    is_new = not (is_resumed or config.init_from)
     say(f"Timing some steps, to plan for {config.time_budget}.")
 
     def time_size(size: Mapping[str, Any]) -> Timing:
-        asked = replace(_following(config, size), max_steps=_TRIAL_STEPS, dry_run=True)
+        asked = replace(_following(config, size), dry_run=True)
+        asked = replace(asked, max_steps=_ENDLESS) if is_resumed else asked
         seconds = min(max(0.025 * budget, 2), 30)
         with trial(seconds, keeps_cache=not config.dry_run) as timing, muted():
             train(asked)

@@ -71,9 +71,9 @@ class _Trial(DryRun):
         self._timing.start += self._cache_seconds - (time.monotonic() - began)
 
     def timing(self, steps: range) -> Iterator[int]:
-        self._timing.done, left = steps.start - 1, iter(steps)
+        self._timing.done = steps.start - 1
         self._timing.start += time.monotonic()
-        for step in left:
+        for step in steps[:-1] or steps:
             yield from self._timed(step)
             timed = self._seconds[1:]
             if self._world.any(len(timed) >= 3 and sum(timed) > self._limit):
