@@ -22,9 +22,11 @@ from torch import Tensor
 from gencore.data import ImageTransform, open_source, scan
 from gencore.evaluation import frechet_distance, load_features
 from gencore.outputs import save_grid
+from gencore.pictures import to_uint8
 from gencore.runs import read_model
 
 CASES = [f"{p}/{preset}" for p in ("mdt-latent", "seqaware-ddpm") for preset in ("small", "modern")]
+CASES += ["paella/modern", "vqvae-hpu/modern"]
 # One self-supervised transformer and one supervised convolutional network, with their input sides.
 NETWORKS = {"dinov2": 56, "timm/resnet18.a1_in1k": 64}
 IMAGE_SIZE, REFERENCE_COUNT, SHOWN = 32, 2000, 10
@@ -92,18 +94,26 @@ def trained(case: str, args: argparse.Namespace) -> Path:
 
 
 def generate(
-    path: Path, classes: list[str], args: argparse.Namespace
+    package: str, model: Any, classes: list[str], args: argparse.Namespace
 ) -> tuple[Tensor, Tensor | None]:
     """Images and the classes that they were asked to show, with the run's own sampler."""
-    saved = read_model(path, None)
-    assert saved is not None, f"{path} is not a run or an export"
-    model: Any = importlib.import_module(saved.package.replace("-", "_")).load(path)
     options = {key: value for key in ("sampler", "steps", "guidance") if (value := vars(args)[key])}
-    if saved.package == "seqaware-ddpm":
+    if package == "seqaware-ddpm":
         return model.generate(num=args.num, **options), None
     each = args.num // len(classes)
     labels = torch.arange(len(classes)).repeat_interleave(each)
     return model.generate(classes, num=each, **options), labels
+
+
+def reconstruct(model: Any, folder: Path, count: int) -> tuple[Tensor, float]:
+    """Reconstructions of that folder's images, and their mean PSNR."""
+    crop = ImageTransform(IMAGE_SIZE)
+    batches = scan(open_source(str(folder)), crop, batch_size=100, limit=count)
+    originals = torch.cat([batch["image"] for batch in batches]) / 255
+    decoded = [model.decode(*model.encode(2 * part - 1)) for part in originals.split(100)]
+    images = to_uint8((torch.cat(decoded) + 1) / 2)
+    errors = (images / 255 - originals).square().mean((1, 2, 3))
+    return images, round(float(-10 * errors.log10().mean()), 2)
 
 
 def main() -> None:
@@ -124,11 +134,22 @@ def main() -> None:
     judges = [Judge(name, args.data, args.num, args.out) for name in NETWORKS]
     for case in args.cases:
         path = trained(case, args)
-        images, labels = generate(path, classes, args)
+        saved = read_model(path, None)
+        assert saved is not None, f"{path} is not a run or an export"
+        model = importlib.import_module(saved.package.replace("-", "_")).load(path)
+        if saved.package == "vqvae-hpu":
+            # The distance is that of the same training images as stand for the real ones.
+            images, labels = reconstruct(model, args.data / "train", args.num)[0], None
+            scores = {"test_psnr": reconstruct(model, args.data / "test", args.num)[1]}
+        else:
+            (images, labels), scores = generate(saved.package, model, classes, args), {}
         rows = images.unflatten(0, (len(classes), -1))[:, :SHOWN].flatten(0, 1)
         save_grid(rows, args.out / f"{path.name}.png", [] if labels is None else classes)
-        scores = {k: v for judge in judges for k, v in judge.score(images, labels).items()}
-        print(json.dumps({"case": case, "sample_count": len(images), **scores}), flush=True)
+        scores |= {k: v for judge in judges for k, v in judge.score(images, labels).items()}
+        print(
+            json.dumps({"case": case, "step": saved.step, "sample_count": len(images), **scores}),
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -8,22 +8,24 @@ from torch import nn
 
 from gencore import UserError
 from gencore.console import say, warn
+from gencore.layers import swap_in_cpu_kernels
 from gencore.processes import World
 from gencore.runs import Run, SavedModel, load_weights
 from gencore.settings import to_plain
-from gencore.training import Updater, fast_optimizer
+from gencore.training import Muon, Updater, fast_optimizer
 from vqvae_hpu.compat.checkpoints import DISCRIMINATOR
 from vqvae_hpu.compat.vqgan import VQGAN
 from vqvae_hpu.config import Config, ModelConfig
 from vqvae_hpu.data.open import Dataset, open_dataset
 from vqvae_hpu.method.init import as_identity, initialise
 from vqvae_hpu.method.lr_schedule import in_steps
-from vqvae_hpu.pipeline import read_tokenizer, with_scales
+from vqvae_hpu.pipeline import AS_IN_VAR, read_tokenizer, with_scales
 
 _LOSS_SETTINGS = (
-    *("disc_weight", "disc_factor", "disc_loss", "disc_ndf", "disc_num_layers", "codebook_weight"),
+    *("disc_weight", "disc_factor", "disc_loss", "disc_ndf", "disc_num_layers"),
     *("perceptual_weight", "perceptual_net", "pixel_loss", "pixel_weight"),
 )
+_MOST_CHANNELS_OF_DATA = 8  # a convolution to or from pixels or codes is no hidden one
 
 
 def model_and_data(run: Run[Config], world: World) -> tuple[VQGAN, Dataset, Config]:
@@ -43,11 +45,15 @@ def model_and_data(run: Run[Config], world: World) -> tuple[VQGAN, Dataset, Conf
     gan = VQGAN(
         {**describe(config), "beta": config.beta, "entropy_weight": config.entropy_weight},
         disc_start=in_steps(config.disc_start, config.max_steps),
+        codebook_weight=config.kl_weight if config.continuous else config.codebook_weight,
         **{name: getattr(config, name) for name in _LOSS_SETTINGS},
     )
     initialise(gan.vqvae, config.code_std, identity=config.identity_init)
     if start is not None:
         _take_weights(gan, start, str(config.init_from))
+    if config.cpu_kernels and config.model.light:
+        swap_in_cpu_kernels(gan.vqvae.encoder)
+        swap_in_cpu_kernels(gan.vqvae.decoder)
     say(f"{sum(p.numel() for p in gan.vqvae.parameters()):,} parameters in the tokenizer.")
     return gan.to(world.device), dataset, config
 
@@ -74,32 +80,35 @@ def steps_per_epoch(dataset: Dataset, config: Config) -> int:
 
 def describe(config: Config) -> dict[str, Any]:
     """The arguments that rebuild the tokenizer."""
-    scales = to_plain(config.v_patch_nums)
-    return {**to_plain(config.model), "mask_mode": config.mask_mode, "v_patch_nums": scales}
+    shape = to_plain(config.model) | {"continuous": config.continuous}
+    shape = {key: value for key, value in shape.items() if AS_IN_VAR.get(key) != value}
+    return shape | {"mask_mode": config.mask_mode, "v_patch_nums": to_plain(config.v_patch_nums)}
 
 
 def make_updater(net: nn.Module, config: Config, world: World) -> Updater:
-    kind = {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam, "sgd": torch.optim.SGD}
+    return Updater.configured(net, _optimizer(net, config, world), world, config)
+
+
+def _optimizer(net: nn.Module, config: Config, world: World) -> torch.optim.Optimizer:
     settings: dict[str, Any] = {"betas": config.betas, "eps": config.eps}
     if config.optimizer == "sgd":
         settings = {"momentum": config.betas[0]}
-    optimizer = fast_optimizer(
-        kind[config.optimizer],
-        net.parameters(),
-        world,
-        weight_decay=config.weight_decay,
-        **settings,
-    )
-    return Updater.configured(net, optimizer, world, config)
+    settings["weight_decay"] = config.weight_decay
+    if config.optimizer == "muon":
+        weights = [w for w in net.parameters() if w.requires_grad]
+        hidden = [w for w in weights if w.ndim == 4 and min(w.shape[:2]) > _MOST_CHANNELS_OF_DATA]
+        return Muon(weights, hidden, iterations=3, **settings)
+    kind = {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam, "sgd": torch.optim.SGD}
+    return fast_optimizer(kind[config.optimizer], net.parameters(), world, **settings)
 
 
 def _shaped_by_start(config: Config, origin: str) -> tuple[Config, SavedModel]:
     start = with_scales(read_tokenizer(origin), origin, config.image_size, config.v_patch_nums)
-    shape = start.description
+    shape = AS_IN_VAR | start.description
     # The original's files cannot tell these two, so the settings must.
     unknown = () if start.config else ("using_znorm", "quant_resi")
     sizes = {f.name: shape[f.name] for f in fields(ModelConfig) if f.name not in unknown}
-    config = config.adopt({"model": sizes}, origin)
+    config = config.adopt({"model": sizes, "continuous": shape["continuous"]}, origin)
     config = config.fitted(tuple(shape["v_patch_nums"]), shape["mask_mode"])
     for key in filter(config.is_typed, ("code_std", "identity_init")):
         warn(f"`{key}` has no effect with --init-from.")  # a run's config.yaml names it too

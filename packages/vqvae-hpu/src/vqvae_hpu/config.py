@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
@@ -22,13 +22,14 @@ from gencore.settings import (
 from vqvae_hpu.compat import settings as original
 from vqvae_hpu.method.lr_schedule import Schedule
 from vqvae_hpu.method.scales import fit_scales
-from vqvae_hpu.presets import PRESETS
+from vqvae_hpu.presets import LADDER, PRESETS
 
 DatasetName = Literal[
     "auto", "imagenet", "imagenetS", "imagenetM", "imagenetC", "coco", "SA1B", "entityS"
 ]
 # The values that leave out whatever diffusers' VQModel has no counterpart for.
 AS_IN_DIFFUSERS = {"quant_resi": 0, "quant_conv_ks": 1, "using_znorm": False}
+_MOST_CODES = 2**20
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,8 @@ class ModelConfig:
     """The tokenizer's shape. With --init-from it is that model's."""
 
     ch: PositiveCount = 64
-    """Width of the first level, a multiple of 32. At 32 itself, colours are learnt slowly."""
+    """Width of the first level, a multiple of --model.norm-groups. If the two are equal, colours
+    are learnt slowly."""
     ch_mult: tuple[PositiveCount, ...] = (1, 1)
     """Each level's width over --model.ch. Each level after the first halves the resolution."""
     num_res_blocks: PositiveCount = 1
@@ -53,6 +55,13 @@ class ModelConfig:
     """Number of those convolutions; 0 gives each scale its own."""
     quant_conv_ks: Literal[1, 3] = 3
     """Side of the convolutions before and after the quantizer."""
+    norm_groups: PositiveCount = 32
+    """Groups of each normalisation layer."""
+    light: bool = False
+    """Leave out attention, and the residual blocks of all levels but the coarsest."""
+    levels: tuple[PositiveCount, ...] = ()
+    """Use FSQ in place of a learnt codebook, with this many values in each channel of a code. They
+    decide --model.vocab-size and --model.z-channels."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +85,9 @@ class Config(RunConfig):
     single_scale: bool = False
     """Train a plain VQGAN with one token map, for paella and `export --format diffusers`. In the
     demo it has the 32 px and 8 × 8 tokens of paella's demo."""
+    continuous: bool = False
+    """Train a variational autoencoder, with a KL bottleneck in place of the quantizer, for
+    mdt-latent's --codec. It has one scale, as with --single-scale."""
     mask_mode: Literal["auto", "none", "residual", "filtered"] = "auto"
     """none is VAR's model; the other two learn from masks. auto: as --init-from, else none."""
     model: ModelConfig = field(default_factory=ModelConfig)
@@ -96,8 +108,10 @@ class Config(RunConfig):
     """vgg is LPIPS, and vgg:PATH the same from a local file; anything else is a timm model."""
     codebook_weight: NonNegative = 1.0
     """Weight of the quantizer's loss."""
+    kl_weight: NonNegative = 1e-4
+    """In its place with --continuous: weight of the mean KL divergence of a latent value."""
     beta: NonNegative = 0.25
-    """Weight of the commitment term within it."""
+    """Weight of the commitment term within the quantizer's loss."""
     entropy_weight: NonNegative = 0.0
     """Weight of MaskGIT's entropy term within it. The original's term is the constant 0."""
     disc_start: NonNegative = 0.75
@@ -115,8 +129,9 @@ class Config(RunConfig):
 
     num_epochs: PositiveCount | None = None
     """The original's name for --epochs."""
-    optimizer: Literal["adamw", "adam", "sgd"] = "adamw"
-    """For the tokenizer and the discriminator. sgd takes the first of --betas as its momentum."""
+    optimizer: Literal["adamw", "adam", "sgd", "muon"] = "adamw"
+    """For the tokenizer and the discriminator. sgd takes the first of --betas as its momentum.
+    muon orthogonalises the updates of hidden convolutions, and leaves the rest to AdamW."""
     lr: NonNegative = 4e-4
     """The peak learning rate of both."""
     lr_scheduler: Schedule = "linear"
@@ -147,7 +162,7 @@ class Config(RunConfig):
     FIXED: ClassVar[tuple[str, ...]] = (
         *RunConfig.FIXED,
         *("dataset_name", "image_size", "v_patch_nums", "single_scale", "mask_mode", "model"),
-        *("disc_ndf", "disc_num_layers", "optimizer", "ema_decay"),
+        *("disc_ndf", "disc_num_layers", "optimizer", "ema_decay", "continuous"),
     )
     ALIASES: ClassVar[Mapping[str, str]] = original.ALIASES
     SHARED_NAMES: ClassVar[Mapping[str, str]] = {"warmup_steps": "lr_warmup_steps"}
@@ -165,12 +180,16 @@ class Config(RunConfig):
         if config.init_from and config.preset == "small":
             # Its rate and its revival suit random weights, and would wreck trained ones.
             implied.append({"lr": 5e-5, "revive_every": 0})
-        if config.single_scale:
+        if config.init_from and config.preset == "modern":
+            implied.append({"lr": config.lr / 5})
+        if config.single_scale or config.continuous:
             implied.append(
                 {"model": AS_IN_DIFFUSERS | {"share_quant_resi": 1}, "mask_mode": "none"}
             )
-        if config.single_scale and config.preset == "demo":
-            implied.append({"model": {"ch_mult": (1, 1, 1)}, "global_batch_size": 4})
+            if config.preset == "demo":
+                implied.append({"model": {"ch_mult": (1, 1, 1)}, "global_batch_size": 4})
+        if config.continuous:
+            implied.append({"model": {"levels": ()}})
         return super().from_layers(*map(Implied, implied), *layers)
 
     def resolved(self) -> Self:
@@ -184,8 +203,13 @@ class Config(RunConfig):
         for name in ("annotations", "val_data"):  # other commands look for them, from elsewhere
             if (path := getattr(config, name)) and os.path.exists(os.path.expanduser(path)):
                 config = updated(config, {name: Path(path).expanduser().resolve()})
-        if config.model.ch % 32 or not config.model.ch_mult:
-            raise UserError("`model.ch` must be a multiple of 32, and `model.ch_mult` not empty.")
+        if config.model.ch % config.model.norm_groups or not config.model.ch_mult:
+            raise UserError(
+                f"`model.ch` must be a multiple of {config.model.norm_groups}, and "
+                "`model.ch_mult` not empty."
+            )
+        if config.optimizer == "muon" and config.fused_adamw:
+            raise UserError("--fused-adamw needs --optimizer adamw.")
         for name in ("disc_start", "lr_warmup_steps", "val_interval"):
             if math.isinf(getattr(config, name)):
                 raise UserError(f"`{name}` must be finite.")
@@ -194,7 +218,8 @@ class Config(RunConfig):
     def fitted(self, usual_scales: tuple[int, ...] | None = None, mask_mode: str = "none") -> Self:
         """With the scales, image size and mask mode settled; the arguments fill what is unset."""
         levels, usual = len(self.model.ch_mult), usual_scales or (1, 2, 4, 8)
-        usual = usual[-1:] if self.single_scale else usual
+        is_single = self.single_scale or self.continuous
+        usual = usual[-1:] if is_single or (self.preset == "modern" and not usual_scales) else usual
         scales = fit_scales(self.v_patch_nums, self.image_size, levels, usual)
         size = scales[-1] * 2 ** (levels - 1)
         if self.disc_factor and size >> self.disc_num_layers < 3:
@@ -204,12 +229,33 @@ class Config(RunConfig):
             )
         mode: Any = mask_mode if self.mask_mode == "auto" else self.mask_mode
         shape = {**asdict(self.model), "mask_mode": mode, "v_patch_nums": scales}
-        if self.single_scale and (misfits := beyond_single_scale(shape)):
+        if is_single and (misfits := beyond_single_scale(shape)):
             raise UserError(
-                f"--single-scale does not go with {misfits}. Leave out the one, or the "
-                "flags or --init-from model that bring the other."
+                f"{'--continuous' if self.continuous else '--single-scale'} does not go with "
+                f"{misfits}. Leave out the one, or the flags or --init-from model that bring the "
+                "other."
             )
-        return replace(self, v_patch_nums=scales, image_size=size, mask_mode=mode)
+        config = self._with_bottleneck()
+        return replace(config, v_patch_nums=scales, image_size=size, mask_mode=mode)
+
+    def ladder(self) -> Sequence[tuple[Mapping[str, Any], int]]:
+        is_sized = any(self.is_typed(f"model.{key}") for key in ("ch", "ch_mult", "light"))
+        return LADDER if self.preset == "modern" and not is_sized else ()
+
+    def _with_bottleneck(self) -> Self:
+        """Only a learnt codebook has codes to revive, and a size that is free."""
+        levels = self.model.levels
+        if not (levels or self.continuous):
+            return self
+        if levels and self.continuous:
+            raise UserError("--continuous has no codes, so no --model.levels. Leave out one.")
+        if math.prod(levels) > _MOST_CODES:
+            raise UserError(f"The product of `model.levels` may be at most {_MOST_CODES:,}.")
+        values: dict[str, Any] = {"revive_every": 0}
+        if levels:
+            values |= {"entropy_weight": 0, "model.using_znorm": False}
+            values |= {"model.vocab_size": math.prod(levels), "model.z_channels": len(levels)}
+        return self.adopt(values, f"FSQ with the levels {levels}" if levels else "--continuous")
 
 
 def beyond_single_scale(shape: Mapping[str, Any]) -> str:

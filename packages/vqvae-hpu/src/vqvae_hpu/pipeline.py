@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -13,6 +14,8 @@ from vqvae_hpu.method.scales import fit_scales
 from vqvae_hpu.method.vqvae import VQVAE
 
 PACKAGE = "vqvae-hpu"
+AS_IN_VAR: dict[str, Any] = {"norm_groups": 32, "light": False, "levels": [], "continuous": False}
+"""Arguments of `VQVAE` that a description leaves out when they have these values."""
 
 
 def load(
@@ -43,7 +46,7 @@ def with_scales(
 ) -> SavedModel:
     """`saved` with its own scales or with others, and then with a fresh record of usage."""
     shape, own = saved.description, saved.description["v_patch_nums"]
-    rows = len(saved.tensors[f"quantize.{HITS}"])
+    rows = 1 if shape.get("continuous") else len(saved.tensors[f"quantize.{HITS}"])
     if own is None and scales is None:
         raise UserError(
             f"{origin} was trained with {rows} scales, but does not record their sides. "
@@ -52,6 +55,8 @@ def with_scales(
     scales = fit_scales(scales, image_size, len(shape["ch_mult"]), own or ())
     tensors = dict(saved.tensors)
     if len(scales) != rows:
+        if shape.get("continuous"):
+            raise UserError(f"{origin} is continuous, so it has one scale. Give only one.")
         if shape["share_quant_resi"] == 0:
             raise UserError(f"{origin} has weights for each of {rows} scales. Give that many.")
         fresh = {name for name in tensors if name.endswith(HITS)}

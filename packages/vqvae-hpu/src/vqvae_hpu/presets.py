@@ -15,6 +15,27 @@ PRESETS: dict[str, dict[str, Any]] = {
         "tf32": True,
         "source": {"fast_images": True},
     },
+    "modern": {
+        "model": {"ch": 16, "ch_mult": (1, 1, 3), "norm_groups": 1, "light": True}
+        | {
+            "levels": (5, 5, 5, 5, 5, 3),
+            "quant_resi": 0,
+            "share_quant_resi": 1,
+            "quant_conv_ks": 1,
+        },
+        "revive_every": 0,
+        "disc_factor": 0.0,
+        "optimizer": "muon",
+        "lr": 3e-3,
+        "weight_decay": 0.0,
+        "max_steps": 10_000,
+        "global_batch_size": 16,
+        "sample_every": 2500,
+        "val_share": 0.02,
+        "precision": "auto",
+        "tf32": True,
+        "source": {"fast_images": True},
+    },
     "original": {
         "model": {"ch": 160, "ch_mult": (1, 1, 2, 2, 4), "num_res_blocks": 2}
         | {"vocab_size": 4096, "z_channels": 32},
@@ -44,3 +65,19 @@ PRESETS: dict[str, dict[str, Any]] = {
         "val_interval": 1,
     },
 }
+
+
+def _rung(ch: int, batch: int, *, light: bool, **settings: Any) -> dict[str, Any]:
+    model = {"ch": ch, "ch_mult": (1, 2, 4), "light": light, "norm_groups": 1 if light else 32}
+    return {"model": model, "global_batch_size": batch, "lr": 0.048 / ch, **settings}
+
+
+# A larger model has the capacity, and its run the time, to gain from a discriminator.
+_ADVERSARIAL = {"disc_factor": 1.0, "disc_start": 0.5, "disc_ndf": 64}
+# The sizes of `modern` that --time-budget chooses from, each with the fewest steps that it needs.
+LADDER: list[tuple[dict[str, Any], int]] = [
+    ({}, 0),
+    (_rung(32, 32, light=True), 10_000),
+    (_rung(64, 64, light=False, **_ADVERSARIAL), 30_000),
+    (_rung(128, 128, light=False, **_ADVERSARIAL), 100_000),
+]

@@ -2,14 +2,23 @@
 
 from pathlib import Path
 
+from PIL import Image
+
 from gencore import UserError
 from gencore.console import say, warn
 from gencore.overwriting import claim_chosen
+from gencore.pictures import grid
 from gencore.runs import export_diffusers, export_model, export_torch
 from seqaware_ddpm.commands.arguments import Export
 from seqaware_ddpm.compat.checkpoints import as_snapshot, is_exported_settings, write_settings
 from seqaware_ddpm.compat.diffusers import pipeline_files
-from seqaware_ddpm.pipeline import build, read_ddpm
+from seqaware_ddpm.pipeline import DDPM, build, read_ddpm
+
+_EXAMPLE = """from diffusers import DDPMPipeline
+
+pipeline = DDPMPipeline.from_pretrained(".")  # this folder, or its repository's name on the Hub
+images = pipeline(batch_size=4, num_inference_steps={steps}).images"""
+_MOST_STEPS_SHOWN = 50
 
 
 def export(args: Export) -> None:
@@ -22,7 +31,15 @@ def export(args: Export) -> None:
         )
     if args.format == "diffusers":
         files = pipeline_files(model, model.design, model.betas)
-        out = export_diffusers(files, saved, args.out, args.model, overwrite=args.overwrite)
+        out = export_diffusers(
+            files,
+            saved,
+            args.out,
+            args.model,
+            overwrite=args.overwrite,
+            example=_EXAMPLE.format(steps=min(len(model.betas), 100)),
+            draw=lambda: _samples(model),
+        )
     elif args.format == "original":
         diffusion = model.design.diffusion
         is_ours = diffusion.trained_betas or diffusion.prediction_type != "epsilon"
@@ -40,3 +57,13 @@ def export(args: Export) -> None:
     else:
         out = export_model(saved, args.out, args.model, overwrite=args.overwrite)
     say(f"Wrote {out}.")
+
+
+def _samples(model: DDPM) -> Image.Image:
+    """Few, and in few steps, since an export runs on the CPU."""
+    say("Drawing samples for the model card.")
+    is_slow = model.design.sampler().timesteps > _MOST_STEPS_SHOWN
+    sampler, steps = ("ipndm", 15) if is_slow else (None, None)
+    return grid(
+        model.generate(num=9 if model.image_size <= 64 else 4, steps=steps, sampler=sampler)
+    )

@@ -75,7 +75,8 @@ class Export(_UsingModel, ExportFlags):
     format: Literal["safetensors", "original", "var", "diffusers"] = "safetensors"
     """safetensors carries the settings and the discriminator. original is the bare state dict of
     the published file. var is the same, but refuses a model that VAR's class cannot hold.
-    diffusers is a VQModel, which paella takes; the model must be trained with --single-scale."""
+    diffusers is a VQModel, which paella and mdt-latent take, for a model of one scale; or an
+    AutoencoderKL, which mdt-latent takes, for a model trained with --continuous."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from gencore import UserError
 from gencore.console import say
 from gencore.data import options_to_continue, write_cache
 from gencore.data.formats import digest
@@ -21,6 +22,11 @@ def prepare(args: Prepare) -> None:
     if args.data:
         args = replace(args, source=options_to_continue(args.out, args.source))
     vqvae, saved = open_model(args)
+    if saved.description.get("continuous"):
+        raise UserError(
+            f"{args.model} is continuous, so it gives no tokens. For its latents, export it with "
+            "--format diffusers and give that folder to mdt-latent-prepare as --codec."
+        )
     weights = digest(tensor.numpy().tobytes() for tensor in vqvae.state_dict().values())
     dtype = torch.int16 if vqvae.quantize.vocab_size <= 2**15 else torch.int32
 

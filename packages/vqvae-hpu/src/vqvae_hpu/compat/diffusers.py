@@ -1,12 +1,14 @@
-"""A single-scale tokenizer as diffusers' `VQModel`, which has the same layers under other names."""
+"""A model of one scale as diffusers' `VQModel` or `AutoencoderKL`: the same layers, renamed."""
 
 import re
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from vqvae_hpu.method.layers import GROUPS
+from vqvae_hpu.method.vqvae import VQVAE
 
 _NAMES = {
     r"\.(down|up)\.(\d+)\.": r".\1_blocks.\2.",
@@ -22,6 +24,23 @@ _NAMES = {
 }
 
 
+def for_diffusers(
+    vqvae: VQVAE, shape: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """Its config and weights. `shape` holds the arguments of `VQVAE`."""
+    config = vq_model_config(shape)
+    if shape.get("continuous"):
+        mean, deviation = vqvae.quantize.statistics()
+        config |= {"_class_name": "AutoencoderKL", "scaling_factor": 1 / deviation}
+        config["shift_factor"] = mean
+        del config["num_vq_embeddings"]
+    # The layers that a light model lacks get zeros, with which they do nothing.
+    with torch.random.fork_rng(devices=[]):
+        full = VQVAE(**{**shape, "light": False}).state_dict()
+    weights = {name: torch.zeros_like(tensor) for name, tensor in full.items()} | vqvae.state_dict()
+    return config, vq_model_weights(weights, len(shape["ch_mult"]))
+
+
 def vq_model_config(shape: Mapping[str, Any]) -> dict[str, Any]:
     """From the arguments of `VQVAE`. Both models take and give pixels in [-1, 1]."""
     halvings = len(shape["ch_mult"]) - 1
@@ -33,7 +52,7 @@ def vq_model_config(shape: Mapping[str, Any]) -> dict[str, Any]:
         "down_block_types": ["DownEncoderBlock2D"] * halvings + ["AttnDownEncoderBlock2D"],
         "up_block_types": ["AttnUpDecoderBlock2D"] + ["UpDecoderBlock2D"] * halvings,
         "layers_per_block": shape["num_res_blocks"],
-        "norm_num_groups": GROUPS,
+        "norm_num_groups": shape.get("norm_groups", GROUPS),
         "latent_channels": shape["z_channels"],
         "num_vq_embeddings": shape["vocab_size"],
         "scaling_factor": 1.0,
@@ -45,7 +64,7 @@ def vq_model_weights(weights: Mapping[str, Tensor], levels: int) -> dict[str, Te
     renamed = {}
     for name, tensor in weights.items():
         if name.startswith("quantize.") and name != "quantize.embedding.weight":
-            continue  # the usage counts, and convolutions whose share is 0
+            continue  # statistics, and convolutions whose share is 0
         # VAR numbers the decoder's levels from the finest, and diffusers from the coarsest.
         name = re.sub(r"(?<=\.up\.)\d+", lambda level: str(levels - 1 - int(level[0])), name)
         for ours, theirs in _NAMES.items():

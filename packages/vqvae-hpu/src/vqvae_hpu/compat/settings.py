@@ -31,7 +31,7 @@ IGNORED = (
 )
 LAYERED = (
     *("v_patch_nums", "dataset_name", "mask_mode", "precision", "init_from", "num_epochs"),
-    *("save_every", "run_dir", "output_dir", "run_name", "single_scale"),
+    *("save_every", "run_dir", "output_dir", "run_name", "single_scale", "continuous"),
 )
 
 

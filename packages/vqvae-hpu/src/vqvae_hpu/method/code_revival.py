@@ -16,9 +16,9 @@ _JITTER = 0.05
 
 
 def quantizers(vqvae: VQVAE) -> dict[str, MultiScaleQuantizer]:
-    """By the prefix that their figures have in logs: "" and "mask_"."""
+    """By the prefix that their figures have in logs: "" and "mask_". A KL model has none."""
     masks = {} if vqvae.mask_mode == "none" else {"mask_": vqvae.mask_quantize}
-    return {"": vqvae.quantize, **masks}
+    return {"": vqvae.quantize, **masks} if isinstance(vqvae.quantize, MultiScaleQuantizer) else {}
 
 
 class Codebooks:

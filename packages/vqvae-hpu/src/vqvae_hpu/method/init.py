@@ -12,7 +12,7 @@ from vqvae_hpu.method.vqvae import VQVAE
 def initialise(vqvae: VQVAE, code_std: float, *, identity: bool) -> None:
     """With `identity`, the network starts as little more than a change of resolution."""
     for module in vqvae.modules():
-        if isinstance(module, nn.Embedding):
+        if isinstance(module, nn.Embedding) and module.weight.requires_grad:  # not FSQ's grid
             module.weight.mul_(code_std)
     if not identity:
         return

@@ -12,15 +12,15 @@ def conv3x3(inputs: int, outputs: int) -> nn.Conv2d:
     return nn.Conv2d(inputs, outputs, 3, padding=1)
 
 
-def _norm(width: int) -> nn.GroupNorm:
-    return nn.GroupNorm(GROUPS, width, eps=1e-6)
+def _norm(width: int, groups: int) -> nn.GroupNorm:
+    return nn.GroupNorm(groups, width, eps=1e-6)
 
 
 class Block(nn.Module):
-    def __init__(self, inputs: int, outputs: int) -> None:
+    def __init__(self, inputs: int, outputs: int, groups: int = GROUPS) -> None:
         super().__init__()
-        self.norm1, self.conv1 = _norm(inputs), conv3x3(inputs, outputs)
-        self.norm2, self.conv2 = _norm(outputs), conv3x3(outputs, outputs)
+        self.norm1, self.conv1 = _norm(inputs, groups), conv3x3(inputs, outputs)
+        self.norm2, self.conv2 = _norm(outputs, groups), conv3x3(outputs, outputs)
         self.nin_shortcut = nn.Identity() if inputs == outputs else nn.Conv2d(inputs, outputs, 1)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -32,9 +32,9 @@ class Block(nn.Module):
 class Attention(nn.Module):
     """One head over all positions."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, groups: int = GROUPS) -> None:
         super().__init__()
-        self.norm = _norm(width)
+        self.norm = _norm(width, groups)
         self.qkv = nn.Conv2d(width, 3 * width, 1)
         self.proj_out = nn.Conv2d(width, width, 1)
 
@@ -63,11 +63,11 @@ class Upsample(nn.Module):
 
 
 class Middle(nn.Module):
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, groups: int) -> None:
         super().__init__()
-        self.block_1 = Block(width, width)
-        self.attn_1 = Attention(width)
-        self.block_2 = Block(width, width)
+        self.block_1 = Block(width, width, groups)
+        self.attn_1 = Attention(width, groups)
+        self.block_2 = Block(width, width, groups)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.block_2(self.attn_1(self.block_1(x)))
@@ -76,10 +76,12 @@ class Middle(nn.Module):
 class Level(nn.Module):
     """The blocks at one resolution. The coarsest level attends; the others end by resizing."""
 
-    def __init__(self, inputs: int, width: int, blocks: int, *, attends: bool) -> None:
+    def __init__(self, inputs: int, width: int, blocks: int, groups: int, *, attends: bool) -> None:
         super().__init__()
-        self.block = nn.ModuleList(Block(width if i else inputs, width) for i in range(blocks))
-        self.attn = nn.ModuleList(Attention(width) for _ in range(blocks if attends else 0))
+        self.block = nn.ModuleList(
+            Block(width if i else inputs, width, groups) for i in range(blocks)
+        )
+        self.attn = nn.ModuleList(Attention(width, groups) for _ in range(blocks if attends else 0))
         self.downsample: nn.Module = nn.Identity()
         self.upsample: nn.Module = nn.Identity()
 
@@ -90,19 +92,21 @@ class Level(nn.Module):
 
 
 class Encoder(nn.Module):
-    def __init__(self, ch: int, ch_mult: Sequence[int], blocks: int, z_channels: int) -> None:
+    def __init__(
+        self, ch: int, ch_mult: Sequence[int], blocks: int, z_channels: int, groups: int = GROUPS
+    ) -> None:
         super().__init__()
         widths = [ch * factor for factor in ch_mult]
         self.conv_in = conv3x3(3, ch)
         self.down = nn.ModuleList()
         for index, (inputs, width) in enumerate(zip([ch, *widths[:-1]], widths, strict=True)):
             is_coarsest = index == len(widths) - 1
-            level = Level(inputs, width, blocks, attends=is_coarsest)
+            level = Level(inputs, width, blocks, groups, attends=is_coarsest)
             if not is_coarsest:
                 level.downsample = Downsample(width)
             self.down.append(level)
-        self.mid = Middle(widths[-1])
-        self.norm_out, self.conv_out = _norm(widths[-1]), conv3x3(widths[-1], z_channels)
+        self.mid = Middle(widths[-1], groups)
+        self.norm_out, self.conv_out = _norm(widths[-1], groups), conv3x3(widths[-1], z_channels)
 
     def forward(self, images: Tensor) -> Tensor:
         x = self.conv_in(images)
@@ -112,20 +116,22 @@ class Encoder(nn.Module):
 
 
 class Decoder(nn.Module):
-    def __init__(self, ch: int, ch_mult: Sequence[int], blocks: int, z_channels: int) -> None:
+    def __init__(
+        self, ch: int, ch_mult: Sequence[int], blocks: int, z_channels: int, groups: int = GROUPS
+    ) -> None:
         super().__init__()
         widths = [ch * factor for factor in ch_mult]
         self.conv_in = conv3x3(z_channels, widths[-1])
-        self.mid = Middle(widths[-1])
+        self.mid = Middle(widths[-1], groups)
         self.up = nn.ModuleList()
         for index, (inputs, width) in enumerate(
             zip([*widths[1:], widths[-1]], widths, strict=True)
         ):
-            level = Level(inputs, width, blocks + 1, attends=index == len(widths) - 1)
+            level = Level(inputs, width, blocks + 1, groups, attends=index == len(widths) - 1)
             if index > 0:
                 level.upsample = Upsample(width)
             self.up.append(level)
-        self.norm_out, self.conv_out = _norm(widths[0]), conv3x3(widths[0], 3)
+        self.norm_out, self.conv_out = _norm(widths[0], groups), conv3x3(widths[0], 3)
 
     def forward(self, latent: Tensor) -> Tensor:
         return self.conv_out(self.features(latent))

@@ -109,7 +109,7 @@ class MultiScaleQuantizer(nn.Module):
             tokens, queries, losses = [], [], []
             for scale, shrink in enumerate(self.shrink):
                 queries.append(_as_rows(shrink(rest)))
-                tokens.append(self._distances(queries[-1], grad=False).argmin(1).view(len(f), -1))
+                tokens.append(self._nearest(queries[-1]).view(len(f), -1))
                 entropy = (
                     self._entropy_loss(shrink, f - total.detach()) if self.entropy_weight else 0
                 )
@@ -153,6 +153,9 @@ class MultiScaleQuantizer(nn.Module):
         side = self.v_patch_nums[scale]
         codes = self.embedding(tokens.long()).float().mT.unflatten(2, (side, side))
         return self._phi_of_scale[scale](self.enlarge[scale](codes).contiguous())
+
+    def _nearest(self, rows: Tensor) -> Tensor:
+        return self._distances(rows, grad=False).argmin(1)
 
     def _distances(self, rows: Tensor, *, grad: bool) -> Tensor:
         codes = self.embedding.weight.float()

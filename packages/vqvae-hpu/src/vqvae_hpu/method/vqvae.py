@@ -1,13 +1,16 @@
 """The tokenizer: VAR's VQ-VAE, and ControlVAR's two forms with masks."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from gencore import UserError
+from vqvae_hpu.method.fsq import ScalarQuantizer
+from vqvae_hpu.method.gaussian import GaussianBottleneck
 from vqvae_hpu.method.layers import GROUPS, Decoder, Encoder, conv3x3
+from vqvae_hpu.method.light import lighten
 from vqvae_hpu.method.quantizer import MultiScaleQuantizer, Quantized
 from vqvae_hpu.method.scales import PUBLISHED
 
@@ -30,6 +33,7 @@ class VQVAE(nn.Module):
 
     `mask_mode` none has one codebook. In residual, a second one codes the mask, and the image's
     tokens code the rest. In filtered, masks teach the second one, which then codes the image first.
+    `levels` makes the codebook FSQ's grid, and `continuous` replaces it by a KL bottleneck.
     """
 
     def __init__(
@@ -47,23 +51,37 @@ class VQVAE(nn.Module):
         share_quant_resi: int = 4,
         entropy_weight: float = 0.0,
         quant_conv_ks: int = 3,
+        norm_groups: int = GROUPS,
+        light: bool = False,
+        levels: Sequence[int] = (),
+        continuous: bool = False,
     ) -> None:
         super().__init__()
         if mask_mode not in ("none", "residual", "filtered"):
             raise UserError(f"`mask_mode` must be none, residual or filtered, not {mask_mode!r}.")
-        if ch % GROUPS:
-            raise UserError(f"`ch` must be a multiple of {GROUPS}, not {ch}.")
-        self.encoder = Encoder(ch, ch_mult, num_res_blocks, z_channels)
-        self.decoder = Decoder(ch, ch_mult, num_res_blocks, z_channels)
+        if ch % norm_groups:
+            raise UserError(f"`ch` must be a multiple of {norm_groups}, not {ch}.")
+        encoded = 2 * z_channels if continuous else z_channels
+        self.encoder = Encoder(ch, ch_mult, num_res_blocks, encoded, norm_groups)
+        self.decoder = Decoder(ch, ch_mult, num_res_blocks, z_channels, norm_groups)
+        if light:
+            lighten(self.encoder, self.decoder)
         self.quant_conv, self.post_quant_conv = (
-            nn.Conv2d(z_channels, z_channels, quant_conv_ks, padding=quant_conv_ks // 2)
-            for _ in range(2)
+            nn.Conv2d(width, width, quant_conv_ks, padding=quant_conv_ks // 2)
+            for width in (encoded, z_channels)
         )
-        sizes = (vocab_size, z_channels, v_patch_nums)
-        arguments = (*sizes, beta, using_znorm, quant_resi, share_quant_resi, entropy_weight)
-        self.quantize = MultiScaleQuantizer(*arguments)
+
+        def bottleneck() -> Any:
+            if continuous:
+                return GaussianBottleneck()
+            if levels:
+                return ScalarQuantizer(levels, v_patch_nums, quant_resi, share_quant_resi)
+            options = beta, using_znorm, quant_resi, share_quant_resi, entropy_weight
+            return MultiScaleQuantizer(vocab_size, z_channels, v_patch_nums, *options)
+
+        self.quantize = bottleneck()
         if mask_mode != "none":
-            self.mask_quantize = MultiScaleQuantizer(*arguments)
+            self.mask_quantize = bottleneck()
         if mask_mode == "filtered":
             self.filter = conv3x3(z_channels, z_channels)
         self.mask_mode, self.v_patch_nums = mask_mode, tuple(v_patch_nums)

@@ -41,8 +41,10 @@ class Scores:
     ) -> None:
         self._vqvae, self._world, self._perceptual = vqvae, world, perceptual
         self._is_demo, self._means = is_demo, Means()
-        shape = (len(vqvae.v_patch_nums), vqvae.quantize.vocab_size)
-        self._counts = {prefix: torch.zeros(shape).double() for prefix in quantizers(vqvae)}
+        self._counts = {
+            prefix: torch.zeros(len(vqvae.v_patch_nums), quantizer.vocab_size).double()
+            for prefix, quantizer in quantizers(vqvae).items()
+        }
 
     @torch.no_grad()
     def add(self, batch: dict[str, Any]) -> Tensor:

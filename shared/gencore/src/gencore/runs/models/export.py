@@ -3,16 +3,19 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+from PIL import Image
 
 from gencore import installed
 from gencore.console import warn
 from gencore.errors import UserError
 from gencore.files import write_text
 from gencore.overwriting import Kind, claim_chosen, claim_typed
+from gencore.picture_files import save_picture
 from gencore.run_folder import MODEL_NAME, is_run
 from gencore.runs.history import SPEEDS, History
 from gencore.runs.models.saved_model import SavedModel, is_export, run_of, write_model
@@ -22,6 +25,7 @@ from gencore.secrets import without_secrets
 from gencore.settings.yaml_file import dump_yaml
 
 _MARK = "<!-- Written by gencore. Remove this line to keep your changes from a later export. -->"
+_GRID_NAME = "samples.png"
 
 
 def export_model(
@@ -37,7 +41,11 @@ def export_model(
     else:
         card = _card_beside(path)
     path = export_path(path, model, kind="model file", overwrite=overwrite)
-    text = model_card(saved, model, path.name)
+    module = saved.package.replace("-", "_")
+    use = f"import {module}\n\nmodel = {module}.load({json.dumps(path.name)})"
+    text = model_card(
+        saved, model, _block("python", f"{use}  # or its repository's name on the Hub")
+    )
     write_model(replace(saved, card=text), path)
     _write_card(text, card)
     return path
@@ -64,9 +72,14 @@ def export_diffusers(
     out: str | Path,
     model: str | Path,
     *,
+    example: str,
+    draw: Callable[[], Image.Image],
     overwrite: bool = False,
 ) -> Path:
-    """Write a folder for diffusers: its JSON and safetensors `files` by name, and the card."""
+    """Write a folder for diffusers: its JSON and safetensors `files` by name, and the card.
+
+    The card shows the Python code `example`, and the picture that `draw` makes.
+    """
     folder = Path(out).expanduser()
     # diffusers itself saves more keys than we do, so equal keys tell an earlier export of ours.
     is_ours = all(_keys(folder / n) == files[n].keys() for n in files if n.endswith(".json"))
@@ -77,12 +90,15 @@ def export_diffusers(
             f"--out {out} holds other files, such as {named}. Give a new or empty folder, or add "
             "--overwrite."
         )
+    claim_chosen([folder / _GRID_NAME], overwrite)
     for name, content in files.items():
         if name.endswith(".json"):
             write_text(folder / name, json.dumps(content, indent=2) + "\n")
         else:
             write_tensors(content, {}, folder / name)
-    write_card(saved, folder, model)
+    save_picture(draw(), folder / _GRID_NAME)
+    use = f"{_block('python', example)}\n![Pictures made by this model]({_GRID_NAME})\n"
+    _write_card(model_card(saved, model, use, library="diffusers"), folder / "README.md")
     return folder
 
 
@@ -108,15 +124,15 @@ def export_path(
     return path
 
 
-def model_card(saved: SavedModel, origin: str | Path, file: str | None) -> str:
-    """Markdown with the Hub's front matter. `file` is the name that `load` can be given."""
-    module = saved.package.replace("-", "_")
-    front = dump_yaml({"library_name": saved.package, "tags": ["pytorch", "gencore"]})
+def model_card(
+    saved: SavedModel, origin: str | Path, use: str | None, library: str | None = None
+) -> str:
+    """Markdown with the Hub's front matter. `use` is the section on how to load the model."""
+    front = dump_yaml({"library_name": library or saved.package, "tags": ["pytorch", "gencore"]})
     lines = ["---", front.rstrip(), "---", _MARK, "", f"# A {saved.package} model", ""]
     lines += _credit(saved.package)
-    if file is not None:
-        use = f"import {module}\n\nmodel = {module}.load({json.dumps(file)})"
-        lines += ["## Use", "", _block("python", f"{use}  # or its repository's name on the Hub")]
+    if use is not None:
+        lines += ["## Use", "", use]
     values = sum(tensor.numel() for tensor in saved.tensors.values())
     facts = f"{values:,} values in {len(saved.tensors):,} tensors"
     facts += f", after step {saved.step:,}" * bool(saved.step)
