@@ -13,7 +13,7 @@ import re
 import sys
 
 import yaml
-from trainers import BIN, ENV, ROOT, TRAINERS, run
+from trainers import ROOT, TRAINERS, full_help, run
 
 RECORDS = ROOT / "tests" / "released"
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("*/*/README.md")]
@@ -79,7 +79,7 @@ def public_names(module):
 
 
 def flags_of(*command):
-    text = run([BIN / command[0], *command[1:], "--help"], env=ENV | {"PYTHONUTF8": "1"}).stdout
+    text = full_help(*command)
     entries = re.findall(r"^│ (-.*?)(?:\s{2,}|│)", text, re.MULTILINE)
     return sorted({flag for entry in entries for flag in re.findall(r"--\w[\w.-]*", entry)})
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 import tyro
 from PIL import Image
-from trainers import BIN, ENV, ROOT, TRAINERS, metrics, picture_folder, run
+from trainers import ROOT, TRAINERS, full_help, metrics, picture_folder
 
 from gencore.runs import read_model
 
@@ -126,8 +126,7 @@ def test_a_pages_flags_and_links_exist(page, call, monkeypatch, tmp_path):
 
 
 def unexplained(*command):
-    text = run([BIN / command[0], *command[1:], "--help"], env=ENV | {"PYTHONUTF8": "1"}).stdout
-    entries = re.split(r"\n│ (?=\S)", text)[1:]
+    entries = re.split(r"\n│ (?=\S)", full_help(*command))[1:]
     assert len(entries) > 2
     words = (re.split(r"\s{2,}| (?=\()|$", e.replace("│", " "), maxsplit=1) for e in entries)
     return [flag for flag, rest in words if rest.lstrip().startswith(("(default", "(required"))]

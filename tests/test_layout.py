@@ -12,11 +12,11 @@ GENCORE = ROOT / "shared" / "gencore" / "src" / "gencore"
 GENCORE_ORDER = [
     "errors console installed lazy secrets run_folder",
     "files locks ranks",
-    "command hub picture_files",
+    "command hub picture_files embedding_files",
     "settings pictures overwriting",
     "processes outputs layers sampling",
     "training data benchmarking testing",
-    "demo",
+    "demo editing",
     "encoders",
     "evaluation",
     "runs",

@@ -59,6 +59,11 @@ def run(command, status=0, **options):
     return result
 
 
+def full_help(script, *arguments):
+    flag = "--help-all" if script.endswith("-train") else "--help"
+    return run([BIN / script, *arguments, flag], env=ENV | {"PYTHONUTF8": "1"}).stdout
+
+
 def refused(command, *phrases, **options):
     """Bad input: status 2 and one message, which holds each phrase."""
     result = run(command, status=2, **options)

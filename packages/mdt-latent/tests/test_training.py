@@ -22,7 +22,7 @@ from mdt_latent.config import EvalConfig
 from mdt_latent.data.codecs import Codec
 from mdt_latent.data.latent_space import LatentSpace
 from mdt_latent.data.transforms import CentreCrop
-from mdt_latent.pipeline import ImageGenerator
+from mdt_latent.scores.generator import ImageGenerator
 from mdt_latent.scores.linear_probe import LinearProbe
 
 

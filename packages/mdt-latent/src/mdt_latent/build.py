@@ -1,6 +1,7 @@
 """From settings to what a run starts from: its data, a model that fits it, and an optimizer."""
 
 import math
+import os
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -11,12 +12,20 @@ from torch import Tensor, nn
 from gencore import UserError
 from gencore.console import say, warn
 from gencore.processes import World
-from gencore.runs import Run, load_weights
+from gencore.runs import Run
 from gencore.training import EMA, Muon, Updater, distribute, fast_optimizer
 from mdt_latent.compat.checkpoints import Checkpoint
-from mdt_latent.compat.init_from import GEOMETRY, adopt_settings, find_start
+from mdt_latent.compat.init_from import (
+    GEOMETRY,
+    adopt_settings,
+    carry_over,
+    find_start,
+    settings_of,
+)
 from mdt_latent.config import Config
-from mdt_latent.data.codecs import PIXELS
+from mdt_latent.data.codecs import PIXELS, PREFIX, Autoencoder, Codec, load_codec, stored_codec
+from mdt_latent.data.conditions import Condition
+from mdt_latent.data.encode_once import cached, should_cache
 from mdt_latent.data.latent_space import LatentSpace
 from mdt_latent.data.open import TrainingData, check_image_size, open_data
 from mdt_latent.data.teacher import Teacher
@@ -25,7 +34,7 @@ from mdt_latent.method.dit import DiT
 from mdt_latent.method.flow import FlowObjective
 from mdt_latent.method.objective import EDMObjective
 from mdt_latent.method.token_dropping import TokenDropping
-from mdt_latent.pipeline import Network
+from mdt_latent.scores.generator import Network
 
 _ITERATIONS = 3  # the paper has 5; at these widths the other two cost more than they give
 # As multiples of the learning rate: the root mean square of a matrix's update, and the rate of
@@ -45,6 +54,8 @@ class Setup:
     """From the network and `data.examples(batch)` to `loss` and its terms."""
     description: dict[str, Any]
     start: Checkpoint | None
+    frozen: dict[str, nn.Module]
+    """What checkpoints and the model file hold beside the network: a codec from a folder."""
 
     def distributed(self, world: World) -> nn.Module:
         decoder = [*getattr(self.model, "decoder_blocks", ())]
@@ -77,7 +88,11 @@ def set_up(run: Run[Config], world: World) -> Setup:
     start, origin = find_start(run) if run.is_new else (None, "")
     if start is not None:
         config = adopt_settings(config, start, origin)
-    data = open_data(config, world)
+    data = open_data(config, world, _stored_codec(run, config, start, world))
+    if run.is_new and data.codec is None and os.path.isdir(data.space.codec or ""):
+        data = replace(
+            data, codec=load_codec(str(data.space.codec), world.device, data.in_channels)
+        )
     if start is not None or not run.is_new:  # its weights know latents as they were scaled then
         earlier = run.saved_description or (start and start.description) or {"space": {}}
         data = replace(data, space=data.space.with_statistics_of(earlier["space"]))
@@ -87,8 +102,12 @@ def set_up(run: Run[Config], world: World) -> Setup:
             config, data = replace(config, **ends), replace(data, space=replace(data.space, **ends))
     if run.is_new:
         check_image_size(config, data)
+    condition = data.conditioner.condition
+    if condition.kind == "class" and not data.transform.num_classes:
+        condition = Condition("none")
     config = replace(
         config,
+        **settings_of(condition),
         image_size=data.image_size or config.image_size,
         input_size=data.input_size,
         in_channels=data.in_channels,
@@ -104,29 +123,37 @@ def set_up(run: Run[Config], world: World) -> Setup:
     if config.model.architecture == "conv_dit":
         config, data = _with_teaching_aids(config, data, world)
         world.seed(config.seed)
-        model, objective, sizes = _conv_dit(config, data)
+        model, objective, sizes = _conv_dit(config, data, run)
     else:
-        model, objective, sizes = _dit(config, run, start)
+        model, objective, sizes = _dit(config, data, run, start)
     if start is not None:
-        # REPA's projector belongs to the teacher of one run.
-        own = {k: v for k, v in model.state_dict().items() if k.startswith("projector.")}
-        for weights in (start.average, start.weights):  # the first only to check that it fits too
-            for key in [key for key in weights if key.startswith("projector.")]:
-                del weights[key]
-            weights.update(own)
-            load_weights(model, weights, origin)
+        carry_over(start, model, condition, origin)
+    guide = (
+        f"{condition.kind} by {condition.encoder}"
+        if condition.encoder
+        else f"{model.num_classes} classes"
+    )
     say(
         f"{sum(p.numel() for p in model.parameters()):,} parameters, {objective}; "
-        f"{model.pos_embed.shape[1]} tokens, {model.num_classes} classes, codec {data.space.codec}."
+        f"{model.pos_embed.shape[1]} tokens, {guide}, codec {data.space.codec}."
     )
-    description = data.space.describe(sizes, data.images) | {
-        "architecture": config.model.architecture
-    }
-    return Setup(config, data, model.to(world.device), objective, description, start)
+    description = data.space.describe(sizes, data.images)
+    description |= {"architecture": config.model.architecture, "condition": asdict(condition)}
+    frozen = {}
+    stores_codec = run.saved_description is None or "codec" in run.saved_description
+    if isinstance(data.codec, Autoencoder) and data.codec.is_own and stores_codec:
+        description["codec"], frozen["codec"] = data.codec.description(), data.codec.network
+    if should_cache(config, data):
+        data = cached(run, data)
+    elif config.cache and run.is_new:
+        warn(
+            "--cache has no effect on a stream, on prepared conditions, or where the images are needed."
+        )
+    return Setup(config, data, model.to(world.device), objective, description, start, frozen)
 
 
 def _dit(
-    config: Config, run: Run[Config], start: Checkpoint | None
+    config: Config, data: TrainingData, run: Run[Config], start: Checkpoint | None
 ) -> tuple[Network, Any, dict[str, Any]]:
     """The original's network, its objective, and the network's keywords."""
     if config.augment or config.repa or config.eval.internal_guidance != 1:
@@ -139,7 +166,7 @@ def _dit(
     has_own_routes = config.routes not in ((), Config.from_layers({"preset": config.preset}).routes)
     if run.is_new and has_own_routes and config.mode in ("plain", "masked"):
         raise UserError(f"--mode {config.mode} has no routes. Leave out it or --routes.")
-    sizes = asdict(config.model) | {key: getattr(config, key) for key in GEOMETRY}
+    sizes = asdict(config.model) | _sizes_of_data(config, data)
     del sizes["architecture"]
     if run.saved_description is not None:
         sizes = run.saved_description["sizes"]
@@ -156,17 +183,43 @@ def _dit(
     return model, EDMObjective(dropping, *noise, config.mae_loss_coef), sizes
 
 
-def _conv_dit(config: Config, data: TrainingData) -> tuple[Network, Any, dict[str, Any]]:
+def _conv_dit(
+    config: Config, data: TrainingData, run: Run[Config]
+) -> tuple[Network, Any, dict[str, Any]]:
     """The same for `modern`."""
     if any(config.token_dropping()):
         raise UserError("conv_dit's convolutions need every token. Give --mode plain.")
     names = ("depth", "hidden_size", "num_heads", "patch_size", "mlp_ratio")
     sizes = {key: getattr(config.model, key) for key in names}
-    sizes |= {key: getattr(config, key) for key in GEOMETRY}
-    sizes["dropout"] = _DROPOUT if config.augment else 0.0
+    sizes |= _sizes_of_data(config, data)
+    may_overfit = run.config.augment is None and _epochs(config, data) > _MANY_EPOCHS
+    sizes["dropout"] = _DROPOUT if config.augment or may_overfit else 0.0
     sizes["teacher_width"] = data.teacher.width if data.teacher else 0
+    if run.saved_description is not None:
+        sizes = run.saved_description["sizes"]
     noise = config.p_mean, config.p_std, config.class_drop_prob, config.sigma_data
     return ConvDiT(**sizes), FlowObjective(sizes["num_classes"], *noise), sizes
+
+
+def _sizes_of_data(config: Config, data: TrainingData) -> dict[str, Any]:
+    width = data.conditioner.condition.width
+    sizes = {key: getattr(config, key) for key in GEOMETRY}
+    return sizes | ({"condition_width": width} if width else {})
+
+
+def _stored_codec(
+    run: Run[Config], config: Config, start: Checkpoint | None, world: World
+) -> Codec | None:
+    if run.saved_description is not None and "codec" in run.saved_description:
+        tensors = {PREFIX + name: tensor for name, tensor in run.saved_part("codec").items()}
+        return stored_codec(run.saved_description, tensors, world.device)
+    if start and start.description and config.codec == start.description["space"]["codec"]:
+        return stored_codec(start.description, start.weights, world.device)
+    return None
+
+
+def _epochs(config: Config, data: TrainingData) -> float:
+    return config.max_steps * config.global_batch_size / (data.source.sample_count() or math.inf)
 
 
 def _with_teaching_aids(
@@ -176,11 +229,12 @@ def _with_teaching_aids(
     if (config.augment or config.repa) and not data.has_pixels:
         raise UserError(f"--augment and --repa need images, and {config.data} holds only latents.")
     if config.augment is None:
-        samples_seen = config.max_steps * config.global_batch_size
-        epochs = samples_seen / (data.source.sample_count() or math.inf)
-        config = replace(config, augment=data.has_pixels and epochs > _MANY_EPOCHS)
-        if config.augment:
-            say(f"The run has {epochs:,.0f} epochs, so --augment is on against overfitting.")
+        # On latents, augmentation would mean running the autoencoder at every step.
+        epochs, on_pixels = _epochs(config, data), data.space.codec == PIXELS and data.has_pixels
+        config = replace(config, augment=on_pixels and epochs > _MANY_EPOCHS)
+        if epochs > _MANY_EPOCHS:
+            remedy = "--augment" if on_pixels else "dropout"
+            say(f"The run has {epochs:,.0f} epochs, so {remedy} is on against overfitting.")
     side = data.input_size // config.model.patch_size
     teacher = Teacher(config.repa, side, world.device) if config.repa else None
     return config, replace(data, augments=bool(config.augment), teacher=teacher)
@@ -225,9 +279,11 @@ def make_optimizer(model: Network, config: Config, world: World) -> torch.optim.
     for name, parameter in model.named_parameters():
         if not parameter.requires_grad:
             continue
-        if not name.endswith("weight") or name.startswith("y_embedder"):
+        if not name.endswith("weight") or (
+            name.startswith("y_embedder") and not model.condition_width
+        ):
             vectors.append(parameter)
-        elif "adaLN" in name or name.startswith("t_embedder"):
+        elif "adaLN" in name or name.startswith(("t_embedder", "y_embedder")):
             conditioning.append(parameter)
         else:
             matrices.append(parameter)

@@ -143,9 +143,23 @@ class Config(RunConfig):
     mae_loss_coef: NonNegative = 0.1
     """Weight of the masked mode's reconstruction loss."""
 
+    condition: Literal["auto", "class", "caption", "image-embedding", "none"] = "auto"
+    """What guides a picture. auto: as in --init-from or in prepared shards; else the class, if the
+    data has classes."""
+    text_encoder: str | None = None
+    """For captions: a transformers name or folder, open_clip:ARCHITECTURE/WEIGHTS, or demo. Unset:
+    demo in the preset demo, and MiniLM in the others."""
+    image_encoder: str | None = None
+    """Likewise for image embeddings, with DINOv2-small in the other presets."""
+    image_encoder_size: PositiveCount | None = None
+    """Side of that encoder's input, if not its own, as prior's --image-size. Smaller is faster."""
+    cache: bool | None = None
+    """Encode the data once, into the run's folder, not at every step. None: if the condition has an
+    encoder, or in the preset modern with an autoencoder. Streams are never cached."""
+
     codec: str | None = None
-    """pixels, or the name or folder of a diffusers AutoencoderKL. Unset: that of the shards or
-    of --init-from; else pixels for images, and sd-vae for latents with 4 channels."""
+    """pixels, or the name or folder of a diffusers AutoencoderKL or VQModel. Unset: that of the
+    shards or of --init-from; else pixels for images, and sd-vae for latents with 4 channels."""
     latent_scale: Positive | None = None
     """Latents are multiplied by this. Unset: the codec's own factor."""
     image_size: PositiveCount = 16
@@ -168,7 +182,7 @@ class Config(RunConfig):
     sigma_max: Positive | None = 10.0
     """Lowers its highest, 80."""
     class_drop_prob: Fraction = 0.1
-    """Share of samples trained without their class, which guidance needs."""
+    """Share of samples trained without their condition, which guidance needs."""
 
     bold_positions: bool = True
     """Start with position tables that tell a few tokens apart more clearly than DiT's do."""
@@ -195,7 +209,8 @@ class Config(RunConfig):
     ema_warmup: bool = True
     """Use a lower decay at first, so that the average soon forgets the initial weights."""
     augment: bool | None = False
-    """For conv_dit: non-leaky augmentation and dropout. None: if the run has over 100 epochs."""
+    """For conv_dit: non-leaky augmentation and dropout. None: if the run has over 100 epochs;
+    on an autoencoder's latents, only dropout is then used."""
     repa: str | None = None
     """For conv_dit: also learn to predict the features of this model, such as
     facebook/dinov2-small (REPA)."""
@@ -210,9 +225,22 @@ class Config(RunConfig):
         *RunConfig.FIXED,
         *("model", "mode", "mask_ratio", "routes", "codec", "latent_scale", "sigma_data"),
         *("image_size", "input_size", "in_channels", "num_classes", "bold_positions", "optimizer"),
-        *("augment", "repa"),
+        *("augment", "repa", "condition", "text_encoder", "image_encoder", "image_encoder_size"),
+        "cache",
     )
     LAYERED: ClassVar[tuple[str, ...]] = ("backbone", *original_keys.KEYS)
+    MAIN_FLAGS: ClassVar[Mapping[str, str]] = {
+        "--condition KIND": "What guides a picture: class, caption, image-embedding or none.",
+        "--text-encoder NAME": "The frozen encoder of captions.",
+        "--image-encoder NAME": "The frozen encoder for image embeddings.",
+        "--codec NAME": "pixels, or a diffusers autoencoder on whose latents to train.",
+        "--backbone NAME": "One of DiT's sizes, such as DiT-B/2.",
+        "--mode MODE": "plain, masked (MaskDiT) or routed (TREAD).",
+    }
+    EXAMPLES: ClassVar[tuple[str, ...]] = (
+        "--data photos --image-size 32 --time-budget 10m",
+        "--data photos --condition caption --time-budget 8h --nproc 8",
+    )
 
     @classmethod
     def translate(cls, values: dict[str, Any]) -> dict[str, Any]:

@@ -5,6 +5,11 @@ from typing import Any
 from mdt_latent.method.sizes import backbone_sizes
 
 SD_VAE = "stabilityai/sd-vae-ft-ema"
+# Those of prior's preset small, so that its embeddings can be drawn.
+ENCODERS = {
+    "caption": "sentence-transformers/all-MiniLM-L6-v2",
+    "image-embedding": "facebook/dinov2-small",
+}
 
 PRESETS: dict[str, dict[str, Any]] = {
     "demo": {

@@ -1,7 +1,9 @@
 """Train a diffusion transformer, as `train.py` of CompVis/tread does."""
 
 from pathlib import Path
+from typing import Any
 
+from gencore.data import with_dataset
 from gencore.processes import on_every_rank, open_world
 from gencore.runs import Run, within_budget
 from gencore.training import EMA, Updater
@@ -13,8 +15,9 @@ from mdt_latent.scores.validation import make_validation
 
 @on_every_rank
 @within_budget
-def train(config: Config) -> Path:
-    """Train, or resume the run in `config.run_dir`. Returns that folder."""
+def train(config: Config, data: Any = None) -> Path:
+    """Train on `config.data` or the dataset `data`, or resume. Returns `config.run_dir`."""
+    config = with_dataset(config, data)
     with open_world(config) as world, Run(config, world) as run:
         setup = set_up(run, world)
         config, data, model = setup.config, setup.data, setup.model
@@ -27,16 +30,16 @@ def train(config: Config) -> Path:
         updater = Updater.configured(net, make_optimizer(model, config, world), world, config)
 
         run.resume(
-            {"model": model, "updater": updater, "ema": ema, "data": batches},
+            {"model": model, "updater": updater, "ema": ema, "data": batches, **setup.frozen},
             description=setup.description,
-            export={"ema": ""},
+            export={"ema": ""} | {name: f"{name}." for name in setup.frozen},
             config=config,
             done=setup.hand_over(ema, updater),
         )
         for step in run.steps():
             world.seed(config.seed, step, world.rank)  # so a resumed run draws the same noise
             for batch in updater.accumulate(next(batches)):
-                examples = data.examples(batch)  # latents (B, C, S, S) and their labels
+                examples = data.examples(batch)  # latents (B, C, S, S) and their conditions
                 with world.autocast():
                     losses = setup.objective(net, **examples)  # in method/objective.py or flow.py
                 updater.backward(losses["loss"])

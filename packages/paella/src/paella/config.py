@@ -140,6 +140,15 @@ class Config(RunConfig):
     ALIASES: ClassVar[Mapping[str, str]] = original.ALIASES
     IGNORED: ClassVar[tuple[str, ...]] = original.IGNORED
     LAYERED: ClassVar[tuple[str, ...]] = original.LAYERED
+    MAIN_FLAGS: ClassVar[Mapping[str, str]] = {
+        "--tokenizer NAME": "patches, rudalle, or a diffusers VQModel such as vqvae-hpu exports.",
+        "--text-encoders NAMES": "One or two frozen encoders of captions, or none.",
+        "--unet.c-hidden N": "The U-Net's width.",
+    }
+    EXAMPLES: ClassVar[tuple[str, ...]] = (
+        "--data photos --image-size 32 --time-budget 10m",
+        "--data photos --tokenizer tokenizer --time-budget 8h --nproc 8",
+    )
 
     @classmethod
     def translate(cls, values: dict[str, Any]) -> dict[str, Any]:

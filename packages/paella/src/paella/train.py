@@ -2,10 +2,11 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from gencore.data import Cache, IndexedSource
+from gencore.data import Cache, IndexedSource, with_dataset
 from gencore.processes import on_every_rank, open_world
 from gencore.runs import Run, within_budget
 from gencore.training import EMA, Updater, distribute, fast_optimizer
@@ -18,16 +19,17 @@ from paella.scores.preview import Preview
 from paella.scores.validation import make_validation
 
 
-def train(config: Config) -> Path:
-    """Train, or resume the run in `config.run_dir`. Returns that folder."""
+def train(config: Config, data: Any = None) -> Path:
+    """Train on `config.data` or the dataset `data`, or resume. Returns `config.run_dir`."""
     if config.devices:
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, config.devices))
-    return train_rank(config.resolved())
+    return train_rank(config.resolved(), data)
 
 
 @on_every_rank
 @within_budget
-def train_rank(config: Config) -> Path:
+def train_rank(config: Config, data: Any) -> Path:
+    config = with_dataset(config, data)
     with open_world(config) as world, Run(config, world) as run:
         model, examples = model_and_examples(run, world)
         config, tokenizer, source = examples.config, examples.tokenizer, examples.source

@@ -84,6 +84,15 @@ class Config(RunConfig):
     SHARED_NAMES: ClassVar[Mapping[str, str]] = {"warmup_steps": "warmup_updates"}
     ALIASES: ClassVar[Mapping[str, str]] = original.ALIASES
     LAYERED: ClassVar[tuple[str, ...]] = original.COMPOUND
+    MAIN_FLAGS: ClassVar[Mapping[str, str]] = {
+        "--text-encoder NAME": "The frozen encoder of captions.",
+        "--image-encoder NAME": "The frozen encoder whose embeddings the prior learns to make.",
+        "--model.hidden-dim N": "The network's width.",
+    }
+    EXAMPLES: ClassVar[tuple[str, ...]] = (
+        "--data photos --time-budget 10m",
+        "--data shards --preset original --nproc 8",
+    )
 
     @classmethod
     def translate(cls, values: dict[str, Any]) -> dict[str, Any]:

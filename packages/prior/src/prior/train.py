@@ -1,9 +1,11 @@
 """Train the prior, as `scripts/train_prior_v1.py` of Arroz-Con-Cosas does."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 
+from gencore.data import with_dataset
 from gencore.processes import on_every_rank, open_world
 from gencore.runs import Run, within_budget
 from gencore.training import EMA, Updater, distribute, fast_optimizer
@@ -17,8 +19,9 @@ from prior.scores.validation import make_validation
 
 @on_every_rank
 @within_budget
-def train(config: Config) -> Path:
-    """Train, or resume the run in `config.run_dir`. Returns that folder."""
+def train(config: Config, data: Any = None) -> Path:
+    """Train on `config.data` or the dataset `data`, or resume. Returns `config.run_dir`."""
+    config = with_dataset(config, data)
     with open_world(config) as world, Run(config, world) as run:
         model, pairs, config = model_and_pairs(run, world)
         space = pairs.space

@@ -16,7 +16,7 @@ from gencore.runs import Run, load_weights
 from gencore.settings import flatten, to_plain
 from gencore.training import EMA, Muon, fast_optimizer
 from seqaware_ddpm.compat.settings import data_folder
-from seqaware_ddpm.config import Config, Optim
+from seqaware_ddpm.config import Architecture, Config, Optim
 from seqaware_ddpm.data.images import open_images
 from seqaware_ddpm.method.noise_schedule import alpha_bars
 from seqaware_ddpm.method.objective import SequenceObjective, output_weights
@@ -35,6 +35,8 @@ def first_model(run: Run[Config], world: World) -> tuple[DDPM, Config]:
         fixed = {
             k: v for k, v in values.items() if not k.startswith(("model.dropout", "sampling."))
         }
+        if config.is_typed("model.image_size"):
+            fixed |= _at_size(design_of(start).model, config.model.image_size)
         config = config.adopt(fixed, str(config.init_from)).resolved()
         say(f"Starting from {config.init_from}, with its UNet and schedule.")
     world.seed(config.seed)
@@ -49,6 +51,16 @@ def first_model(run: Run[Config], world: World) -> tuple[DDPM, Config]:
     if config.cpu_kernels:
         swap_in_cpu_kernels(model)
     return model.to(world.device), config
+
+
+def _at_size(earlier: Architecture, size: int) -> dict[str, Any]:
+    """The UNet is convolutional, so it serves any size if the same levels keep their attention."""
+    sides = [side * size // earlier.image_size for side in earlier.attn_resolutions]
+    if size != earlier.image_size:
+        say(
+            f"All weights carry over from {earlier.image_size} to {size} px; none depends on the size."
+        )
+    return {"model.image_size": size, "model.attn_resolutions": sides}
 
 
 def training_images(config: Config, world: World) -> Source:

@@ -247,6 +247,15 @@ class Config(RunConfig):
         "doc",
         *original_settings.UNNEEDED,
     )
+    MAIN_FLAGS: ClassVar[Mapping[str, str]] = {
+        "--lamda WEIGHT": "The weight of the sequence-aware loss; 0 trains a plain DDPM.",
+        "--num-consecutive-steps K": "The neighbouring timesteps that this loss spans.",
+        "--model.ch N": "The UNet's base width.",
+    }
+    EXAMPLES: ClassVar[tuple[str, ...]] = (
+        "--data photos --image-size 32 --time-budget 10m",
+        "--data photos --init-from google/ddpm-cifar10-32 --time-budget 1h",
+    )
 
     @classmethod
     def translate(cls, values: dict[str, Any]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gencore import UserError
+from gencore.editing import Edit
 from gencore.layers import swap_in_cpu_kernels
 from gencore.pictures import to_uint8
 from gencore.processes import World
@@ -19,6 +20,7 @@ from gencore.settings import updated
 from seqaware_ddpm.compat.checkpoints import read_original
 from seqaware_ddpm.compat.diffusers import is_pipeline, read_pipeline
 from seqaware_ddpm.config import Config, DDPMConfig, Diffusion, Sampling
+from seqaware_ddpm.method.editing import KnownImage
 from seqaware_ddpm.method.noise_schedule import alpha_bars, beta_schedule, karras_timesteps
 from seqaware_ddpm.method.objective import NoisePredictor
 from seqaware_ddpm.method.pixels import data_transform, inverse_data_transform
@@ -79,7 +81,7 @@ class DDPM(UNet):
         return torch.cat([self._draw(batch, sampling) for batch in batches])
 
     def sample_share(
-        self, seeds: Sequence[int], sampling: Sampling, world: World
+        self, seeds: Sequence[int], sampling: Sampling, world: World, edit: Edit | None = None
     ) -> Iterator[tuple[Sequence[int], Tensor]]:
         """This rank's stretch of the seeds and their images, batch by batch."""
         from tqdm import tqdm
@@ -89,13 +91,15 @@ class DDPM(UNet):
         hidden = None if world.is_main else True
         for batch in tqdm(batches, "Sampling", unit="batch", delay=2, leave=False, disable=hidden):
             with world.autocast():
-                images = self._draw(batch, sampling)
+                images = self._draw(batch, sampling, edit)
             yield batch, images
 
-    def sample_all(self, seeds: Sequence[int], sampling: Sampling, world: World) -> Tensor:
+    def sample_all(
+        self, seeds: Sequence[int], sampling: Sampling, world: World, edit: Edit | None = None
+    ) -> Tensor:
         """The images of all ranks, in the order of the seeds and on the CPU. Collective."""
         none = torch.empty(0, self.in_channels, self.image_size, self.image_size)
-        mine = [images.cpu() for _, images in self.sample_share(seeds, sampling, world)]
+        mine = [images.cpu() for _, images in self.sample_share(seeds, sampling, world, edit)]
         return world.concatenate(torch.cat([none, *mine]))
 
     def check_sampler(self, sampling: Sampling) -> None:
@@ -104,7 +108,7 @@ class DDPM(UNet):
         else:
             plan_steps(self.betas, **_sampler_arguments(sampling))
 
-    def _draw(self, seeds: Sequence[int], sampling: Sampling) -> Tensor:
+    def _draw(self, seeds: Sequence[int], sampling: Sampling, edit: Edit | None = None) -> Tensor:
         # Each image has its own generator, on the CPU: neither batch nor device changes its noise.
         generators = [torch.Generator().manual_seed(int(seed)) for seed in seeds]
         shape, device = (
@@ -115,16 +119,37 @@ class DDPM(UNet):
             torch.stack([torch.randn(shape, generator=own) for own in generators]).to(device)
             for _ in count()
         )
-        predictor = self.noise_predictor(self)
+        predictor, start = self.noise_predictor(self), None
+        if edit:
+            known = self._known_image(edit, sampling)
+            predictor, start = (
+                known.guide(predictor, alpha_bars(self.betas).to(device)),
+                known.start,
+            )
         if sampling.sample_type == "ipndm":
-            x = _multistep(predictor, next(noise), karras_timesteps(self.betas, sampling.timesteps))
+            levels = list(karras_timesteps(self.betas, sampling.timesteps).items())
+            sigmas = dict(levels[edit.skipped_steps(len(levels)) if edit else 0 :])
+            x, highest = next(noise), max(sigmas.values(), default=0)
+            x = _multistep(predictor, start(x, 1 / (1 + highest**2)) if start else x, sigmas)
         else:
-            arguments = _sampler_arguments(sampling)
+            skipped = edit.skipped_steps(sampling.timesteps) if edit else 0
+            arguments = _sampler_arguments(sampling) | {"start": start, "skipped_steps": skipped}
             x = sample_images(predictor, next(noise), self.betas, step_noise=noise, **arguments)
         pixels = self.design.pixels
         return inverse_data_transform(
             x, rescaled=pixels.rescaled, logit_transform=pixels.logit_transform
         )
+
+    def _known_image(self, edit: Edit, sampling: Sampling) -> KnownImage:
+        size, device, pixels = self.image_size, self.conv_in.weight.device, self.design.pixels
+        image = edit.pixels(size, size).to(device) / 255
+        x0 = data_transform(
+            image if self.in_channels == 3 else image.mean(1, keepdim=True),
+            rescaled=pixels.rescaled,
+            logit_transform=pixels.logit_transform,
+        )
+        from_scratch = not edit.skipped_steps(sampling.timesteps)
+        return KnownImage(x0, edit.region(size, size).to(device), from_scratch)
 
 
 def load(
@@ -171,7 +196,7 @@ def _multistep(predictor: NoisePredictor, noise: Tensor, sigmas: dict[int, float
         t = torch.full((len(y),), times[sigma], device=y.device)
         return y - sigma * predictor(y / math.hypot(1, sigma), t).to(y.dtype)
 
-    return ipndm_sample(denoise, math.hypot(1, max(times)) * noise, [*times, 0])
+    return ipndm_sample(denoise, math.hypot(1, max(times, default=0)) * noise, [*times, 0])
 
 
 def _betas(diffusion: Diffusion) -> Tensor:

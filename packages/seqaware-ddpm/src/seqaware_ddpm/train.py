@@ -1,7 +1,9 @@
 """Train a DDPM with the sequence-aware loss, in the order of SA-DPM's `train_ddp.py`."""
 
 from pathlib import Path
+from typing import Any
 
+from gencore.data import with_dataset
 from gencore.processes import on_every_rank, open_world
 from gencore.runs import Run, within_budget
 from gencore.settings import to_plain
@@ -16,8 +18,9 @@ from seqaware_ddpm.scores.validation import make_validation
 
 @on_every_rank
 @within_budget
-def train(config: Config) -> Path:
-    """Train, or resume the run in `config.run_dir`. Returns that folder."""
+def train(config: Config, data: Any = None) -> Path:
+    """Train on `config.data` or the dataset `data`, or resume. Returns `config.run_dir`."""
+    config = with_dataset(config, data)
     with open_world(config) as world, Run(config, world) as run:
         inherited = log_folder.checkpoint_to_take_over(run)
         model, config = build.first_model(run, world)

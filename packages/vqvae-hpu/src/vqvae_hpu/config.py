@@ -168,6 +168,16 @@ class Config(RunConfig):
     SHARED_NAMES: ClassVar[Mapping[str, str]] = {"warmup_steps": "lr_warmup_steps"}
     IGNORED: ClassVar[tuple[str, ...]] = original.IGNORED
     LAYERED: ClassVar[tuple[str, ...]] = original.LAYERED
+    MAIN_FLAGS: ClassVar[Mapping[str, str]] = {
+        "--single-scale": "Train a tokenizer with one token map, which paella can use.",
+        "--continuous": "Train a variational autoencoder, which mdt-latent can use.",
+        "--perceptual-weight W": "The weight of the perceptual loss.",
+        "--disc-factor F": "A factor on the adversarial loss; 0 trains without one.",
+    }
+    EXAMPLES: ClassVar[tuple[str, ...]] = (
+        "--data photos --image-size 32 --time-budget 10m",
+        "--data photos --image-size 64 --continuous --time-budget 1h",
+    )
 
     @classmethod
     def translate(cls, values: dict[str, Any]) -> dict[str, Any]:

@@ -2,7 +2,9 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+from gencore.data import with_dataset
 from gencore.processes import on_every_rank, open_world
 from gencore.runs import Run, within_budget
 from gencore.training import EMA, distribute
@@ -21,8 +23,9 @@ from vqvae_hpu.scores.validation import make_validation
 
 @on_every_rank
 @within_budget
-def train(config: Config) -> Path:
-    """Train, or resume the run in `config.run_dir`. Returns that folder."""
+def train(config: Config, data: Any = None) -> Path:
+    """Train on `config.data` or the dataset `data`, or resume. Returns `config.run_dir`."""
+    config = with_dataset(config, data)
     with open_world(config) as world, Run(config, world) as run:
         gan, dataset, config = model_and_data(run, world)
         validation = make_validation(run, world, gan, dataset, config)

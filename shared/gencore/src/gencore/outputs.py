@@ -42,9 +42,16 @@ def output_kind(
     return "folder"
 
 
-def save_grid(images: Tensor, path: Path, labels: Sequence[str] = ()) -> None:
-    """(N, C, H, W) images in a square or, given several `labels`, in an equal row for each."""
-    if len(labels) > 1:
+def save_grid(
+    images: Tensor, path: Path, labels: Sequence[str] = (), *, framed: bool = True
+) -> None:
+    """(N, C, H, W) images in a square or, given several `labels`, in an equal row for each.
+
+    Unless `framed`, a single image is saved as it is.
+    """
+    if len(images) == 1 and not framed:
+        save_image(images[0], path)
+    elif len(labels) > 1:
         save_picture(grid(images, columns=len(images) // len(labels), row_labels=labels), path)
     else:
         save_picture(grid(images), path)

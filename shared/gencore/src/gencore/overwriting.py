@@ -15,6 +15,7 @@ from typing import Literal
 from PIL import Image
 
 from gencore.console import say
+from gencore.embedding_files import is_record
 from gencore.errors import UserError
 from gencore.picture_files import is_our_picture, read_captions
 from gencore.run_folder import run_that_owns
@@ -26,7 +27,7 @@ Kind = Literal["picture", "array", "model file", "torch file"]
 ARRAY_MARK = b"written by gencore"
 """A second array at the end of a .npy file, where `np.load` never looks."""
 _SAMPLE_NAME = re.compile(
-    r"\d{6,}(-class\d+)?\.(png|txt)|embeddings\.npy|(nearest|reconstructions)\.png"
+    r"\d{6,}(-class\d+)?\.(png|txt)|embeddings\.(npy|json)|(nearest|reconstructions)\.png"
 )
 
 
@@ -86,6 +87,8 @@ def _is_our_sample(path: Path) -> bool:
         return False
     if path.suffix == ".txt":  # the picture beside it holds the caption that we wrote
         return [path.read_bytes()] == [f"{text}\n".encode() for text in read_captions(picture)]
+    if path.suffix == ".json":
+        return is_record(path)
     if path.suffix == ".npy":
         with path.open("rb") as file:
             file.seek(max(path.stat().st_size - len(ARRAY_MARK), 0))

@@ -10,6 +10,7 @@ from gencore.settings import (
     Count,
     DataReading,
     DeviceChoice,
+    EditFlags,
     ExportFlags,
     MachineConfig,
     ModelChoice,
@@ -25,7 +26,9 @@ from mdt_latent.config import EvalConfig
 @dataclass(frozen=True, kw_only=True)
 class _UsingModel(ModelChoice):
     codec: str | None = None
-    """pixels, or the name or folder of a diffusers AutoencoderKL, in place of the model's own."""
+    """pixels, or the name or folder of a diffusers autoencoder, in place of the model's own."""
+    encoder: str | None = None
+    """The encoder of the model's captions or image embeddings, if its folder has moved."""
     num_heads: PositiveCount | None = None
     """Attention heads, for an original checkpoint whose width is not one of DiT's sizes."""
     decoder_num_heads: PositiveCount | None = None
@@ -35,7 +38,7 @@ class _UsingModel(ModelChoice):
 
     def choices(self) -> dict[str, Any]:
         """The keywords of `load`."""
-        names = ("codec", "num_heads", "decoder_num_heads", "sigma_data", "ema_width")
+        names = ("codec", "num_heads", "decoder_num_heads", "sigma_data", "ema_width", "encoder")
         return {name: getattr(self, name) for name in names}
 
 
@@ -64,8 +67,8 @@ class _Sampling(_UsingModel):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sample(Overwriting, _Sampling, DeviceChoice):
-    """Generate images."""
+class Sample(Overwriting, EditFlags, _Sampling, DeviceChoice):
+    """Generate images, or redraw or inpaint one."""
 
     out: str
     """x.png for one grid, x.npy for the latents undecoded, or a folder for a file per image."""
@@ -73,11 +76,20 @@ class Sample(Overwriting, _Sampling, DeviceChoice):
         tuple[str, ...], tyro.conf.UseAppendAction, tyro.conf.arg(aliases=["--class"])
     ] = ()
     """A class, by number or name; repeat the flag for more. Without any, random ones."""
-    num: PositiveCount = 16
-    """Images for each class, or in all if none is named."""
+    prompt: Annotated[tuple[str, ...], tyro.conf.UseAppendAction] = ()
+    """What to draw, for a model with the condition caption; repeat the flag for more."""
+    negative_prompt: str | None = None
+    """What guidance steers away from, in place of no caption."""
+    image_prompt: Annotated[tuple[str, ...], tyro.conf.UseAppendAction] = ()
+    """A picture to draw variations of, for a model with the condition image-embedding."""
+    embeddings: str | None = None
+    """For such a model, a .npy file with an image embedding in each row, as prior-sample writes."""
+    num: PositiveCount | None = None
+    """Images for each class, prompt or row, or in all without any. Unset: 16, or 1 with
+    --embeddings or --init-image."""
     guidance: Annotated[float | None, tyro.conf.arg(aliases=["--cfg-scale"])] = None
-    """Classifier-free guidance: 1 is none, and 0 ignores the class. Unset: the last of the run's
-    cfg_scales, or 1."""
+    """Classifier-free guidance: 1 is none, and 0 ignores the condition. Unset: the last of the
+    run's cfg_scales, or 1."""
     seed: Count = 0
     """The first image's seed. The next has the next, and so on."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "fp32"
@@ -126,12 +138,20 @@ class Export(_UsingModel, ExportFlags):
 
 @dataclass(frozen=True, kw_only=True)
 class Prepare(PrepareFlags):
-    """Encode labelled images once, into shards for --data. Run it again to go on after a stop."""
+    """Encode images once, into shards for --data. Run it again to go on after a stop."""
 
     preset: Literal["demo", "small", "modern", "original"] = "small"
-    """Whose codec and image size to use where the flags below are not given."""
+    """Whose codec, encoder and image size to use where the flags below are not given."""
     codec: str | None = None
-    """pixels, or the name or folder of a diffusers AutoencoderKL."""
+    """pixels, or the name or folder of a diffusers AutoencoderKL or VQModel."""
+    condition: Literal["auto", "class", "caption", "image-embedding", "none"] = "auto"
+    """What to store beside each latent. auto: its class, if the data has classes."""
+    text_encoder: str | None = None
+    """The encoder of captions, as in mdt-latent-train."""
+    image_encoder: str | None = None
+    """The encoder for image embeddings, likewise."""
+    image_encoder_size: PositiveCount | None = None
+    """Side of that encoder's input, if not its own."""
     image_size: PositiveCount | None = None
     """Images are scaled and cropped to this side."""
     num_classes: Count | None = None

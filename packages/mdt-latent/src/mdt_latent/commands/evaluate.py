@@ -15,8 +15,10 @@ from mdt_latent.commands.arguments import Evaluate
 from mdt_latent.config import EvalConfig
 from mdt_latent.data.open import DEMO_SCENES
 from mdt_latent.data.transforms import CentreCrop
-from mdt_latent.pipeline import ImageGenerator, build, read
+from mdt_latent.pipeline import build, read
 from mdt_latent.scores.evaluator import Evaluator, open_reference, scale_name
+from mdt_latent.scores.generator import ImageGenerator
+from mdt_latent.scores.prompts import demo_prompts, read_prompts
 
 # These settings of an evaluation make its scores no less comparable.
 _INCIDENTAL = ("every", "seeds", "batch_size", "feature_batch_size", "save_images", "subdirs")
@@ -31,7 +33,11 @@ def evaluate(args: Evaluate) -> dict[str, Any]:
         world.on_main(lambda: _require_unused(out))
         model = build(saved, args.model, world.device)
         options = _options(model.options, args)
-        scales = options.scales() if model.num_classes or args.guidance else [1.0]
+        scales = (
+            options.scales()
+            if model.num_classes or model.condition_width or args.guidance
+            else [1.0]
+        )
         data, source = args.data or options.reference or saved.description["images"], args.source
         if source == DataOptions() and data is not None and data == saved.config.get("data"):
             source = replace(recorded_options(saved, source), max_samples=None)
@@ -39,7 +45,19 @@ def evaluate(args: Evaluate) -> dict[str, Any]:
         size = model.input_size * codec.factor
         reference = open_reference(data, source, is_demo=is_demo, image_size=size, flag="--data")
         generator = ImageGenerator(model.space, codec, options, world)
-        evaluator = Evaluator(generator, model, reference, oracle=is_demo, probe=args.probe)
+        prompts = unseen = None
+        if model.condition_width and is_demo and args.data is None:
+            prompts, unseen = demo_prompts(model.conditioner(), options.num_samples)
+        elif model.condition_width:
+            held_out = _source_of_prompts(
+                saved, data if isinstance(reference, Source) else None, source
+            )
+            prompts = read_prompts(held_out, model.conditioner(), options.num_samples)
+        judges: dict[str, Any] = {
+            "oracle": is_demo and (not prompts or bool(unseen)),
+            "probe": args.probe,
+        }
+        evaluator = Evaluator(generator, model, reference, prompts=prompts, unseen=unseen, **judges)
 
         scores: dict[str, Any] = {}
         for scale in scales:
@@ -53,6 +71,14 @@ def evaluate(args: Evaluate) -> dict[str, Any]:
     how: dict[str, Any] = {"reference": data or "demo", "precision": world.precision}
     how = {k: v for k, v in vars(options).items() if k not in _INCIDENTAL} | how
     return record_evaluation(args.model, saved, scores, how)
+
+
+def _source_of_prompts(saved: SavedModel, real: str | None, options: DataOptions) -> Source:
+    """The held-out split of the real images or, if only statistics were given, of the model's data."""
+    data = real or saved.description["images"] or saved.config.get("data")
+    if data is None:
+        raise UserError("This model needs images or captions to draw for. Name them with --data.")
+    return open_source(data, options, need=(), split="held_out")
 
 
 def _copy_scores(

@@ -21,6 +21,11 @@ def export(args: Export) -> None:
             f"{args.model} is a ConvDiT, whose layers the code of TREAD and MaskDiT does not have. "
             "Use --format safetensors."
         )
+    if model.condition.encoder:
+        raise UserError(
+            f"{args.model} has the condition {model.condition.kind}, and the code of TREAD and "
+            "MaskDiT knows only classes. Use --format safetensors."
+        )
     maskdit = args.format == "maskdit" or bool(model.decoder_blocks)
     content = as_checkpoint(saved, model.state_dict(), maskdit=maskdit)
     out = export_torch(content, saved, args.out, latest_in(args.model), overwrite=args.overwrite)

@@ -1,8 +1,8 @@
-"""`mdt-latent-prepare`: run the codec once."""
+"""`mdt-latent-prepare`: run the codec and any encoder of the condition once."""
 
 import shlex
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from gencore.processes import on_every_rank, open_world
 from gencore.settings import to_plain
 from mdt_latent.commands.arguments import Prepare
 from mdt_latent.config import Config
+from mdt_latent.data.encode_once import encoding
 from mdt_latent.data.latent_shards import MANIFEST, layout
 from mdt_latent.data.latent_space import STATISTICS
 from mdt_latent.data.open import check_image_size, open_data
@@ -23,8 +24,15 @@ from mdt_latent.data.open import check_image_size, open_data
 def prepare(args: Prepare) -> None:
     args = replace(args, source=options_to_continue(args.out, args.source, MANIFEST))
     settings = {"preset": args.preset, "data": args.data, "source": to_plain(args.source)}
-    named = {"codec": args.codec, "image_size": args.image_size}
-    settings |= {key: value for key, value in named.items() if value is not None}
+    named = (
+        "codec",
+        "image_size",
+        "condition",
+        "text_encoder",
+        "image_encoder",
+        "image_encoder_size",
+    )
+    settings |= {key: value for key in named if (value := getattr(args, key)) is not None}
     config = Config.from_layers(settings, {"num_classes": args.num_classes})
     with open_world(args) as world:
         data = open_data(config, world)
@@ -41,11 +49,14 @@ def prepare(args: Prepare) -> None:
             "from_images": data.images == config.data,
         }
         recipe |= {key: list(values) for key in STATISTICS if (values := getattr(data.space, key))}
+        if data.conditioner.condition.encoder:
+            recipe["condition"] = asdict(data.conditioner.condition)
+        transform, encode = encoding(data)
         write_parts(
             Path(args.out).expanduser(),
             Shuffled(data.source) if isinstance(data.source, IndexedSource) else data.source,
-            data.transform,
-            layout(data.stored),
+            transform,
+            layout(encode),
             world,
             recipe=recipe,
             batch_size=args.batch_size,

@@ -31,8 +31,8 @@ class Arguments:
 
 def parse_jobs(argv: Sequence[str]) -> list[Config]:
     """The settings of each run: one, unless --multirun sweeps. May print and exit."""
-    if "--help" in argv or "-h" in argv:
-        parse_training(Config, ["--help"])
+    if asks_for_help := [word for word in argv if word in ("--help-all", "--help", "-h")]:
+        parse_training(Config, asks_for_help)
     args = _split(argv)
     precision = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
     launcher = {} if precision == "no" else {"precision": precision}

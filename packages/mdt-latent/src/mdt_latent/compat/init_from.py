@@ -1,12 +1,18 @@
 """The earlier model that a run starts from, ours or an original's, and the settings it dictates."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
+import torch.nn.functional as F
+from torch import nn
+
 from gencore.console import say, warn
-from gencore.runs import Run, read_model
+from gencore.runs import Run, load_weights, read_model
 from mdt_latent.compat.checkpoints import Checkpoint, latest_in, read_checkpoint, usual_heads
 from mdt_latent.config import Config
+from mdt_latent.data.codecs import PREFIX
+from mdt_latent.data.conditions import CAPTION, Condition
 from mdt_latent.data.latent_space import LatentSpace
 from mdt_latent.presets import SD_VAE
 
@@ -52,7 +58,53 @@ def adopt_settings(config: Config, start: Checkpoint, origin: str) -> Config:
     if not (sizes.get("decoder_depth") or config.token_dropping()[0]):  # its sizes play no part
         values = {key: value for key, value in values.items() if "decoder" not in key}
     values |= {key: sizes[key] for key in GEOMETRY}
+    if config.init_from and (config.is_typed("image_size") or config.is_typed("input_size")):
+        del values["input_size"]
+    earlier = condition_of(start)
+    if config.condition in ("auto", earlier.kind) and earlier.encoder:
+        values |= {k: v for k, v in settings_of(earlier).items() if not config.is_typed(k)}
+    elif config.init_from and config.condition not in ("auto", earlier.kind):
+        del values["num_classes"]
     return config.adopt(values | {"sigma_data": sigma_data}, origin)
+
+
+def condition_of(start: Checkpoint) -> Condition:
+    return Condition.recorded_in(start.description or {"sizes": start.sizes})
+
+
+def settings_of(condition: Condition) -> dict[str, Any]:
+    encoder = "text_encoder" if condition.kind == CAPTION else "image_encoder"
+    settings = {encoder: condition.encoder, "image_encoder_size": condition.image_size}
+    return {"condition": condition.kind, **settings}
+
+
+def carry_over(start: Checkpoint, model: nn.Module, condition: Condition, origin: str) -> None:
+    """Give `model` all weights of `start` that can serve it, and say what became of the others."""
+    own, earlier = model.state_dict(), condition_of(start)
+    fresh: tuple[str, ...] = ("projector.",)  # REPA's belongs to the teacher of one run
+    if (earlier.kind, earlier.encoder) != (condition.kind, condition.encoder):
+        fresh += ("y_embedder.",)
+        say(
+            f"Not carried over: y_embedder, since {origin} has the condition "
+            f"{earlier.encoder or earlier.kind}, and this run {condition.encoder or condition.kind}."
+        )
+    before, after = (
+        math.isqrt(table.shape[1]) for table in (start.weights["pos_embed"], own["pos_embed"])
+    )
+    if before != after:
+        say(
+            f"Not carried over as they were: the position embeddings, which are interpolated from "
+            f"{before} × {before} to {after} × {after} tokens."
+        )
+    for weights in (start.average, start.weights):  # the first only to check that it fits too
+        for key in list(weights):
+            if key.startswith((*fresh, PREFIX)):
+                del weights[key]
+            elif key.endswith("pos_embed") and math.isqrt(weights[key].shape[1]) != after:
+                grid = weights[key].mT.unflatten(2, (before, before))
+                weights[key] = F.interpolate(grid, after, mode="bicubic").flatten(2).mT.contiguous()
+        weights.update({key: value for key, value in own.items() if key.startswith(fresh)})
+        load_weights(model, weights, origin)
 
 
 def _heads(sizes: dict[str, Any], config: Config, origin: str) -> dict[str, int]:

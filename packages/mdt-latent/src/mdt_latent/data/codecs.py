@@ -1,7 +1,9 @@
-"""Between images and latents: plain pixels, or a diffusers AutoencoderKL."""
+"""Between images and latents: plain pixels, or a diffusers AutoencoderKL or VQModel."""
 
 import hashlib
+import json
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -12,9 +14,11 @@ from torch import Tensor
 from gencore import UserError
 from gencore.hub import fetching, require, split_revision
 from gencore.processes import without_fp16
+from gencore.runs import load_weights
 from mdt_latent.data.latent_space import LatentSpace
 
-PIXELS = "pixels"
+PIXELS, PREFIX = "pixels", "codec."
+_KINDS = ("AutoencoderKL", "VQModel")
 _PIXELS_AT_ONCE = 16 * 256 * 256  # a VAE needs far more memory for an image than the transformer
 
 
@@ -22,6 +26,9 @@ class Codec:
     """Pixels: the latents are the image in [−1, 1]."""
 
     name, channels, factor = PIXELS, 3, 1
+    is_own = False
+    """Whether it came from a folder, and so is stored with the model."""
+    trained_size: int | None = None
 
     def space(self) -> LatentSpace:
         """How its latents are scaled for the model."""
@@ -42,14 +49,21 @@ class Codec:
 
 
 class Autoencoder(Codec):
-    def __init__(self, name: str, device: torch.device | str) -> None:
-        self.name, self._vae = name, _load_vae(name).to(device).eval().requires_grad_(False)
-        config = self._vae.config
-        self.channels = config.latent_channels
+    def __init__(self, name: str, network: Any, *, is_own: bool) -> None:
+        self.name, self.is_own = name, is_own
+        self.network = network.eval().requires_grad_(False)
+        config = network.config
+        self.channels = config.get("vq_embed_dim") or config.latent_channels
         self.factor = 2 ** (len(config.block_out_channels) - 1)
+        self.trained_size = config.sample_size
+
+    def description(self) -> dict[str, Any]:
+        """From which `stored_codec` builds the network again."""
+        config = {key: value for key, value in self.network.config.items() if key[0] != "_"}
+        return json.loads(json.dumps(config)) | {"_class_name": type(self.network).__name__}
 
     def space(self) -> LatentSpace:
-        config = self._vae.config
+        config = self.network.config
         space = LatentSpace(self.name, config.scaling_factor, config.shift_factor or 0.0)
         # As in diffusers' pipelines, the statistics count only together.
         return space.with_statistics_of(
@@ -59,7 +73,7 @@ class Autoencoder(Codec):
     @cached_property
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
-        for name, tensor in sorted(self._vae.state_dict().items()):
+        for name, tensor in sorted(self.network.state_dict().items()):
             if name.startswith(("encoder.", "quant_conv.")):
                 digest.update(tensor.cpu().half().numpy().tobytes())
         return digest.hexdigest()[:16]
@@ -67,12 +81,28 @@ class Autoencoder(Codec):
     def encode(self, images: Tensor) -> Tensor:
         parts = images.split(max(1, _PIXELS_AT_ONCE // images.shape[2] ** 2))
         with without_fp16(images.device):
-            moments = [self._vae.encode(x / 127.5 - 1).latent_dist.parameters for x in parts]
+            moments = [self._moments(x / 127.5 - 1) for x in parts]
         return torch.cat(moments).float()
 
     def decode(self, latents: Tensor) -> Tensor:
         parts = latents.split(max(1, _PIXELS_AT_ONCE // (latents.shape[2] * self.factor) ** 2))
-        return super().decode(torch.cat([self._vae.decode(z).sample for z in parts]))
+        return super().decode(torch.cat([self.network.decode(z).sample for z in parts]))
+
+    def _moments(self, pixels: Tensor) -> Tensor:
+        return self.network.encode(pixels).latent_dist.parameters
+
+
+class VectorQuantized(Autoencoder):
+    """As in latent diffusion, the latents are those before the quantizer, which decoding applies."""
+
+    def space(self) -> LatentSpace:
+        """A VQModel's own scaling factor is seldom set, so the codebook's spread stands for it."""
+        deviation, mean = torch.std_mean(self.network.quantize.embedding.weight.cpu().double())
+        return LatentSpace(self.name, round(1 / float(deviation), 4), round(float(mean), 4))
+
+    def _moments(self, pixels: Tensor) -> Tensor:
+        latents = self.network.encode(pixels).latents
+        return torch.cat([latents, torch.full_like(latents, -30)], dim=1)  # without variance
 
 
 def codec_name(name: str) -> str:
@@ -85,7 +115,9 @@ def codec_name(name: str) -> str:
 
 def load_codec(name: str, device: torch.device | str, channels: int | None = None) -> Codec:
     name = codec_name(name)
-    codec = Codec() if name == PIXELS else Autoencoder(name, device)
+    codec = Codec()
+    if name != PIXELS:
+        codec = _wrapped(name, _load_vae(name).to(device), is_own=os.path.isdir(name))
     if channels not in (None, codec.channels):
         raise UserError(
             f"The latents have {channels} channels, but those of the codec {name} have "
@@ -94,9 +126,42 @@ def load_codec(name: str, device: torch.device | str, channels: int | None = Non
     return codec
 
 
+def stored_codec(
+    description: Mapping[str, Any], tensors: Mapping[str, Tensor], device: torch.device | str
+) -> Autoencoder | None:
+    """The codec among a model's `tensors`, if they hold one."""
+    own = {k.removeprefix(PREFIX): v for k, v in tensors.items() if k.startswith(PREFIX)}
+    if not own:
+        return None
+    config, name = description["codec"], description["space"]["codec"]
+    if config["_class_name"] not in _KINDS:
+        raise UserError(f"The model's codec is a {config['_class_name']}. Upgrade to use it.")
+    with torch.random.fork_rng(devices=[]):
+        network = getattr(require("diffusers", "diffusers"), config["_class_name"]).from_config(
+            config
+        )
+    load_weights(network, own, name)
+    return _wrapped(name, network.to(device), is_own=True)
+
+
+def without_codec(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor for name, tensor in tensors.items() if not name.startswith(PREFIX)}
+
+
+def _wrapped(name: str, network: Any, *, is_own: bool) -> Autoencoder:
+    kind = VectorQuantized if hasattr(network, "quantize") else Autoencoder
+    return kind(name, network, is_own=is_own)
+
+
 def _load_vae(name: str) -> Any:
-    kind = require("diffusers", "diffusers").AutoencoderKL
+    diffusers = require("diffusers", "diffusers")
+    kind = diffusers.AutoencoderKL
     (place, revision), config = split_revision(name), None
+    if os.path.isfile(os.path.join(name, "model.safetensors")) or name.endswith(".safetensors"):
+        raise UserError(
+            f"The codec {name} is no diffusers folder. Write one from a run of vqvae-hpu with "
+            "vqvae-hpu-export --format diffusers."
+        )
     with fetching(name, "codec"):
         try:
             subfolder, config = None, kind.load_config(place, revision=revision)
@@ -108,9 +173,13 @@ def _load_vae(name: str) -> Any:
                 )
             if config is None:
                 raise
-        if config.get("_class_name") != "AutoencoderKL":
-            raise ValueError(f"it is a {config.get('_class_name')}, not an AutoencoderKL")
-        vae, report = kind.from_pretrained(
+        if config.get("_class_name") not in _KINDS:
+            raise ValueError(
+                f"it is a {config.get('_class_name')}, not an AutoencoderKL or a VQModel"
+            )
+        if config.get("lookup_from_codebook"):
+            raise ValueError("it is a VQModel that decodes tokens, not latents")
+        vae, report = getattr(diffusers, config["_class_name"]).from_pretrained(
             place, revision=revision, subfolder=subfolder, output_loading_info=True
         )
         if report["missing_keys"]:

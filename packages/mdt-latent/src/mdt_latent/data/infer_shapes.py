@@ -30,18 +30,23 @@ def usual_shape(source: Source, world: World) -> LatentShape:
     return LatentShape(*world.on_main(look))
 
 
-def count_classes(source: Source, names: int, wanted: int | None, world: World) -> int:
+def count_classes(
+    source: Source, names: int, wanted: int | None, world: World, *, required: bool = False
+) -> int:
     """`wanted` if the labels fit it, or as many as the data has `names` for or is seen to use."""
     if wanted == 0:
         return 0
     if not names and "label" not in source.fields:
-        if wanted:
+        if wanted or required:
             raise UserError(
                 f"{source.name} has no class labels. Give labelled data, name their column with "
-                "--source.label-column, or train without them: --num-classes 0."
+                "--source.label-column, or train without them: --num-classes 0 or --condition none."
                 + (source.inventory.way_to_unread() if source.inventory else "")
             )
-        say(f"{source.name} has no class labels, so the model is unconditional.")
+        other = " It has captions: --condition caption trains on them." * (
+            "caption" in source.fields
+        )
+        say(f"{source.name} has no class labels, so the model is unconditional.{other}")
         return 0
     if not names:
         return world.on_main(lambda: _from_labels(source, wanted))

@@ -1,6 +1,7 @@
 """Latents in tar shards: ours (`latent.npy`, `cls` and a manifest) and the original's pickles."""
 
 import io
+import json
 import os
 import re
 import tarfile
@@ -11,13 +12,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from gencore import UserError
 from gencore.data import BadSample, Layout, load_manifest
 from gencore.data.pickled_arrays import NotArrays, float_array, unpickle
+from mdt_latent.data.conditions import VECTORS
 
 MANIFEST, PICKLED, PLAIN = "latents.json", "latent", "latent.npy"
+CACHED = "cached_latent"
+"""The column of latents in a run's cache."""
 Batch = dict[str, Any]
 
 
@@ -47,13 +52,13 @@ def read_latent(members: Mapping[str, bytes]) -> np.ndarray:
     return array
 
 
-def layout(stored: Callable[[Batch], Tensor]) -> Layout:
-    """`stored` gives a batch's arrays."""
-    return Layout(MANIFEST, "latents-{:06d}.tar", partial(_open_shard, stored))
+def layout(encode: Callable[[Batch], Batch]) -> Layout:
+    """`encode` gives a batch's columns, as for a run's cache."""
+    return Layout(MANIFEST, "latents-{:06d}.tar", partial(_open_shard, encode))
 
 
 @contextmanager
-def _open_shard(stored: Callable[[Batch], Tensor], path: Path) -> Iterator[Callable[[Batch], None]]:
+def _open_shard(encode: Callable[[Batch], Batch], path: Path) -> Iterator[Callable[[Batch], None]]:
     count = 0
 
     def add_file(suffix: str, content: bytes) -> None:
@@ -61,16 +66,22 @@ def _open_shard(stored: Callable[[Batch], Tensor], path: Path) -> Iterator[Calla
         info.size = len(content)
         tar.addfile(info, io.BytesIO(content))
 
+    def add_array(suffix: str, tensor: Tensor) -> None:
+        np.save(file := io.BytesIO(), tensor.contiguous().numpy())
+        add_file(suffix, file.getvalue())
+
     def add(batch: Batch) -> None:
         nonlocal count
-        labels = batch["label"].tolist() if "label" in batch else None
-        for row, array in enumerate(stored(batch).cpu().contiguous().numpy()):
-            if not np.isfinite(array).all():
+        columns = {k: v.cpu() if torch.is_tensor(v) else v for k, v in encode(batch).items()}
+        for row, latent in enumerate(columns[CACHED]):
+            if not latent.isfinite().all():
                 raise UserError(f"The codec gives NaN for {batch['key'][row]}. Check its weights.")
-            np.save(file := io.BytesIO(), array)
-            add_file(PLAIN, file.getvalue())
-            if labels is not None:
-                add_file("cls", str(labels[row]).encode())
+            add_array(PLAIN, latent)
+            if "label" in columns:
+                add_file("cls", str(int(columns["label"][row])).encode())
+            if VECTORS in columns:
+                add_array(f"{VECTORS}.npy", columns[VECTORS][row])
+                add_file("json", json.dumps({"captions": columns["captions"][row]}).encode())
             count += 1
 
     with tarfile.open(path, "w") as tar:

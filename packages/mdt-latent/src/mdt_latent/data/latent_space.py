@@ -32,13 +32,14 @@ class LatentSpace:
     latents_std: Sequence[float] = ()
     """For each channel, where the VAE records them. They standardise latents before the scale."""
 
-    def to_model(self, stored: Tensor, channels: int) -> Tensor:
+    def to_model(self, stored: Tensor, channels: int, *, draw: bool = True) -> Tensor:
         """Latents to train on, from pixels, from moments, or from such latents."""
         if stored.dtype == torch.uint8:
             return self.latent_scale * (stored / 127.5 - 1)
         if stored.shape[1] == channels:
             return stored
-        latents = sample_latents(stored, torch.randn_like(stored[:, :channels]), self.latent_scale)
+        noise = (torch.randn_like if draw else torch.zeros_like)(stored[:, :channels])
+        latents = sample_latents(stored, noise, self.latent_scale)
         mean, std = self._statistics(latents)
         return (latents - self.latent_scale * mean) / std
 

@@ -12,8 +12,10 @@ from gencore.data import Source, announce, open_source
 from gencore.demo import Scenes
 from gencore.processes import World
 from mdt_latent.config import Config
+from mdt_latent.data.choose_condition import choose_conditioner, classes_for
 from mdt_latent.data.codecs import PIXELS, Codec, codec_name, load_codec
-from mdt_latent.data.infer_shapes import count_classes, usual_shape
+from mdt_latent.data.conditions import Condition, Conditioner
+from mdt_latent.data.infer_shapes import usual_shape
 from mdt_latent.data.latent_shards import PLAIN, find_manifest
 from mdt_latent.data.latent_space import LatentSpace
 from mdt_latent.data.teacher import Teacher
@@ -41,12 +43,13 @@ class TrainingData:
     space: LatentSpace
     codec: Codec | None
     """Loaded only if the data needed it."""
+    conditioner: Conditioner
     images: str | None = None
     """Where the real images are, if that is known and they are not the demo's."""
     augments: bool = False
     teacher: Teacher | None = None
     world: World = field(default_factory=World)
-    """Its precision is that of the codec and the teacher."""
+    """Its precision is that of the codec, the condition's encoder and the teacher."""
 
     @property
     def has_pixels(self) -> bool:
@@ -70,9 +73,13 @@ class TrainingData:
         """(B, C, S, S), scaled; from moments, a new draw each time."""
         return self.space.to_model(self.stored(batch), self.in_channels)
 
+    def labels(self, batch: dict[str, Any]) -> Tensor | None:
+        with self.world.autocast():
+            return self.conditioner(batch)
+
     def examples(self, batch: dict[str, Any]) -> dict[str, Any]:
         """The keywords of the objective."""
-        name, examples = "latent" if "latent" in batch else "image", {"labels": batch.get("label")}
+        name, examples = "latent" if "latent" in batch else "image", {"labels": self.labels(batch)}
         if self.augments:
             images, examples["augment_labels"] = augment(batch[name].float())
             batch = {name: images.round().to(torch.uint8)}
@@ -82,19 +89,22 @@ class TrainingData:
         return examples | {"latents": self.latents(batch)}
 
 
-def open_data(config: Config, world: World) -> TrainingData:
-    """All that can be wrong with the data as a whole shows here, before the first step."""
+def open_data(config: Config, world: World, codec: Codec | None = None) -> TrainingData:
+    """All that can be wrong with the data as a whole shows here, before the first step.
+
+    `codec` is the one that a checkpoint or an earlier model holds, which needs no folder.
+    """
     if config.data is None:
         config.require_data()
-        data = _from_images(None, config, world)
+        data = _from_images(None, config, world, codec)
     else:
         manifest = find_manifest(config.data, config.source.split)
         source = open_source(config.data, config.source, need=())
         announce(source)
         if "latent" in source.fields:
-            data = _from_shards(source, manifest, config, world)
+            data = _from_shards(source, manifest, config, world, codec)
         elif "image" in source.fields:
-            data = _from_images(source, config, world)
+            data = _from_images(source, config, world, codec)
         else:
             raise UserError(
                 f"{source.name} ({source.kind}) has neither images nor latents. Its samples hold: "
@@ -114,8 +124,13 @@ def open_data(config: Config, world: World) -> TrainingData:
     return replace(data, space=space, world=world)
 
 
+def demo_scenes(size: int, condition: Condition, **options: Any) -> Scenes:
+    """An image encoder gets them as sharp as prior's demo does, and the crop then shrinks them."""
+    return Scenes(max(size, condition.image_size or 0), **options)
+
+
 def check_image_size(config: Config, data: TrainingData) -> None:
-    """Shards, --input-size and --init-from each decide the size, which a typed one must match."""
+    """Shards and --input-size each decide the size, which a typed one must match."""
     if not config.is_typed("image_size"):
         return
     size = data.image_size
@@ -124,48 +139,64 @@ def check_image_size(config: Config, data: TrainingData) -> None:
     if size != config.image_size and not (size is None and config.is_typed("input_size")):
         raise UserError(
             f"--image-size {config.image_size} cannot be obeyed: the shards, --input-size or "
-            f"--init-from give latents of side {data.input_size}, which stand for "
+            f"--load-ckpt give latents of side {data.input_size}, which stand for "
             f"{size or 'an unknown number of'} px. Leave it out."
         )
 
 
-def _from_images(source: Source | None, config: Config, world: World) -> TrainingData:
+def _from_images(
+    source: Source | None, config: Config, world: World, codec: Codec | None
+) -> TrainingData:
     name = config.codec or PIXELS
     if config.codec is None and config.preset == "modern" and config.image_size > _MOST_PIXELS:
         name = SD_VAE
         say(f"Above {_MOST_PIXELS} px, modern works on the latents of {name}. See --codec.")
-    codec = load_codec(name, world.device, config.in_channels)
+    codec = codec or load_codec(name, world.device, config.in_channels)
     size = config.input_size * codec.factor if config.input_size else config.image_size
     if size % codec.factor:
         raise UserError(
             f"--image-size {size} must be a multiple of {codec.factor} for {codec.name}."
         )
-    source = Scenes(size, count=DEMO_SCENES) if source is None else source
-    num_classes = count_classes(source, len(source.classes), config.num_classes, world)
+    if codec.is_own and codec.trained_size not in (None, size):
+        say(f"note: {codec.name} was trained at {codec.trained_size} px, and this run uses {size}.")
+    conditioner = choose_conditioner(config, source, {}, world)
+    condition = conditioner.condition
+    source = demo_scenes(size, condition, count=DEMO_SCENES) if source is None else source
+    num_classes = classes_for(condition, config, source, len(source.classes), 0, world)
     space = replace(codec.space(), classes=source.classes)
-    transform = LatentTransform(CentreCrop(size), num_classes)
-    if isinstance(source, Scenes):
+    transform = LatentTransform(CentreCrop(size), num_classes, condition=condition)
+    if isinstance(source, Scenes) and condition.encoder is None:
         transform = CachedSceneTransform(transform.content, num_classes, source)
     return TrainingData(
-        source, transform, size // codec.factor, codec.channels, space, codec, config.data
+        source,
+        transform,
+        size // codec.factor,
+        codec.channels,
+        space,
+        codec,
+        conditioner,
+        config.data,
     )
 
 
 def _from_shards(
-    source: Source, manifest: dict[str, Any] | None, config: Config, world: World
+    source: Source,
+    manifest: dict[str, Any] | None,
+    config: Config,
+    world: World,
+    codec: Codec | None,
 ) -> TrainingData:
     shape = usual_shape(source, world)
     recipe = manifest["recipe"] if manifest else {}
     name = config.codec and codec_name(config.codec)
-    codec = None
     # The default codec is known well enough to train on its latents without downloading it.
-    if name and name != recipe.get("codec") and (recipe or name != SD_VAE):
+    if codec is None and name and name != recipe.get("codec") and (recipe or name != SD_VAE):
         codec = load_codec(name, world.device)
-        if recipe.get("fingerprint") not in (None, codec.fingerprint):
-            raise UserError(
-                f"{source.name} was prepared with the codec {recipe['codec']}, which encodes "
-                f"otherwise than {name}. Give that one as --codec, or prepare the data again."
-            )
+    if codec and recipe.get("fingerprint") not in (None, codec.fingerprint):
+        raise UserError(
+            f"{source.name} was prepared with the codec {recipe['codec']}, which encodes "
+            f"otherwise than {codec.name}. Give that one as --codec, or prepare the data again."
+        )
     channels = codec.channels if codec else recipe.get("channels") or (4 if name else None)
     channels = config.in_channels or channels or _likely_channels(shape, source)
     side = config.input_size or shape.side
@@ -190,12 +221,21 @@ def _from_shards(
         space = space.with_statistics_of(recipe)
     classes = manifest["source"]["classes"] if manifest else []
     known = recipe.get("num_classes", 0)
-    wanted = config.num_classes if config.num_classes is not None else known or None
-    num_classes = count_classes(source, len(classes) if known else 0, wanted, world)
-    transform, images = LatentTransform(shape, num_classes), recipe.get("from_images") and manifest
+    conditioner = choose_conditioner(config, source, recipe, world)
+    condition = conditioner.condition
+    num_classes = classes_for(condition, config, source, len(classes) if known else 0, known, world)
+    transform = LatentTransform(shape, num_classes, condition=condition)
+    images = recipe.get("from_images") and manifest
     origin = images["source"]["name"] if images else None
     return TrainingData(
-        source, transform, side, channels, replace(space, classes=classes), codec, origin
+        source,
+        transform,
+        side,
+        channels,
+        replace(space, classes=classes),
+        codec,
+        conditioner,
+        origin,
     )
 
 

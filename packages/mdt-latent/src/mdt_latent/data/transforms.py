@@ -1,6 +1,6 @@
 """From a source's samples to rows of a batch. A sample that does not fit is skipped."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -8,7 +8,8 @@ import numpy as np
 from PIL import Image
 
 from gencore.data import BadSample, ImageTransform, IndexedSource, Sample
-from mdt_latent.data.latent_shards import read_latent
+from mdt_latent.data.conditions import Condition
+from mdt_latent.data.latent_shards import CACHED, read_latent
 
 
 class CentreCrop(ImageTransform):
@@ -52,19 +53,22 @@ class LatentShape:
 
 @dataclass(frozen=True)
 class LatentTransform:
-    """Gives "image" through a crop or "latent" of a shape, and "label" if there are classes."""
+    """Gives "image" through a crop or "latent" of a shape, and "label" or the condition's input."""
 
     content: CentreCrop | LatentShape
     num_classes: int
+    condition: Condition = field(default=Condition(), kw_only=True)
 
     def __call__(self, sample: Sample, rng: np.random.Generator) -> dict[str, Any]:
-        row: dict[str, Any] = {}
+        row = self.condition.row(sample, rng)
         if self.num_classes:
             if sample.label is None:
                 raise BadSample("it has no label")
             if not 0 <= sample.label < self.num_classes:
                 raise BadSample(f"its label {sample.label} is not below {self.num_classes}")
             row["label"] = sample.label
+        if CACHED in sample.members:
+            return row | {"latent": sample.members[CACHED]}
         if isinstance(self.content, CentreCrop):
             return row | self.content(sample, rng)
         latent = read_latent(sample.members)

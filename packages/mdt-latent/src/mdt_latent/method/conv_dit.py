@@ -13,7 +13,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mdt_latent.method.augmentation import LABEL_COUNT
-from mdt_latent.method.layers import PatchEmbedder, Projection, modulate
+from mdt_latent.method.layers import (
+    PatchEmbedder,
+    Projection,
+    VectorEmbedder,
+    modulate,
+    no_condition,
+)
 from mdt_latent.method.sizes import check_patches, check_width
 from mdt_latent.method.token_dropping import from_patches
 
@@ -42,12 +48,14 @@ class ConvDiT(nn.Module):
         num_classes: int = 0,
         dropout: float = 0.0,
         teacher_width: int = 0,
+        condition_width: int = 0,
     ) -> None:
         super().__init__()
         check_width(hidden_size, num_heads)
         check_patches(input_size, patch_size)
         self.input_size, self.patch_size = input_size, patch_size
         self.in_channels, self.num_classes = in_channels, num_classes
+        self.condition_width = condition_width
         self.early_depth, width = math.ceil(depth / 3), hidden_size
 
         self.pos_embed = nn.Parameter(0.1 * torch.randn(1, (input_size // patch_size) ** 2, width))
@@ -55,7 +63,11 @@ class ConvDiT(nn.Module):
         self.t_embedder = nn.Sequential(
             nn.Linear(_TIME_FEATURES + LABEL_COUNT, width), nn.SiLU(), nn.Linear(width, width)
         )
-        self.y_embedder = nn.Embedding(num_classes + 1, width)  # the last row is "no class"
+        self.y_embedder: VectorEmbedder | nn.Embedding
+        if condition_width:
+            self.y_embedder = VectorEmbedder(condition_width, width)
+        else:
+            self.y_embedder = nn.Embedding(num_classes + 1, width)  # the last row is "no class"
         self.adaLN_modulation = nn.Sequential(nn.SiLU(), nn.Linear(width, 6 * width))
         self.blocks = nn.ModuleList(
             Block(width, num_heads if index % 2 else None, int(width * mlp_ratio), dropout)
@@ -69,9 +81,9 @@ class ConvDiT(nn.Module):
     def forward(
         self, x: Tensor, t: Tensor, labels: Tensor | None, augment_labels: Tensor | None = None
     ) -> Prediction:
-        """x is (B, C, S, S), and t is ln σ / 4. The label `num_classes`, or None, is no class."""
+        """x is (B, C, S, S), and t is ln σ / 4. `labels` are as for `DiT`."""
         if labels is None:
-            labels = torch.full_like(t, self.num_classes, dtype=torch.int64)
+            labels = no_condition(t, self.num_classes, self.condition_width)
         if augment_labels is None:
             augment_labels = t.new_zeros(len(t), LABEL_COUNT)
         angles = t[:, None] * 10 ** torch.linspace(-0.5, 1.3, _TIME_FEATURES // 2, device=t.device)
@@ -91,7 +103,10 @@ class ConvDiT(nn.Module):
         return Prediction(output, early_output, features)
 
     def _initialise(self) -> None:
-        nn.init.normal_(self.y_embedder.weight, std=0.5)
+        if isinstance(self.y_embedder, VectorEmbedder):
+            self.y_embedder.reset_parameters()
+        else:
+            nn.init.normal_(self.y_embedder.weight, std=0.5)
         for name, parameter in self.named_parameters():
             if name.endswith("bias") or name.startswith(("adaLN", "early_layer", "final_layer")):
                 nn.init.zeros_(parameter)

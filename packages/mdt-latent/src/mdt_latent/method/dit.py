@@ -29,10 +29,12 @@ class DiT(nn.Module):
         decoder_hidden_size: int = 512,
         decoder_num_heads: int = 16,
         zero_init: bool = True,
+        condition_width: int = 0,
     ) -> None:
         super().__init__()
         self.input_size, self.patch_size = input_size, patch_size
         self.in_channels, self.num_classes = in_channels, num_classes
+        self.condition_width = condition_width
         self.routes = tuple(map(as_route, routes))
         check_routes(self.routes, depth)
         check_width(hidden_size, num_heads)
@@ -43,7 +45,11 @@ class DiT(nn.Module):
         self.pos_embed = layers.position_table(side, width)
         self.x_embedder = layers.PatchEmbedder(in_channels, width, patch_size)
         self.t_embedder = layers.TimeEmbedder(width)
-        self.y_embedder = layers.LabelEmbedder(num_classes, width) if num_classes else None
+        self.y_embedder: nn.Module | None = None
+        if condition_width:
+            self.y_embedder = layers.VectorEmbedder(condition_width, width)
+        elif num_classes:
+            self.y_embedder = layers.LabelEmbedder(num_classes, width)
         self.blocks = nn.ModuleList(
             layers.Block(width, num_heads, mlp_ratio, width) for _ in range(depth)
         )
@@ -69,6 +75,7 @@ class DiT(nn.Module):
     ) -> Tensor:
         """(B, C, S, S) to the same. The label `num_classes`, or None, means no class.
 
+        With a `condition_width`, the labels are vectors (B, condition_width), and zeros mean none.
         Masked: only the tokens in `keep` (B, n) enter the blocks. Routed: only those in
         `route_keep`, one such tensor for each route, enter the blocks of that route.
         """
@@ -107,7 +114,7 @@ class DiT(nn.Module):
         c = self.t_embedder(t)
         if self.y_embedder is not None:
             if labels is None:
-                labels = torch.full_like(t, self.num_classes, dtype=torch.int64)
+                labels = layers.no_condition(t, self.num_classes, self.condition_width)
             c = c + self.y_embedder(labels)
         return c[:, None]
 
@@ -147,3 +154,5 @@ class DiT(nn.Module):
                 nn.init.normal_(parameter, std=0.02)
             elif name.endswith("weight"):
                 nn.init.xavier_uniform_(parameter.view(len(parameter), -1))
+        if isinstance(self.y_embedder, layers.VectorEmbedder):
+            self.y_embedder.reset_parameters()

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mdt_latent.method.conv_dit import Prediction
+from mdt_latent.method.layers import drop_condition
 
 _EARLY_WEIGHT = _ALIGNMENT_WEIGHT = 0.5  # as in the papers of internal guidance and REPA
 
@@ -41,8 +42,9 @@ def guided_denoise(
     cfg_scale: float = 1.0,
     internal_scale: float = 1.0,
     sigma_data: float = 1.0,
+    negative: Tensor | None = None,
 ) -> Tensor:
-    """The estimate of x, pushed away from the early output's and from the one without a class.
+    """The estimate of x, pushed away from the early output's and from that for `negative` labels.
 
     The first is internal guidance (Zhou et al., 2025), which needs no classes and no second pass.
     """
@@ -50,8 +52,8 @@ def guided_denoise(
     guided = early.lerp(clean, internal_scale)
     if cfg_scale == 1 or labels is None:
         return guided
-    without_class = estimate_clean(model, noisy, sigma, None, sigma_data=sigma_data).output
-    return guided + (cfg_scale - 1) * (clean - without_class)
+    weak = estimate_clean(model, noisy, sigma, negative, sigma_data=sigma_data).output
+    return guided + (cfg_scale - 1) * (clean - weak)
 
 
 def alignment_loss(features: Tensor, teacher_features: Tensor) -> Tensor:
@@ -86,7 +88,7 @@ class FlowObjective:
         sigma = (self.p_mean + self.p_std * normal).exp()
         t = (sigma / (1 + sigma)).view(-1, 1, 1, 1)
         if labels is not None:
-            labels = labels.masked_fill(chances < self.class_drop_prob, self.num_classes)
+            labels = drop_condition(labels, chances < self.class_drop_prob, self.num_classes)
         noise = torch.randn_like(latents)
         z = (1 - t) * latents + t * noise
 

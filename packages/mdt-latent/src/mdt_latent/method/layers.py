@@ -54,6 +54,33 @@ class LabelEmbedder(nn.Module):
         return self.embedding_table(labels)
 
 
+class VectorEmbedder(nn.Sequential):
+    """For a caption's or an image's vector, in the place of a table of classes."""
+
+    def __init__(self, inputs: int, width: int) -> None:
+        super().__init__(nn.Linear(inputs, 2 * width), nn.SiLU(), nn.Linear(2 * width, width))
+
+    def reset_parameters(self) -> None:
+        """So that vectors with entries of about 1 count from the first step."""
+        for name, parameter in self.named_parameters():
+            if name.endswith("weight"):
+                nn.init.normal_(parameter, std=parameter.shape[1] ** -0.5)
+
+
+def no_condition(t: Tensor, num_classes: int, condition_width: int) -> Tensor:
+    """The labels that stand for none, for a batch of times: the last class, or zero vectors."""
+    if condition_width:
+        return torch.zeros(len(t), condition_width, device=t.device)
+    return torch.full_like(t, num_classes, dtype=torch.int64)
+
+
+def drop_condition(labels: Tensor, drop: Tensor, num_classes: int) -> Tensor:
+    """Likewise for the samples where `drop` (B,) is true."""
+    if labels.is_floating_point():
+        return labels.masked_fill(drop[:, None], 0)
+    return labels.masked_fill(drop, num_classes)
+
+
 class Attention(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from mdt_latent.method.layers import drop_condition
 from mdt_latent.method.token_dropping import TokenDropping, to_patches
 
 SD_SCALE = 0.18215
@@ -41,19 +42,25 @@ def denoise(
     sigma_data: float = 0.5,
     keep: Tensor | None = None,
     route_keep: Sequence[Tensor] | None = None,
+    negative: Tensor | None = None,
 ) -> Tensor:
-    """The estimate of the clean latents. A `cfg_scale` of None or 1 is unguided."""
+    """The estimate of the clean latents. A `cfg_scale` of None or 1 is unguided.
+
+    Guidance steers away from the `negative` labels, or else from no condition.
+    """
     sigma = sigma.to(x.dtype).reshape(-1, 1, 1, 1).expand(len(x), 1, 1, 1)
     variance = sigma**2 + sigma_data**2
     scaled, t = x * variance.rsqrt(), sigma.log().flatten() / 4
     if cfg_scale in (None, 0, 1) or labels is None:
-        output = model(scaled, t, None if cfg_scale == 0 else labels, keep, route_keep)
+        output = model(scaled, t, negative if cfg_scale == 0 else labels, keep, route_keep)
     else:
+        if negative is None:
+            negative = drop_condition(labels, torch.ones_like(t).bool(), _bare(model).num_classes)
         with_class, without = (
             model(
                 _twice(scaled),
                 _twice(t),
-                torch.cat([labels, torch.full_like(labels, _bare(model).num_classes)]),
+                torch.cat([labels, negative]),
                 None if keep is None else _twice(keep),
                 None if route_keep is None else [_twice(kept) for kept in route_keep],
             )
@@ -77,9 +84,9 @@ def edm_loss(
     mae_loss_coef: float = 0.1,
     sigma_data: float = 0.5,
 ) -> Loss:
-    """Samples where `drop` is true lose their class. With `keep`, the loss is MaskDiT's."""
+    """Samples where `drop` is true lose their condition. With `keep`, the loss is MaskDiT's."""
     if labels is not None and drop is not None:
-        labels = labels.masked_fill(drop, _bare(model).num_classes)
+        labels = drop_condition(labels, drop, _bare(model).num_classes)
     noisy = latents + sigma.view(-1, 1, 1, 1) * noise
     denoised = denoise(
         model, noisy, sigma, labels, sigma_data=sigma_data, keep=keep, route_keep=route_keep

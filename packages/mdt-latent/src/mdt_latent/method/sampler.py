@@ -61,7 +61,7 @@ def heun_solve(
     churn_noise: Tensor | None = None,
 ) -> Tensor:
     """The same for any `denoiser(x, σ)`, from `x` at the first of the `sigmas`."""
-    gamma = min(churn / (len(sigmas) - 1), math.sqrt(2) - 1)
+    gamma = min(churn / max(len(sigmas) - 1, 1), math.sqrt(2) - 1)
     for step, (sigma, next_sigma) in enumerate(pairwise(sigmas)):
         raised = (1 + gamma) * sigma
         if gamma > 0:

@@ -1,6 +1,7 @@
-"""Scores for each guidance scale: distances to real images, and whether the class shows."""
+"""Scores for each guidance scale: distances to real images, and whether the condition shows."""
 
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -9,14 +10,15 @@ from torch import Tensor
 
 from gencore import UserError
 from gencore.data import DataOptions, Source
-from gencore.demo import Scenes, judge
+from gencore.demo import Scenes, judge, oracle_accuracy
 from gencore.evaluation import CopySearch, ImageScorer, Means
 from gencore.evaluation import open_reference as open_images_or_statistics
 from gencore.outputs import save_image
 from gencore.pictures import grid
 from mdt_latent.data.transforms import CentreCrop
-from mdt_latent.pipeline import Generated, ImageGenerator, Network
+from mdt_latent.scores.generator import Generated, ImageGenerator, Labels, Network
 from mdt_latent.scores.linear_probe import LinearProbe
+from mdt_latent.scores.prompts import Prompts
 
 _GRID_IMAGES = 16
 
@@ -40,7 +42,8 @@ def open_reference(
 class Evaluator:
     """Made before training, so that whatever is missing shows at once. All ranks work together.
 
-    Images are scored as they are generated, and never read from a folder.
+    Images are scored as they are generated, and never read from a folder. A model whose condition
+    has an encoder needs `prompts`; the oracle also judges its pictures for the `unseen` ones.
     """
 
     def __init__(
@@ -52,11 +55,15 @@ class Evaluator:
         oracle: bool = False,
         probe: bool = False,
         cache_dir: Path | None = None,
+        prompts: Prompts | None = None,
+        unseen: Prompts | None = None,
     ) -> None:
-        self._generator, self._oracle = generator, oracle
+        self._generator, self._oracle, self._unseen = generator, oracle, unseen
         options, world = generator.options, generator.world
         self._seeds = options.seed_list()[world.rank :: world.size]
-        self._labels = None
+        own = prompts and prompts.cycled(range(world.rank, options.num_samples, world.size))
+        self._labels: Labels = own.vectors if own else None
+        self._captions = own.captions if own else None
         if options.class_idx is not None:
             label = generator.space.label(options.class_idx, model.num_classes)
             self._labels = [label] * len(self._seeds)
@@ -93,10 +100,12 @@ class Evaluator:
         shown: list[Tensor] = []
 
         def images() -> Iterator[Tensor]:
+            captions = iter(self._captions or ())
             for batch in self._generator.batches(model, self._seeds, self._labels, scale):
                 hits = {}
                 if self._oracle:
-                    hits["oracle"] = judge(batch.images, labels=batch.labels)
+                    asked = list(islice(captions, len(batch.images))) or None
+                    hits["oracle"] = judge(batch.images, labels=batch.labels, captions=asked)
                 if self._probe and batch.labels is not None:
                     hits["probe_accuracy"] = self._probe.classify(batch.images) == batch.labels
                 shares.add(len(batch.images), **hits)
@@ -116,6 +125,11 @@ class Evaluator:
         named |= {"probe_accuracy_real": self._probe.held_out_accuracy} if self._probe else {}
         if oracle is not None:  # the plain name ends up with the last scale's, which sampling uses
             named |= {f"oracle_accuracy{end}": oracle for end in (f"_{scale_name(scale)}", "")}
+        if self._unseen:
+            vectors, captions = self._unseen
+            drawn = self._generator.batches(model, range(len(captions)), vectors, scale)
+            pictures = torch.cat([batch.images for batch in drawn])
+            named["oracle_accuracy_unseen"] = oracle_accuracy(pictures, captions=captions)
         return named, self._grid(shown, model)
 
     def _grid(self, own: list[Tensor], model: Network) -> Image.Image:

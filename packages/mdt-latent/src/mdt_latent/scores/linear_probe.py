@@ -10,7 +10,7 @@ from gencore import UserError
 from gencore.data import Source, scan
 from gencore.evaluation import load_features
 from mdt_latent.data.transforms import CentreCrop, LatentTransform
-from mdt_latent.pipeline import ImageGenerator
+from mdt_latent.scores.generator import ImageGenerator
 
 _HELD_OUT_EVERY = 5
 _RIDGE = 1.0

@@ -1,9 +1,12 @@
 """Pictures and scores during training."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from gencore import UserError
 from gencore.console import warn
@@ -14,8 +17,9 @@ from gencore.runs import Log
 from mdt_latent.config import Config
 from mdt_latent.data.codecs import Codec, load_codec
 from mdt_latent.data.open import TrainingData
-from mdt_latent.pipeline import ImageGenerator, Network
 from mdt_latent.scores.evaluator import Evaluator, open_reference, scale_name
+from mdt_latent.scores.generator import ImageGenerator, Network
+from mdt_latent.scores.prompts import demo_prompts, read_prompts
 
 _ROWS, _COLUMNS = 10, 6
 
@@ -27,7 +31,7 @@ class Monitor:
         self, model: Network, data: TrainingData, config: Config, world: World, folder: Path
     ) -> None:
         self._config, self._folder = config, folder
-        self._scales = config.eval.scales() if model.num_classes else [1.0]
+        self._scales = config.eval.scales() if model.num_classes or model.condition_width else [1.0]
         is_demo, reference = config.data is None, None
         if config.eval.every:
             own = config.eval.reference is None and data.images == config.data
@@ -40,17 +44,20 @@ class Monitor:
             )
         codec = _codec(data, config, world) if config.sample_every or config.eval.every else None
         self._generator = ImageGenerator(data.space, codec, config.eval, world)
-        self._oracle = Evaluator(self._generator, model, None, oracle=True) if is_demo else None
-        self._distances = Evaluator(self._generator, model, reference, cache_dir=folder / "cache")
+        self._shown = prompts = unseen = None
+        if model.condition_width and (config.sample_every or config.eval.every):
+            self._shown = read_prompts(data.source, data.conditioner, _ROWS)
+            if is_demo:
+                prompts, unseen = demo_prompts(data.conditioner, config.eval.num_samples)
+            elif config.eval.every:
+                prompts = read_prompts(data.source, data.conditioner, config.eval.num_samples)
+        evaluator = partial(Evaluator, self._generator, model, prompts=prompts)
+        self._oracle = evaluator(None, oracle=True, unseen=unseen) if is_demo else None
+        self._distances = evaluator(reference, cache_dir=folder / "cache")
 
     def show(self, model: Network, step: int, log: Log) -> None:
-        """For each scale a grid with a class in each row, and the demo's score."""
-        generator = self._generator
-        count = len(generator.space.classes) or model.num_classes
-        rows = min(count, _ROWS) or _COLUMNS
-        classes = [row * count // rows for row in range(rows)]
-        names = [generator.space.class_name(label) for label in classes] if count else []
-        labels = [label for label in classes for _ in range(_COLUMNS)]
+        """For each scale a grid with a class or a prompt in each row, and the demo's score."""
+        generator, (labels, names) = self._generator, self._rows(model)
         for scale in self._scales:
             if generator.world.is_main:
                 batches = generator.batches(model, range(len(labels)), labels, scale)
@@ -60,6 +67,17 @@ class Monitor:
             if self._oracle:
                 log.scores(self._oracle.score(model, scale)[0])
         generator.world.barrier()  # FSDP's next gather would time out behind a slow grid
+
+    def _rows(self, model: Network) -> tuple[Sequence[int] | Tensor, list[str]]:
+        """The labels of all pictures in a grid, and the names of its rows."""
+        if self._shown:
+            return self._shown.vectors.repeat_interleave(_COLUMNS, dim=0), self._shown.captions
+        space = self._generator.space
+        count = len(space.classes) or model.num_classes
+        rows = min(count, _ROWS) or _COLUMNS
+        classes = [row * count // rows for row in range(rows)]
+        names = [space.class_name(label) for label in classes] if count else []
+        return [label for label in classes for _ in range(_COLUMNS)], names
 
     def evaluate(self, model: Network, step: int, log: Log) -> None:
         for scale in self._scales:

@@ -48,7 +48,8 @@ class Sample(Overwriting, _UsingModel):
     """Turn prompts into image embeddings, and show the real images nearest to them."""
 
     out: str
-    """x.npy for the embeddings, with any picture as x.png; x.png for both; or a folder."""
+    """x.npy for the embeddings, with any picture as x.png; x.png for both; or a folder. x.json
+    names their encoder, for mdt-latent-sample --embeddings."""
     prompt: Annotated[tuple[str, ...], tyro.conf.UseAppendAction] = ()
     """A caption; repeat the flag for more. Without any, the sample is unconditional."""
     text_embeddings: str | None = None

@@ -1,5 +1,6 @@
 """`prior-sample`: embeddings for prompts, and a picture of the nearest real images."""
 
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from gencore import UserError
 from gencore.console import say, warn
+from gencore.embedding_files import write_record
 from gencore.outputs import output_kind, save_array
 from gencore.overwriting import claim_chosen, claim_samples, claim_typed
 from gencore.pictures import save_picture
@@ -40,9 +42,10 @@ def sample(args: Sample) -> None:
             negative_text=negative,
         ).cpu()
         save_array(embeddings, array_path)
+        labels = [label for label in labels for _ in range(args.num)]
+        write_record(array_path, {**asdict(prior.space), "rows": labels})
         say(f"Wrote {array_path}: {len(embeddings)} × {prior.image_dim}.")
         if has_images:
-            labels = [label for label in labels for _ in range(args.num)]
             _show_nearest(prior, embeddings, labels, args, world, picture_path)
 
 
@@ -51,9 +54,10 @@ def _claim_outputs(args: Sample, has_images: bool) -> tuple[Path, Path]:
     out, kind = Path(args.out).expanduser(), output_kind(args.out, arrays=True)
     inputs = [args.data, args.text_embeddings]
     if kind == "folder":
-        names = ["embeddings.npy", "nearest.png"]
-        claim_samples(out, names[: 1 + has_images], args.overwrite, inputs)
-        return out / names[0], out / names[1]
+        names = ["embeddings.npy", "embeddings.json", "nearest.png"]
+        claim_samples(out, names[: 2 + has_images], args.overwrite, inputs)
+        return out / names[0], out / names[2]
+    claim_chosen([out.with_suffix(".json")], args.overwrite)
     if kind == "array":
         claim_typed(out, "array", args.overwrite, inputs)
         claim_chosen([out.with_suffix(".png")] * has_images, args.overwrite)

@@ -11,6 +11,7 @@ from gencore.settings import (
     CopySearching,
     Count,
     DataReading,
+    EditFlags,
     ExportFlags,
     MachineConfig,
     ModelChoice,
@@ -72,15 +73,15 @@ class _Drawing(MachineConfig, ModelChoice):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sample(Overwriting, _Drawing):
-    """Draw images, as one grid or as a folder of PNG files. Takes generate.py's flags too."""
+class Sample(Overwriting, EditFlags, _Drawing):
+    """Draw images, or redraw or inpaint one. Takes generate.py's flags too."""
 
     model: Annotated[tyro.conf.Positional[str | None], _MODEL] = None  # type: ignore[assignment]
     """A run, an export, a file of the original or a diffusers DDPM; here or on the Hub."""
     out: str | None = None
     """x.png for a grid; otherwise a folder, which gets SEED.png for each image."""
     num: PositiveCount | None = None
-    """Images to draw. Unset: 64."""
+    """Images to draw. Unset: 64, or 1 with --init-image."""
     seeds: str | None = None
     """Seeds such as 1,2,5-10, in place of --seed and --num."""
     reference: str | None = None

@@ -4,12 +4,14 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from gencore import UserError
 from gencore.command import to_json
 from gencore.console import say
 from gencore.data import DataOptions
+from gencore.editing import Edit
 from gencore.evaluation import ImageScorer
 from gencore.outputs import output_kind, save_grid, save_image
 from gencore.overwriting import claim_samples, claim_typed
@@ -27,8 +29,9 @@ from seqaware_ddpm.scores.evaluator import make_scorer, open_reference
 def sample(args: Sample) -> None:
     if args.seeds and (args.seed is not None or args.num):
         raise UserError("--seeds stands for --seed and --num. Give either it or them.")
-    seeds = choose_seeds(args.seed or 0, args.num or 64, args.seeds)
+    seeds = choose_seeds(args.seed or 0, args.num or (1 if args.init_image else 64), args.seeds)
     origin, (out, is_grid) = _origin(args), _destination(args, len(seeds))
+    edit = Edit.open(args, shown=len(seeds) if is_grid else 1)
     with open_world(args) as world:
         saved = read_ddpm(origin, args.config, args.ema_width)
         model = build(saved, origin, world.device, args.cpu_kernels)
@@ -43,11 +46,12 @@ def sample(args: Sample) -> None:
 
         batches: Iterable[Tensor]
         if is_grid:
-            images = model.sample_all(seeds, sampling, world)
-            world.on_main(lambda: save_grid(images, out))
+            images = model.sample_all(seeds, sampling, world, edit)
+            shown = torch.stack([edit.finish(image) for image in images]) if edit else images
+            world.on_main(lambda: save_grid(shown, out, framed=edit is None))
             batches = [images] if world.is_main else []
         else:
-            batches = _saved(model.sample_share(seeds, sampling, world), out)
+            batches = _saved(model.sample_share(seeds, sampling, world, edit), out, edit)
         if scorer is None:
             for _ in batches:
                 pass
@@ -85,10 +89,11 @@ def _destination(args: Sample, count: int) -> tuple[Path, bool]:
 
 
 def _claim(out: Path, is_grid: bool, seeds: Sequence[int], args: Sample) -> None:
+    inputs = [args.init_image, args.mask]
     if is_grid:
-        claim_typed(out, "picture", args.overwrite, [args.reference])
+        claim_typed(out, "picture", args.overwrite, [args.reference, *inputs])
     else:
-        claim_samples(out, (f"{seed:06d}.png" for seed in seeds), args.overwrite)
+        claim_samples(out, (f"{seed:06d}.png" for seed in seeds), args.overwrite, inputs)
 
 
 def _scorer(
@@ -121,10 +126,12 @@ def _scorer(
     return make_scorer(reference, settings, model.design.model, world)
 
 
-def _saved(batches: Iterable[tuple[Sequence[int], Tensor]], folder: Path) -> Iterator[Tensor]:
+def _saved(
+    batches: Iterable[tuple[Sequence[int], Tensor]], folder: Path, edit: Edit | None
+) -> Iterator[Tensor]:
     for seeds, images in batches:
         for seed, image in zip(seeds, images.cpu(), strict=True):
-            save_image(image, folder / f"{seed:06d}.png")
+            save_image(edit.finish(image) if edit else image, folder / f"{seed:06d}.png")
         yield images
 
 

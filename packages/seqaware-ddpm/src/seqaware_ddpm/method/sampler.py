@@ -1,7 +1,7 @@
 """DDIM (Song et al., 2021), DDPM's ancestral sampler, and repeated denoising and renoising."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import count
 
@@ -88,15 +88,19 @@ def sample_images(
     skip_type: str = "uniform",
     eta: float = 0.0,
     step_noise: Iterable[Tensor] | None = None,
+    start: Callable[[Tensor, float], Tensor] | None = None,
+    skipped_steps: int = 0,
 ) -> Tensor:
     """Denoise `noise` (B, C, S, S). The result has not been through the inverse transform.
 
     `step_noise` has a row like `noise` for each step, in the order of use; it is drawn if None.
+    For editing, `start(noise, ᾱ)` gives the image with which to join after `skipped_steps`.
     """
     plan = plan_steps(betas, steps=steps, sample_type=sample_type, skip_type=skip_type, eta=eta)
     is_random = any(step.of_noise for step in plan)
     rows = iter((torch.randn_like(noise) for _ in count()) if step_noise is None else step_noise)
-    x = noise
+    plan = plan[skipped_steps:]
+    x = start(noise, plan[0].alpha_bar if plan else 1) if start else noise
     for step in plan:
         z = next(rows, None) if is_random else None
         if step.repeats:

@@ -10,6 +10,7 @@ from .cache.manifest import options_to_continue as options_to_continue
 from .cache.writer import Layout as Layout
 from .cache.writer import write_parts as write_parts
 from .formats.file_lists import cache_folder as cache_folder
+from .formats.python_dataset import with_dataset as with_dataset
 from .holding_out import is_held_out as is_held_out
 from .images import ImageTransform as ImageTransform
 from .images import decode_image as decode_image

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal
 
 from gencore.data.cache import Cache, is_cache
+from gencore.data.formats import python_dataset
 from gencore.data.formats.addresses import REMOTE, shown_address
 from gencore.data.formats.hugging_face import open_hub, open_hub_files
 from gencore.data.formats.index import indexed
@@ -74,6 +75,8 @@ def open_source(
 
 
 def _open(data: str, choice: SplitChoice) -> AnySource:
+    if data == python_dataset.NAME:
+        return python_dataset.open_dataset(choice)
     if os.path.exists(data):
         path = Path(os.path.abspath(data))
         open_path = open_folder if path.is_dir() else open_file

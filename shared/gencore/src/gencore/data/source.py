@@ -90,6 +90,10 @@ class IndexedSource(Source, ABC):
     def __getitem__(self, index: int) -> Sample:
         """Raises `BadSample` for a record that cannot be read."""
 
+    def draw(self, index: int, seed: int) -> Sample:
+        """The sample for one use in training. Only a source with random transforms needs `seed`."""
+        return self[index]
+
     def key(self, index: int) -> str:
         """The name of a sample, even of one that cannot be read."""
         return f"sample {index}"

@@ -13,36 +13,39 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from gencore.command import handling_stop_signals
 from gencore.errors import RunError, Stopped, UserError
 from gencore.ranks import Placement, placements_to_start
 from gencore.settings import MachineConfig
 
-C = TypeVar("C", bound=MachineConfig)
-R = TypeVar("R")
+Work = TypeVar("Work", bound=Callable[..., Any])
 
 STORE_VARIABLE = "GENCORE_STORE"
 # After one rank fails, the others get this long to finish a save or to give their own reason.
 _GRACE_SECONDS = 10
 
 
-def on_every_rank(work: Callable[[C], R]) -> Callable[[C], R]:
-    """Run `work(config)` in `config.nproc` processes, and return the first one's result."""
+def on_every_rank(work: Work) -> Work:
+    """Run `work(config, ...)` in `config.nproc` processes, and return the first one's result."""
 
     @functools.wraps(work)
-    def launch(config: C) -> R:
+    def launch(config: MachineConfig, *more: Any, **named: Any) -> Any:
         placements = placements_to_start(config)
         if not placements:
-            return work(config)
+            return work(config, *more, **named)
+        import cloudpickle  # unlike pickle, it carries what a script or a notebook defines
+
         # The folder is private to this user, and only these processes write its pickles.
         with tempfile.TemporaryDirectory(prefix="gencore-") as folder:
-            job = pickle.dumps(sys.path) + pickle.dumps((launch, config))
+            job = pickle.dumps(sys.path) + cloudpickle.dumps(
+                functools.partial(launch, config, *more, **named)
+            )
             Path(folder, "job").write_bytes(job)
             return _run_ranks(Path(folder), placements)
 
-    return launch
+    return cast(Work, launch)
 
 
 def _run_ranks(folder: Path, placements: Sequence[Placement]) -> Any:

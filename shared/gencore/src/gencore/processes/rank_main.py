@@ -26,8 +26,8 @@ def main(folder: Path) -> int:
     try:
         with stopping_at_once(), explaining_failures(), (folder / "job").open("rb") as job:
             sys.path[:] = pickle.load(job)
-            work, config = pickle.load(job)
-            outcome, status = ("result", work(config)), 0
+            work = pickle.load(job)
+            outcome, status = ("result", work()), 0
     except (UserError, RunError, Stopped) as error:
         outcome, status = (type(error).__name__, str(error)), error.status
     except KeyboardInterrupt:

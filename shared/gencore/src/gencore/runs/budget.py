@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from gencore.command import is_out_of_memory, seconds_since_start
 from gencore.console import muted, say, warn
@@ -21,6 +21,7 @@ from gencore.runs.trial import Timing, trial
 from gencore.settings import RunConfig, flatten, updated
 
 C = TypeVar("C", bound=RunConfig)
+Train = TypeVar("Train", bound=Callable[..., Path])
 
 FORMAT = 1
 _ENDLESS = 10**9  # so that the trial of a finished run has steps left
@@ -28,28 +29,31 @@ _MOST_PREVIEWS, _PREVIEW_SHARE = 4, 0.03
 _CLOSING_SECONDS = 1.5  # the last checkpoint, the model file, the report, and Python's exit
 
 
-def within_budget(train: Callable[[C], Path]) -> Callable[[C], Path]:
+def within_budget(train: Train) -> Train:
     """Lets `train` take `--time-budget`. It goes below `on_every_rank`."""
 
     @functools.wraps(train)
-    def planned(config: C) -> Path:
+    def planned(config: RunConfig, *more: Any, **named: Any) -> Path:
+        def train_with(config: RunConfig) -> Path:
+            return train(config, *more, **named)
+
         if config.time_budget is None:
-            return train(config)
+            return train_with(config)
         began = time.monotonic() - seconds_since_start()
         config.require_one_length()
         home = Path(config.run_dir).expanduser()
         with open_world(config) as world:
             plan = world.on_main(lambda: _read_plan(home))
-            plan = _rescaled(plan, config) if plan else _make_plan(train, config, world, began)
+            plan = _rescaled(plan, config) if plan else _make_plan(train_with, config, world, began)
             world.on_main(lambda: None if config.dry_run else _write_plan(plan, home))
             config = _following(config, plan["settings"])
             say(
                 f"Plan for {config.time_budget}: {config.max_steps:,} steps of "
                 f"{plan['step_seconds']:.3g} s, with {_listed(plan['settings'])}."
             )
-            return train(config)
+            return train_with(config)
 
-    return planned
+    return cast(Train, planned)
 
 
 def _make_plan(train: Callable[[C], Path], config: C, world: World, began: float) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from .common import Implied as Implied
 from .common import MachineConfig as MachineConfig
 from .common import RunConfig as RunConfig
 from .flags import CopySearching as CopySearching
+from .flags import EditFlags as EditFlags
 from .flags import ExportFlags as ExportFlags
 from .flags import ModelChoice as ModelChoice
 from .flags import Overwriting as Overwriting

@@ -109,6 +109,10 @@ class RunConfig(DataReading, MachineConfig):
     """Settings that count the first steps of a run, and shrink when --time-budget shortens it."""
     LAYERED: ClassVar[tuple[str, ...]] = ()
     """Our own flags that `translate` and `from_layers` must see, as others follow from them."""
+    MAIN_FLAGS: ClassVar[Mapping[str, str]] = {}
+    """The package's own flags that `--help` shows, each with its explanation."""
+    EXAMPLES: ClassVar[tuple[str, ...]] = ()
+    """Command lines for `--help`, without the command's name."""
 
     preset: Literal["demo", "small", "modern", "original"] = "demo"
     """Where the other settings start from. With --data the default is small, or modern if

@@ -12,7 +12,8 @@ import tyro
 
 from gencore.errors import UserError
 from gencore.settings.common import CONFIG_FORMAT, DataReading, MachineConfig, RunConfig
-from gencore.settings.schema import EmaWidth, checked, flatten, suggest, updated
+from gencore.settings.schema import EmaWidth, Fraction, checked, flatten, suggest, updated
+from gencore.settings.short_help import short_help
 from gencore.settings.yaml_file import read_yaml
 
 T = TypeVar("T")
@@ -46,6 +47,20 @@ class Overwriting:
 
     overwrite: bool = False
     """Also replace files that this command did not write."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EditFlags:
+    """For the `-sample` commands of models that draw images."""
+
+    init_image: str | None = None
+    """A picture to redraw, or with --mask to inpaint."""
+    mask: str | None = None
+    """A picture of the same shape, white where --init-image is to be repainted. The result has the
+    size of --init-image, and equals it everywhere else."""
+    strength: Fraction | None = None
+    """The share of the sampler's steps through which --init-image is redrawn, from 0 to 1.
+    Unset: 2/3, or 1 with --mask."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,14 +105,19 @@ def parse_training(
 ) -> C:
     """Resolve preset, `--config` file, `layers` and flags; the later wins.
 
-    `--help` and `--print-config` print and exit.
+    `--help`, `--help-all` and `--print-config` print and exit.
     """
     argv = [_renamed(word, cls.SHARED_NAMES) for word in (sys.argv[1:] if argv is None else argv)]
+    if "--help-all" in argv or "--help_all" in argv:
+        argv = ["--help"]
+    elif "--help" in argv or "-h" in argv:
+        print(short_help(cls))
+        raise SystemExit(0)
     defaults = cls().flat()
     early = {"preset", "data", "config", *_LENGTHS, *cls.ALIASES, *cls.IGNORED, *cls.LAYERED}
     switches = {key for key, value in defaults.items() if isinstance(value, bool)}
     given, argv = _take(argv, early, switches)
-    _refuse_unknown(argv, [*defaults, *early, *cls.SHARED_NAMES, "print_config"])
+    _refuse_unknown(argv, [*defaults, *early, *cls.SHARED_NAMES, "print_config", "help_all"])
 
     file = given.pop("config", None)
     if not isinstance(file, str | None):

@@ -101,6 +101,9 @@ class IndexedSelection(_Selection, IndexedSource):
     def __getitem__(self, index: int) -> Sample:
         return self._complete(self._source[self._position(index)])
 
+    def draw(self, index: int, seed: int) -> Sample:
+        return self._complete(self._source.draw(self._position(index), seed))
+
     def key(self, index: int) -> str:
         return self._source.key(self._position(index))
 

@@ -126,9 +126,9 @@ class RowMaker:
             return Skip(BAD, sample.key, str(error))
 
     def from_index(self, source: IndexedSource, index: int, word: int) -> Row | Skip:
-        if not self.vectorised:
-            return self.from_sample(fetch(source, index), word)
         try:
+            if not self.vectorised:
+                return self.from_sample(source.draw(index, word), word)
             columns = self._transform.batch(np.array([index]), uniform(np.array([word], np.uint64)))
         except BadSample as error:
             return Skip(BAD, source.key(index), str(error))

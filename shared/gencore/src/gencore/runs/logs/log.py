@@ -35,13 +35,13 @@ class Log:
         self._window_start = self._last_record = time.perf_counter()
         tells = world.is_main and not config.dry_run
         self._dashboards = Dashboards(folder, config, done, enabled=tells)
-        on_terminal = tells and sys.stderr.isatty() and done < config.max_steps
+        redraws_lines = sys.stderr.isatty() or "ipykernel" in sys.modules  # as notebooks do
         self._bar = tqdm(
             total=config.max_steps,
             initial=done,
             unit="step",
             dynamic_ncols=True,
-            disable=not on_terminal,
+            disable=not (tells and redraws_lines and done < config.max_steps),
         )
         if world.is_main:
             self._drop_lines_after(done)

@@ -1,0 +1,62 @@
+"""Running the codec and the condition's encoder once: for a run's cache, and for `-prepare`."""
+
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from typing import Any
+
+from gencore.data import EveryCaption, IndexedSource, Transform, write_cache
+from gencore.runs import Run
+from mdt_latent.config import Config
+from mdt_latent.data.codecs import PIXELS
+from mdt_latent.data.conditions import CAPTION, VECTORS
+from mdt_latent.data.latent_shards import CACHED, Batch
+from mdt_latent.data.open import TrainingData
+
+
+def encoding(data: TrainingData) -> tuple[Transform, Callable[[Batch], Batch]]:
+    """A transform for the samples, and the function from its batches to the columns to store."""
+    conditioner = data.conditioner
+    every = None
+    if conditioner.condition.kind == CAPTION:
+        every = EveryCaption.fitting(data.source, data.transform)
+
+    def encode(batch: Batch) -> Batch:
+        columns: dict[str, Any] = {CACHED: data.stored(batch)}
+        if conditioner.condition.encoder is None:
+            return columns | ({"label": batch["label"]} if "label" in batch else {})
+        captions, count = [[caption] for caption in batch["caption"]], len(batch["key"])
+        if every:
+            captions, each = every.unpack(batch)
+            batch = {"caption": each}
+        with data.world.autocast():
+            vectors = conditioner(batch)
+        assert vectors is not None
+        return columns | {VECTORS: vectors.unflatten(0, (count, -1)).half(), "captions": captions}
+
+    return every or data.transform, encode
+
+
+def should_cache(config: Config, data: TrainingData) -> bool:
+    needs_images = (data.augments or data.teacher) and data.space.codec != PIXELS
+    if needs_images or not isinstance(data.source, IndexedSource) or VECTORS in data.source.fields:
+        return False
+    if config.cache is not None:
+        return config.cache
+    runs_codec = data.space.codec != PIXELS and data.has_pixels
+    return bool(data.conditioner.condition.encoder) or (config.preset == "modern" and runs_codec)
+
+
+def cached(run: Run[Config], data: TrainingData) -> TrainingData:
+    """The same data, read from the run's cache."""
+    assert isinstance(data.source, IndexedSource)
+    recipe: dict[str, Any] = {
+        "package": Config.PACKAGE,
+        "condition": asdict(data.conditioner.condition),
+    }
+    recipe |= {"codec": data.codec and data.codec.fingerprint, "side": data.input_size}
+    recipe |= {"num_classes": data.transform.num_classes}
+    options: dict[str, Any] = {"recipe": recipe, "batch_size": 32, "workers": run.config.workers}
+    transform, encode = encoding(data)
+    with run.caching(data.source) as (folder, ranks, part):
+        cache = write_cache(folder, part, transform, encode, ranks, **options)
+    return replace(data, source=cache)

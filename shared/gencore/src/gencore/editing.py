@@ -1,0 +1,100 @@
+"""`--init-image`, `--strength` and `--mask`: redrawing a picture, or inpainting a part of it.
+
+Redrawing is SDEdit (Meng et al., 2022): the sampler joins in part of the way, at a noisy copy.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from gencore.console import warn
+from gencore.data import BadSample, decode_image
+from gencore.errors import UserError
+from gencore.pictures import to_picture
+from gencore.settings import EditFlags
+
+__all__ = ["Edit", "as_tensor", "open_picture"]
+
+_MAX_PIXELS_IN_GRID = 250_000_000
+
+
+@dataclass(frozen=True)
+class Edit:
+    picture: Image.Image
+    mask: Image.Image | None
+    """Of the picture's size: 255 where it is to be repainted, and 0 elsewhere."""
+    strength: float
+
+    @classmethod
+    def open(cls, flags: EditFlags, shown: int = 1) -> Self | None:
+        """None without `--init-image`. `shown` results are to stand in one grid."""
+        if flags.init_image is None:
+            if flags.mask is not None or flags.strength is not None:
+                raise UserError("--mask and --strength need --init-image, the picture to change.")
+            return None
+        picture = open_picture(flags.init_image)
+        mask = None if flags.mask is None else _open_mask(flags.mask, picture.size)
+        if mask and shown * picture.width * picture.height > _MAX_PIXELS_IN_GRID:
+            raise UserError(
+                f"{shown} pictures of {picture.width} × {picture.height} are too large for a grid. "
+                "Give a folder as --out, or lower --num."
+            )
+        usual = 1 if mask else 2 / 3
+        return cls(picture, mask, usual if flags.strength is None else flags.strength)
+
+    def pixels(self, height: int, width: int) -> Tensor:
+        """uint8 (1, 3, height, width). For inpainting none is cropped away, as the mask may be."""
+        scale = Image.Image.resize if self.mask else ImageOps.fit
+        return as_tensor(scale(self.picture, (width, height), Image.Resampling.LANCZOS))[None]
+
+    def region(self, rows: int, columns: int) -> Tensor:
+        """bool (1, 1, rows, columns): the pixels, latents or tokens that the mask touches."""
+        if self.mask is None:
+            return torch.ones(1, 1, rows, columns, dtype=torch.bool)
+        white = torch.tensor(np.asarray(self.mask)).float()
+        return F.adaptive_max_pool2d(white[None, None], (rows, columns)) > 0
+
+    def skipped_steps(self, steps: int) -> int:
+        return round(steps * (1 - self.strength))
+
+    def finish(self, image: Tensor) -> Tensor:
+        """A sample (C, H, W) as it is saved: with a mask, pasted into the picture at its size."""
+        if self.mask is None:
+            return image
+        drawn = to_picture(image).resize(self.picture.size, Image.Resampling.LANCZOS)
+        return as_tensor(Image.composite(drawn, self.picture, self.mask))
+
+
+def open_picture(name: str) -> Image.Image:
+    try:
+        return decode_image(Path(name).expanduser())
+    except BadSample as error:
+        raise UserError(f"Cannot use the picture {name}: {error}.") from None
+
+
+def as_tensor(picture: Image.Image) -> Tensor:
+    """uint8 (3, H, W)."""
+    return torch.tensor(np.asarray(picture)).permute(2, 0, 1)
+
+
+def _open_mask(name: str, size: tuple[int, int]) -> Image.Image:
+    drawn = open_picture(name)
+    if abs(drawn.width * size[1] / (drawn.height * size[0]) - 1) > 0.02:
+        raise UserError(
+            f"The mask is {drawn.width} × {drawn.height}, but the image {size[0]} × {size[1]}. "
+            "Give a mask of the image's shape."
+        )
+    grey = drawn.convert("L").resize(size, Image.Resampling.BILINEAR)
+    mask = grey.point(lambda level: 255 * (level > 127))
+    darkest, brightest = mask.getextrema()
+    if not brightest:
+        raise UserError(f"{name} has no white area. Paint white what is to be repainted.")
+    if darkest:
+        warn(f"{name} is white or transparent everywhere, so the whole picture is repainted.")
+    return mask
