@@ -18,7 +18,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "modern": {
         "model": {"ch": 16, "ch_mult": (1, 1, 3), "norm_groups": 1, "light": True}
         | {
-            "levels": (5, 5, 5, 5, 5, 3),
+            "levels": (9, 7, 5, 5, 5),
             "quant_resi": 0,
             "share_quant_resi": 1,
             "quant_conv_ks": 1,
