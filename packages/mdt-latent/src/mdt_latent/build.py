@@ -146,9 +146,7 @@ def set_up(run: Run[Config], world: World) -> Setup:
     if should_cache(config, data):
         data = cached(run, data)
     elif config.cache and run.is_new:
-        warn(
-            "--cache has no effect on a stream, on prepared conditions, or where the images are needed."
-        )
+        warn("--cache has no effect on streams or prepared conditions, or if images are needed.")
     return Setup(config, data, model.to(world.device), objective, description, start, frozen)
 
 

@@ -2,6 +2,9 @@
 
 from dataclasses import asdict, fields, replace
 from pathlib import Path
+from typing import Any
+
+import torch
 
 from gencore import UserError
 from gencore.console import say, warn
@@ -10,10 +13,17 @@ from gencore.layers import swap_in_cpu_kernels
 from gencore.processes import World, mark_each_call
 from gencore.runs import Run, SavedModel, load_weights
 from gencore.settings import updated
+from gencore.training import Muon, fast_optimizer
 from paella.config import Config, UNetConfig
-from paella.data.examples import CACHED_TOKENIZER, Examples, new_tokenizer, open_captioned
-from paella.data.text import TextReader
-from paella.data.tokenizer import Tokenizer, open_tokenizer
+from paella.data.examples import (
+    CACHED_TOKENIZER,
+    Examples,
+    for_uncaptioned,
+    new_tokenizer,
+    open_captioned,
+)
+from paella.data.text import NO_TEXT, TextReader
+from paella.data.tokenizer import FITTED, Tokenizer, open_tokenizer
 from paella.method.unet import DenoiseUNet
 from paella.pipeline import read_paella, require_text_widths, text_recipe, unet_weights
 
@@ -31,9 +41,12 @@ def model_and_examples(run: Run[Config], world: World) -> tuple[DenoiseUNet, Exa
         tokenizer = Tokenizer.from_saved(start, config.init_from)
         config = _as_in_model(config, start, tokenizer)
 
+    earlier = run.saved_description or (start and start.description)
     source = open_captioned(config.data, config.source, config.image_size)
     if isinstance(source, Cache):
         config, tokenizer = _as_in_cache(config, source, tokenizer, start)
+    reads_text = tuple(earlier["text"]["text_encoders"]) != NO_TEXT if earlier else False
+    config = for_uncaptioned(config, source, keeps_encoders=reads_text)
     config = config.with_length(source.sample_count())
     if run.is_new:
         _warn_of_unused(config, source)
@@ -42,6 +55,11 @@ def model_and_examples(run: Run[Config], world: World) -> tuple[DenoiseUNet, Exa
         require_text_widths(start.description["sizes"], read_text)
     tokenizer = (tokenizer or new_tokenizer(config, source)).to(world.device)
     grid, _ = tokenizer.grid_for(config.image_size, config.image_size)
+    if run.is_new and tokenizer.trained_size not in (None, config.image_size):
+        say(
+            f"note: the tokenizer was trained at {tokenizer.trained_size} px, and this run uses "
+            f"{config.image_size}. For the same size, give --image-size {tokenizer.trained_size}."
+        )
     if run.is_new and start is None:
         config = _shallow_enough(config, grid)
     examples = Examples(source, tokenizer, read_text, config)
@@ -56,11 +74,28 @@ def model_and_examples(run: Run[Config], world: World) -> tuple[DenoiseUNet, Exa
         load_weights(model, unet_weights(start), str(config.init_from))
     elif config.fast_init:
         model.start_fast()
+        if config.preset == "modern" and (codes := tokenizer.codes()) is not None:
+            model.start_from_codes(codes.cpu())
     if world.kind == "cpu" and config.cpu_kernels:
         swap_in_cpu_kernels(model)
     mark_each_call(model.to(world.device).clf)  # as in `pipeline.build`, for the previews
     say(f"{sum(p.numel() for p in model.parameters()):,} parameters.")
     return model, examples
+
+
+def make_optimizer(model: DenoiseUNet, config: Config, world: World) -> torch.optim.Optimizer:
+    settings: dict[str, Any] = {"eps": config.eps, "weight_decay": config.weight_decay}
+    if config.optimizer == "adamw":
+        return fast_optimizer(torch.optim.AdamW, model.parameters(), world, **settings)
+    hidden = [
+        weight
+        for name, weight in model.named_parameters()
+        if "_blocks." in name
+        and "cond_mapper" not in name
+        and min(weight.shape[:2]) > 1
+        and weight.ndim > 1
+    ]
+    return Muon(model.parameters(), hidden, iterations=3, **settings)
 
 
 def _as_in_model(config: Config, start: SavedModel, tokenizer: Tokenizer | None) -> Config:
@@ -78,15 +113,15 @@ def _as_in_model(config: Config, start: SavedModel, tokenizer: Tokenizer | None)
         values |= {key: value for key, value in text.items() if not config.is_typed(key)}
     if tokenizer is not None:
         values["tokenizer"] = start.config.get("tokenizer", origin)
-        if values["tokenizer"] == "patches":
+        if values["tokenizer"] in FITTED:
             values["patch_size"] = tokenizer.stride
         if (
             config.is_typed("tokenizer")
-            and config.tokenizer not in ("patches", values["tokenizer"])
+            and config.tokenizer not in (*FITTED, values["tokenizer"])
             and open_tokenizer(config.tokenizer).fingerprint() == tokenizer.fingerprint()
         ):
             del values["tokenizer"]  # the same one under another name
-    elif config.tokenizer == "patches":
+    elif config.tokenizer in FITTED:
         raise UserError(
             f"{origin} does not hold its tokenizer, and a new codebook would not match "
             "its tokens. Give --tokenizer rudalle, or the tokenizer's file."
@@ -127,7 +162,7 @@ def _shallow_enough(config: Config, grid: int) -> Config:
 def _warn_of_unused(config: Config, source: Source) -> None:
     """These are not refused, since a run's config.yaml names every setting."""
     for key, is_unused, reason in (
-        ("patch_size", config.tokenizer != "patches", f"the tokenizer {config.tokenizer}"),
+        ("patch_size", config.tokenizer not in FITTED, f"the tokenizer {config.tokenizer}"),
         ("fast_init", config.init_from, "--init-from"),
         ("warmup_steps", config.finetune and config.warmup_steps, "--finetune"),
         ("cache", config.cache and not isinstance(source, IndexedSource), "a stream"),

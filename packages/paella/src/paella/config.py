@@ -1,6 +1,6 @@
 """The settings of training."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, Self
 
@@ -15,7 +15,7 @@ from gencore.settings import (
     RunConfig,
 )
 from paella.compat import settings as original
-from paella.presets import ORIGINAL_COLUMNS, ORIGINAL_DATA, PRESETS
+from paella.presets import LADDER, ORIGINAL_COLUMNS, ORIGINAL_DATA, PRESETS
 
 
 @dataclass(frozen=True)
@@ -83,14 +83,15 @@ class Config(RunConfig):
     image_size: PositiveCount = 32
     """Side of the training images."""
     tokenizer: str = "patches"
-    """patches (a codebook fitted to the data), rudalle, a Gumbel VQGAN's file, a diffusers VQModel
-    as NAME[:SUBFOLDER], or a paella model whose tokenizer to take."""
+    """patches or smooth-patches (a codebook fitted to the data), rudalle, a Gumbel VQGAN's file, a
+    diffusers VQModel as NAME[:SUBFOLDER], or a paella model whose tokenizer to take."""
     num_codebook_vectors: PositiveCount | None = None
     """The vocabulary. Unset: the tokenizer's own, and 512 for patches."""
     patch_size: Literal[1, 2, 4, 8] = 4
     """Side of a patch, for the tokenizer patches."""
     text_encoders: tuple[str, ...] = ("demo",)
-    """One or two, each a transformers name or folder, open_clip:ARCHITECTURE/WEIGHTS, or demo."""
+    """One or two, each a transformers name or folder, open_clip:ARCHITECTURE/WEIGHTS, or demo.
+    none trains an unconditional model, as data without captions does."""
     text_length: PositiveCount = 77
     """Captions are cut or padded to this many tokens."""
     attend_to_padding: bool = False
@@ -102,8 +103,12 @@ class Config(RunConfig):
 
     fast_init: bool = True
     """Start with every block switched on; the original's start almost off, and learn slowly."""
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    """muon orthogonalises the updates of the hidden weights, and leaves the rest to AdamW."""
     lr: NonNegative = 4e-3
-    """AdamW's learning rate, reached after the warm-up and then held."""
+    """The learning rate after the warm-up."""
+    cooldown_share: Fraction = 0.0
+    """Over this last share of the run, the rate falls to a twentieth."""
     warmup_steps: NonNegative = 0.1
     """Steps to the one-cycle schedule's peak; below 1, a share of the run."""
     finetune: bool = False
@@ -136,7 +141,11 @@ class Config(RunConfig):
         *("text_encoders", "text_length", "attend_to_padding", "filter_metadata"),
     )
     """The settings that decide what the data turns into."""
-    FIXED: ClassVar[tuple[str, ...]] = (*RunConfig.FIXED, *ENCODING, "unet", "cache", "ema_decay")
+    FIXED: ClassVar[tuple[str, ...]] = (
+        *RunConfig.FIXED,
+        *ENCODING,
+        *("unet", "cache", "ema_decay", "optimizer"),
+    )
     ALIASES: ClassVar[Mapping[str, str]] = original.ALIASES
     IGNORED: ClassVar[tuple[str, ...]] = original.IGNORED
     LAYERED: ClassVar[tuple[str, ...]] = original.LAYERED
@@ -164,7 +173,13 @@ class Config(RunConfig):
             raise UserError("`text_encoders` takes one or two names.")
         if config.finetune and config.warmup_steps not in (0, Config.warmup_steps):
             raise UserError("--finetune has no warm-up. Leave out it or --warmup-steps.")
+        if config.optimizer == "muon" and config.fused_adamw:
+            raise UserError("--fused-adamw needs --optimizer adamw.")
         if config.data == ORIGINAL_DATA:
             unset = {k: v for k, v in ORIGINAL_COLUMNS.items() if not getattr(config.source, k)}
             config = replace(config, source=replace(config.source, **unset))  # type: ignore[arg-type]
         return config
+
+    def ladder(self) -> Sequence[tuple[Mapping[str, Any], int]]:
+        is_sized = any(key.startswith("unet.") for key in self.typed_keys())
+        return LADDER if self.preset == "modern" and not is_sized else ()

@@ -17,7 +17,7 @@ from gencore.runs import SavedModel, load_into, read_model
 from gencore.settings import updated
 from paella.compat.checkpoints import read_original
 from paella.config import Config, Sampling
-from paella.data.text import TextReader, TextRecipe
+from paella.data.text import NO_TEXT, TextReader, TextRecipe
 from paella.data.tokenizer import PREFIX, Tokenizer, open_tokenizer
 from paella.method.sampler import sample_tokens
 from paella.method.unet import DenoiseUNet
@@ -36,6 +36,10 @@ class TrainedPaella(DenoiseUNet):
     @property
     def device(self) -> torch.device:
         return self.clf.weight.device
+
+    @property
+    def is_unconditional(self) -> bool:
+        return tuple(self.text_recipe.text_encoders) == NO_TEXT
 
     def tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:
@@ -60,6 +64,8 @@ class TrainedPaella(DenoiseUNet):
 
     def conditions(self, prompts: Sequence[str | None]) -> TextFeatures:
         """Prompts that are all None get the zeros that stand for no text, and need no encoder."""
+        if any(prompts) and self.is_unconditional:
+            raise UserError("This model was trained without captions. Leave out the prompt.")
         if any(prompt is not None for prompt in prompts):
             return self.text_reader()([prompt or "" for prompt in prompts])
         zeros = self.clf.weight.new_zeros

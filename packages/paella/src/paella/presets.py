@@ -37,6 +37,27 @@ PRESETS: dict[str, dict[str, Any]] = {
         "source": {"fast_images": True},
         "sampling": _CAUTIOUS,
     },
+    "modern": {
+        "unet": {"c_hidden": 128, "down_levels": (2, 1), "up_levels": (2, 1)},
+        "tokenizer": "smooth-patches",
+        "text_encoders": ("sentence-transformers/all-MiniLM-L6-v2",),
+        "text_length": 24,
+        "cache": True,
+        "optimizer": "muon",
+        "lr": 4e-3,
+        "warmup_steps": 0.02,
+        "cooldown_share": 0.5,
+        "label_smoothing": 0.0,
+        "ema_decay": 0.995,
+        "max_steps": 10_000,
+        "global_batch_size": 32,
+        "sample_every": 2500,
+        "val_share": 0.02,
+        "precision": "auto",
+        "tf32": True,
+        "source": {"fast_images": True},
+        "sampling": {"temperature": (1.0, 0.3), "guidance": 3.0, "typical_mass": None},
+    },
     "original": {
         "unet": {
             "c_hidden": 1280,
@@ -65,3 +86,17 @@ PRESETS: dict[str, dict[str, Any]] = {
         "keep_every": 50_000,
     },
 }
+
+
+def _rung(c_hidden: int, down: tuple[int, ...], up: tuple[int, ...], batch: int) -> dict[str, Any]:
+    unet = {"c_hidden": c_hidden, "down_levels": down, "up_levels": up, "num_heads": 8}
+    return {"unet": unet, "global_batch_size": batch, "lr": 0.512 / c_hidden}
+
+
+# The sizes of `modern` that --time-budget chooses from, each with the fewest steps that it needs.
+LADDER: list[tuple[dict[str, Any], int]] = [
+    ({}, 0),
+    (_rung(256, (2, 2), (4, 1), 64), 10_000),
+    (_rung(768, (2, 4, 4), (4, 4, 1), 128), 40_000),
+    (_rung(1280, (4, 8, 16), (16, 8, 1), 256), 150_000),
+]

@@ -9,11 +9,11 @@ import torch
 from gencore.data import Cache, IndexedSource, with_dataset
 from gencore.processes import on_every_rank, open_world
 from gencore.runs import Run, within_budget
-from gencore.training import EMA, Updater, distribute, fast_optimizer
-from paella.build import model_and_examples
+from gencore.training import EMA, Updater, distribute
+from paella.build import make_optimizer, model_and_examples
 from paella.config import Config
 from paella.data.tokenizer import PREFIX
-from paella.method.objective import denoising_loss, one_cycle
+from paella.method.objective import cooldown, denoising_loss, one_cycle
 from paella.pipeline import describe
 from paella.scores.preview import Preview
 from paella.scores.validation import make_validation
@@ -41,14 +41,7 @@ def train_rank(config: Config, data: Any) -> Path:
         ema = EMA(model, config.ema_decay, warmup=True)
         post_hoc = run.post_hoc_ema(model)
         net = distribute(model, world, config, blocks=model.layers(), half_blocks=model.layers())
-        optimizer = fast_optimizer(
-            torch.optim.AdamW,
-            model.parameters(),
-            world,
-            eps=config.eps,
-            weight_decay=config.weight_decay,
-        )
-        updater = Updater.configured(net, optimizer, world, config)
+        updater = Updater.configured(net, make_optimizer(model, config, world), world, config)
         validation = make_validation(run, world, examples)
         transform = examples.transform(training=True)
         batches = run.batches(examples.source, transform, examples.keep, validation.share)
@@ -85,6 +78,7 @@ def train_rank(config: Config, data: Any) -> Path:
             lr, beta1 = one_cycle(
                 updater.applied, config.max_steps, config.lr, config.finetune, config.warmup_steps
             )
+            lr *= cooldown(step, config.max_steps, config.cooldown_share)
             if updater.step(lr=lr, betas=(beta1, config.beta2)):
                 ema.update()
                 post_hoc.update()

@@ -57,9 +57,7 @@ def _at_size(earlier: Architecture, size: int) -> dict[str, Any]:
     """The UNet is convolutional, so it serves any size if the same levels keep their attention."""
     sides = [side * size // earlier.image_size for side in earlier.attn_resolutions]
     if size != earlier.image_size:
-        say(
-            f"All weights carry over from {earlier.image_size} to {size} px; none depends on the size."
-        )
+        say(f"All weights carry over from {earlier.image_size} to {size} px.")
     return {"model.image_size": size, "model.attn_resolutions": sides}
 
 

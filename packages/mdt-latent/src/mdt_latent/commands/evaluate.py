@@ -74,7 +74,7 @@ def evaluate(args: Evaluate) -> dict[str, Any]:
 
 
 def _source_of_prompts(saved: SavedModel, real: str | None, options: DataOptions) -> Source:
-    """The held-out split of the real images or, if only statistics were given, of the model's data."""
+    """The held-out split of the real images or, without any, of the model's own data."""
     data = real or saved.description["images"] or saved.config.get("data")
     if data is None:
         raise UserError("This model needs images or captions to draw for. Name them with --data.")

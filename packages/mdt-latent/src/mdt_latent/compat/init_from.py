@@ -86,7 +86,7 @@ def carry_over(start: Checkpoint, model: nn.Module, condition: Condition, origin
         fresh += ("y_embedder.",)
         say(
             f"Not carried over: y_embedder, since {origin} has the condition "
-            f"{earlier.encoder or earlier.kind}, and this run {condition.encoder or condition.kind}."
+            f"{earlier.encoder or earlier.kind}, not {condition.encoder or condition.kind}."
         )
     before, after = (
         math.isqrt(table.shape[1]) for table in (start.weights["pos_embed"], own["pos_embed"])

@@ -93,7 +93,7 @@ class Autoencoder(Codec):
 
 
 class VectorQuantized(Autoencoder):
-    """As in latent diffusion, the latents are those before the quantizer, which decoding applies."""
+    """As in latent diffusion, latents are those before the quantizer, which decoding applies."""
 
     def space(self) -> LatentSpace:
         """A VQModel's own scaling factor is seldom set, so the codebook's spread stands for it."""

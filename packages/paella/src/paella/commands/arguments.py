@@ -11,8 +11,8 @@ from gencore.settings import (
     Count,
     DataReading,
     DeviceChoice,
+    EditFlags,
     ExportFlags,
-    Fraction,
     MachineConfig,
     ModelChoice,
     NonNegative,
@@ -66,7 +66,7 @@ class _Drawing(_Model):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sample(Overwriting, DeviceChoice, _Drawing):
+class Sample(Overwriting, EditFlags, DeviceChoice, _Drawing):
     """Draw pictures for prompts, or repaint or extend a picture."""
 
     out: str
@@ -78,15 +78,12 @@ class Sample(Overwriting, DeviceChoice, _Drawing):
     num: PositiveCount = 1
     """Pictures for each prompt."""
     size: tuple[PositiveCount, ...] = ()
-    """A side, or height and width, in pixels. With --image, the canvas to extend it to."""
-    image: str | None = None
-    """A picture to start from. Its short side is scaled to the trained size."""
-    mask: str | None = None
-    """A picture of the same shape, white where --image is to be repainted."""
+    """A side, or height and width, in pixels. With --init-image, the canvas to extend it to."""
+    init_image: Annotated[str | None, tyro.conf.arg(aliases=["--image"])] = None
+    """A picture to redraw, to inpaint with --mask, or to extend to a larger --size. The model sees
+    it with its short side scaled to the trained size."""
     offset: tuple[Count, Count] | None = None
-    """Top and left of --image on the canvas, in pixels; central if unset."""
-    strength: Fraction | None = None
-    """With --image alone: the share of the steps through which it is redrawn; 2/3 if unset."""
+    """Top and left of --init-image on the canvas, in pixels; central if unset."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,7 +115,7 @@ class Export(_Model, ExportFlags):
 class Prepare(PrepareFlags):
     """Encode captioned images once, into a cache for --data. Run it again to go on after a stop."""
 
-    preset: Literal["demo", "small", "original"] = "small"
+    preset: Literal["demo", "small", "modern", "original"] = "small"
     """Whose values the next eight flags take when unset. paella-train --help explains them."""
     image_size: PositiveCount | None = None
     """Side of the images."""

@@ -27,12 +27,19 @@ def evaluate(args: Evaluate) -> dict[str, Any]:
         paella.sampling = replace(paella.sampling, **args.sampling())
         if data is None:
             options = replace(options, max_samples=args.num)  # the first scenes cover every caption
-        source = open_captioned(data, options, paella.side(), "held_out")
+        open_held_out = partial(
+            open_captioned,
+            options=options,
+            image_size=paella.side(),
+            split="held_out",
+            blank_captions=paella.is_unconditional or saved.config.get("text_dropout") == 1,
+        )
+        source = open_held_out(data)
         if isinstance(source, Cache):
             if not os.path.exists(source.origin):
                 raise UserError(f"{data} holds tokens, not images. Give images with --data.")
             data = source.origin
-            source = open_captioned(data, options, paella.side(), "held_out")
+            source = open_held_out(data)
         held_out = check_held_out(saved, data, source)
 
         scorer = _scorer(args, saved, source, paella.side(), world, is_demo=data is None)

@@ -1,48 +1,72 @@
 """A picture and a mask as tokens: the start of inpainting, outpainting and redrawing."""
 
 import math
-from pathlib import Path
+from dataclasses import dataclass, replace
+from typing import Any
 
-import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 from torch.nn import functional
 
 from gencore import UserError
-from gencore.data import BadSample, decode_image
+from gencore.editing import Edit
+from gencore.pictures import to_picture
 from paella.commands.arguments import Sample
+from paella.method.objective import add_noise
 from paella.pipeline import TrainedPaella
 
 
+@dataclass(frozen=True)
+class Start:
+    edit: Edit
+    tokens: Tensor
+    """(1, H, W)."""
+    mask: Tensor | None
+    """True where to generate; None to redraw all of it."""
+
+    def options(
+        self, paella: TrainedPaella, count: int, args: Sample, generator: torch.Generator
+    ) -> dict[str, Any]:
+        """For `sample_tokens`: join part of the way, with tokens as noisy as they are there."""
+        tokens, steps = self.tokens.expand(count, -1, -1), paella.sampling.steps
+        first = self.edit.skipped_steps(steps)
+        if self.mask is not None and not first:
+            return {"tokens": tokens, "mask": self.mask}
+        r = torch.full((count,), first / steps, device=tokens.device)
+        drawing: dict[str, Any] = {"generator": generator, "device": generator.device}
+        uniform = torch.rand(tokens.shape, **drawing).to(tokens.device)
+        noise = torch.randint(paella.num_labels, tokens.shape, **drawing).to(tokens.device)
+        noised = add_noise(tokens, r, uniform, noise).tokens
+        joining = {"start_step": first, "renoise_mode": args.renoise_mode or "prev"}
+        if self.mask is None:
+            return {"tokens": noised, **joining}
+        return {"tokens": tokens, "mask": self.mask, "start_tokens": noised, **joining}
+
+
 def starting_tokens(
-    paella: TrainedPaella, args: Sample, size: tuple[int, int] | None
-) -> tuple[Tensor, Tensor | None]:
-    """Tokens (1, H, W), and a mask that is True where to generate; None to redraw all of it."""
-    tokenizer, picture = paella.tokenizer(), _read(str(args.image))
+    paella: TrainedPaella, edit: Edit, args: Sample, size: tuple[int, int] | None
+) -> Start:
+    tokenizer, picture = paella.tokenizer(), edit.picture
     stride = tokenizer.stride
     # Scaled as in training, then trimmed to sides that are padded no more than they were there.
     unit = math.gcd(paella.grid_unit * stride, paella.side())
     scale = paella.side() / min(picture.size)
     width, height = (round(side * scale) // unit * unit for side in picture.size)
-    tokens = tokenizer.encode(_fit(picture, width, height).to(paella.device))
+    pixels = edit.pixels(height, width)
+    margins = (0, 0, 0, 0)
+    if size and (size != (height, width) or edit.mask or any(args.offset or ())):
+        edit, margins = _on_canvas(edit, pixels[0], args, size, stride)
+    tokens = functional.pad(tokenizer.encode(pixels.to(paella.device)), margins)
+    mask = edit.region(*tokens.shape[1:])[0].to(paella.device) if edit.mask else None
+    return Start(edit, tokens, mask)
 
-    mask = torch.zeros_like(tokens, dtype=torch.bool)
-    if args.mask is not None:
-        drawn = _read(args.mask)
-        if abs(drawn.width * picture.height / (drawn.height * picture.width) - 1) > 0.02:
-            raise UserError(
-                f"The mask is {drawn.width} × {drawn.height}, but the image {picture.width} × "
-                f"{picture.height}. Give a mask of the image's shape."
-            )
-        white = (_fit(drawn, width, height).mean(1) > 0.5).float()
-        mask = functional.max_pool2d(white, stride).bool().to(paella.device)
-        if not mask.any():
-            raise UserError(f"{args.mask} has no white area. Paint white what is to be repainted.")
-    if size in (None, (height, width)) and not any(args.offset or ()):
-        return tokens, None if args.mask is None else mask
 
-    assert size is not None
+def _on_canvas(
+    edit: Edit, pixels: Tensor, args: Sample, size: tuple[int, int], stride: int
+) -> tuple[Edit, tuple[int, int, int, int]]:
+    """The scaled picture on a canvas whose rest is to be painted, and its margins in tokens."""
+    height, width = pixels.shape[1:]
     spare_y, spare_x = (size[0] - height) // stride, (size[1] - width) // stride
     top, left = (n // stride for n in args.offset) if args.offset else (spare_y // 2, spare_x // 2)
     if not (0 <= top <= spare_y and 0 <= left <= spare_x):
@@ -50,17 +74,13 @@ def starting_tokens(
             f"The image takes {height} × {width} pixels and does not fit there on a canvas of "
             f"{size[0]} × {size[1]}. Raise --size, or lower --offset."
         )
-    margins = (left, spare_x - left, top, spare_y - top)
-    return functional.pad(tokens, margins), functional.pad(mask, margins, value=True)
-
-
-def _read(name: str) -> Image.Image:
-    try:
-        return decode_image(Path(name).expanduser())
-    except BadSample as error:
-        raise UserError(f"Cannot use the picture {name}: {error}.") from None
-
-
-def _fit(picture: Image.Image, width: int, height: int) -> Tensor:
-    fitted = ImageOps.fit(picture, (width, height), Image.Resampling.LANCZOS)
-    return torch.tensor(np.asarray(fitted)).permute(2, 0, 1)[None] / 255
+    is_larger = bool(spare_x or spare_y)
+    if is_larger and args.strength is not None:
+        raise UserError("A larger --size is painted from nothing. Leave out --strength.")
+    canvas, mask = Image.new("RGB", size[::-1]), Image.new("L", size[::-1], 255)
+    corner = left * stride, top * stride
+    canvas.paste(to_picture(pixels), corner)
+    inside = edit.region(height, width)[0, 0] & (edit.mask is not None)
+    mask.paste(Image.fromarray(inside.numpy()), corner)
+    edit = replace(edit, picture=canvas, mask=mask, strength=1 if is_larger else edit.strength)
+    return edit, (left, spare_x - left, top, spare_y - top)

@@ -9,7 +9,7 @@ from gencore.data import Cache, options_to_continue
 from gencore.processes import on_every_rank, open_world
 from paella.commands.arguments import Prepare
 from paella.config import Config
-from paella.data.examples import Examples, new_tokenizer, open_captioned
+from paella.data.examples import Examples, for_uncaptioned, new_tokenizer, open_captioned
 from paella.data.text import TextReader
 from paella.pipeline import text_recipe
 
@@ -25,6 +25,7 @@ def prepare(args: Prepare) -> None:
         source = open_captioned(args.data, config.source, config.image_size)
         if isinstance(source, Cache):
             raise UserError(f"{args.data} holds tokens already. Give it to paella-train --data.")
+        config = for_uncaptioned(config, source)
         read_text = TextReader(text_recipe(config), world.device)
         examples = Examples(
             source, new_tokenizer(config, source).to(world.device), read_text, config

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gencore import UserError
-from gencore.console import say
+from gencore.console import say, warn
 from gencore.data import (
     Cache,
     DataOptions,
@@ -29,8 +29,8 @@ from gencore.encoders import TextFeatures
 from gencore.processes import World
 from gencore.runs import SavedModel, write_model
 from paella.config import Config
-from paella.data.text import TextReader
-from paella.data.tokenizer import Tokenizer, open_tokenizer
+from paella.data.text import NO_TEXT, TextReader
+from paella.data.tokenizer import FITTED, Tokenizer, open_tokenizer
 from paella.presets import ORIGINAL_COLUMNS
 
 Batch = dict[str, Any]
@@ -44,12 +44,16 @@ def open_captioned(
     options: DataOptions,
     image_size: int,
     split: Literal["train", "held_out"] = "train",
+    *,
+    blank_captions: bool = True,
 ) -> Source:
-    """`data` of None is the demo."""
+    """`data` of None is the demo. With `blank_captions`, data without captions gets empty ones."""
     if data is None:
         return Scenes(image_size, split=split, count=options.max_samples or 20_000)
     try:
-        source = open_source(data, options, need=("image", "caption"), split=split)
+        source = open_source(
+            data, options, need=("image", "caption"), split=split, blank_captions=blank_captions
+        )
     except UserError as error:
         # The message lists the table's columns. These are the original data set's.
         if "1600px" not in str(error) or options.image_column or options.caption_column:
@@ -59,6 +63,20 @@ def open_captioned(
     if isinstance(source, Cache):
         source.require(package="paella")
     return source
+
+
+def for_uncaptioned(config: Config, source: Source, *, keeps_encoders: bool = False) -> Config:
+    """The settings for an unconditional model, if the data has no captions."""
+    if not (isinstance(source, Cache | Scenes) or "caption" in source.fields):
+        unread = source.inventory.way_to_unread() if source.inventory else ""
+        say(f"{source.name} has no captions, so the model is unconditional.{unread}")
+        if config.is_typed("text_encoders") and config.text_encoders != NO_TEXT:
+            warn("`text_encoders` has no effect on data without captions.")
+        config = config if keeps_encoders else replace(config, text_encoders=NO_TEXT)
+    elif config.text_encoders != NO_TEXT:
+        return config
+    sampling = replace(config.sampling, guidance=None)
+    return replace(config, text_dropout=1.0, log_captions=False, sampling=sampling)
 
 
 def pixels(image_size: int, *, random_crop: bool = False) -> ImageTransform:
@@ -82,12 +100,12 @@ def metadata_rule(sample: Sample) -> str | None:
 
 def new_tokenizer(config: Config, source: Source) -> Tokenizer:
     """The one that the settings name. Every rank fits the same patch codebook."""
-    if config.tokenizer != "patches":
+    if config.tokenizer not in FITTED:
         return open_tokenizer(config.tokenizer)
     if config.image_size % config.patch_size:
         raise UserError(f"--image-size must be a multiple of --patch-size {config.patch_size}.")
     sizes = {"num_tokens": config.num_codebook_vectors or 512, "patch_size": config.patch_size}
-    tokenizer = Tokenizer("patches", sizes)
+    tokenizer = Tokenizer(config.tokenizer, sizes)
     keep = metadata_rule if config.filter_metadata else None
     count = min(_FITTING_IMAGES, 4 * sizes["num_tokens"])
     batches = scan(source, pixels(config.image_size), batch_size=64, keep=keep, limit=count)

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 _MAX_PATCHES = 30_000
 _ROUNDS = 12
+_RIDGE = 100_000
 
 
 class PatchCodebook(nn.Module):
@@ -56,3 +57,38 @@ class PatchCodebook(nn.Module):
 def _nearest(patches: Tensor, codes: Tensor) -> Tensor:
     norms = codes.square().sum(1)
     return torch.cat([(norms - 2 * rows @ codes.T).argmin(1) for rows in patches.split(4096)])
+
+
+class SmoothPatchCodebook(PatchCodebook):
+    """The same tokens. Each patch is decoded from its 3 × 3 neighbourhood, without seams."""
+
+    kernel: Tensor
+
+    def __init__(self, num_tokens: int, patch_size: int) -> None:
+        super().__init__(num_tokens, patch_size)
+        width = self.codes.shape[1]
+        self.register_buffer("kernel", torch.zeros(width, width, 3, 3))
+
+    def decode(self, tokens: Tensor) -> Tensor:
+        codes = self.codes[tokens].permute(0, 3, 1, 2)
+        with torch.autocast(tokens.device.type, enabled=False):
+            patches = codes + functional.conv2d(_with_border(codes), self.kernel)
+        return ((functional.pixel_shuffle(patches, self.patch_size) + 128) / 255).clamp(0, 1)
+
+    def fit(self, images: Tensor) -> None:
+        """Then ridge regression, from the neighbours' codes to what a patch's own code misses."""
+        super().fit(images)
+        images = images[:: -(-len(self._patches(images)) // (2 * _MAX_PATCHES))]
+        tokens = self.encode(images)
+        around = functional.unfold(_with_border(self.codes[tokens].permute(0, 3, 1, 2)), 3)
+        x = around.mT.flatten(0, 1).double()
+        missed = (self._patches(images) - self.codes[tokens.flatten()]).double()
+        weights = torch.linalg.solve(
+            x.T @ x + (len(x) + _RIDGE) * torch.eye(x.shape[1]), x.T @ missed
+        )
+        # Rounded, so that the solver's last digits cannot differ between machines.
+        self.kernel = ((weights.T * 4096).round() / 4096).float().reshape(self.kernel.shape)
+
+
+def _with_border(codes: Tensor) -> Tensor:
+    return functional.pad(codes, (1, 1, 1, 1), mode="replicate")

@@ -13,11 +13,13 @@ from torch import Tensor, nn
 from gencore import UserError
 from gencore.hub import fetching, require
 from gencore.runs import SavedModel, load_weights, read_model, read_torch_file
-from paella.data.patches import PatchCodebook
+from paella.data.patches import PatchCodebook, SmoothPatchCodebook
 from paella.data.vqgan import GumbelVQGAN
 from paella.method.sampler import gumbel_noise
 
 PREFIX = "tokenizer."
+FITTED = {"patches": PatchCodebook, "smooth-patches": SmoothPatchCodebook}
+"""The tokenizers that are fitted to the data, in seconds, before training."""
 _RUDALLE = ("ai-forever/rudalle-utils", "vqgan.gumbelf8-sber.model.ckpt")
 
 
@@ -28,9 +30,10 @@ class Tokenizer:
         """The network with untrained weights; `description` holds these two arguments."""
         self.description = {"kind": kind, "arguments": dict(arguments)}
         self.network: Any
+        self.trained_size: int | None = arguments.get("sample_size")
         with torch.random.fork_rng(devices=[]):
-            if kind == "patches":
-                self.network = PatchCodebook(**arguments)
+            if kind in FITTED:
+                self.network = FITTED[kind](**arguments)
                 self.vocabulary, self.stride = arguments["num_tokens"], arguments["patch_size"]
             elif kind == "gumbel_vqgan":
                 self.network = GumbelVQGAN(**arguments)
@@ -61,6 +64,12 @@ class Tokenizer:
         for _, tensor in sorted(self.tensors().items()):
             digest.update(tensor.cpu().numpy().tobytes())
         return digest.hexdigest()[:16]
+
+    def codes(self) -> Tensor | None:
+        """(vocabulary, D), if tokens that look alike are near each other there."""
+        if isinstance(self.network, _VQModel):
+            return self.network.model.quantize.embedding.weight
+        return self.network.codes if isinstance(self.network, PatchCodebook) else None
 
     def grid_for(self, height: int, width: int) -> tuple[int, int]:
         """The tokens of an image of this size."""

@@ -153,6 +153,15 @@ class DenoiseUNet(nn.Module):
             if isinstance(layer, Block):
                 layer.start_open()
 
+    @torch.no_grad()
+    def start_from_codes(self, codes: Tensor) -> None:
+        """Give tokens whose `codes` (K, D) are alike similar embeddings and logits."""
+        codes = (codes - codes.mean(0)) / (codes.var(0).sum().sqrt() + 1e-6)
+        width = self.embedding.embedding_dim
+        shared = codes @ torch.randn(codes.shape[1], width)
+        self.embedding.weight.mul_(0.3).add_(0.5 * shared)
+        self.clf.weight.mul_(0.3).add_(shared[..., None, None] * width**-0.5)
+
     def layers(self) -> Iterator[nn.Module]:
         """The units that FSDP gathers, and activation checkpointing repeats, one at a time."""
         return (layer for layer in self.modules() if isinstance(layer, Block | Transformer))

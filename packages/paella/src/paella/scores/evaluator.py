@@ -21,7 +21,7 @@ class Evaluator:
     def __init__(self, paella: TrainedPaella, world: World, smoothing: float, is_demo: bool):
         self._paella, self._world, self._smoothing = paella, world, smoothing
         self._is_demo, self._means = is_demo, Means()
-        names = paella.text_recipe.text_encoders
+        names = () if paella.is_unconditional else paella.text_recipe.text_encoders
         clip = next((name for name in names if share_space(name, name)), None)
         self._clip = None if clip is None else load_encoder_pair(clip, clip, world.device)
 
@@ -30,6 +30,7 @@ class Evaluator:
         for batch in batches:
             with self._world.autocast():
                 captions, tokens = batch["caption"], paella.tokenizer().encode(batch["image"])
+                captions = [""] * len(captions) if paella.is_unconditional else captions
                 r = torch.rand(len(tokens), device=tokens.device)
                 uniform, text = torch.rand_like(tokens.float()), paella.conditions(captions)
                 noise = torch.randint_like(tokens, paella.num_labels)

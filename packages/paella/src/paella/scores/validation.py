@@ -26,7 +26,8 @@ def make_validation(run: Run[Config], world: World, training: Examples) -> Valid
         return ValidationData(examples.source, transform, examples.keep, encode)
 
     def open_held_out(data: str | None, options: DataOptions) -> ValidationData:
-        source = open_captioned(data, options, config.image_size, "held_out")
+        blank = config.text_dropout == 1
+        source = open_captioned(data, options, config.image_size, "held_out", blank_captions=blank)
         if isinstance(source, Cache) and data == config.val_data:
             same = {key: getattr(config, key) for key in ("image_size", "text_encoders")}
             source.require(**same, tokenizer_weights=training.tokenizer.fingerprint())

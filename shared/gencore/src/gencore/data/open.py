@@ -33,11 +33,13 @@ def open_source(
     *,
     need: Sequence[str] = ("image",),
     split: Literal["train", "held_out"] = "train",
+    blank_captions: bool = False,
 ) -> IndexedSource | StreamSource:
     """Open whatever `data` names: a path, a pattern, a URL, `pipe:`, `hf:` or `torchvision:`.
 
     `need` lists what every sample must have: "image", "caption", "label" or a member's name.
     `split` chooses where the data has splits, unless `options.split` names one.
+    With `blank_captions`, data without any captions gives empty ones, and lacks the field.
     """
     data = os.fspath(data)
     if not data.strip():
@@ -63,7 +65,7 @@ def open_source(
     if options.table and source.kind not in ("image folder", "archive of images"):
         raise UserError(f"--source.table describes a folder of images, not {source.kind}.")
     if isinstance(source, IndexedSource):
-        return IndexedSelection(source, name, options, need)
+        return IndexedSelection(source, name, options, need, blank_captions)
     assert isinstance(source, TarStreams)
     if options.max_samples is not None:
         raise UserError(
@@ -71,7 +73,7 @@ def open_source(
             "Name fewer shards instead."
         )
     source.probe(need)
-    return StreamSelection(source, name, options, need)
+    return StreamSelection(source, name, options, need, blank_captions)
 
 
 def _open(data: str, choice: SplitChoice) -> AnySource:

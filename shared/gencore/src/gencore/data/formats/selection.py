@@ -28,7 +28,14 @@ _WAYS_OUT = {
 
 
 class _Selection(Source):
-    def __init__(self, source: Source, name: str, options: DataOptions, need: Sequence[str]):
+    def __init__(
+        self,
+        source: Source,
+        name: str,
+        options: DataOptions,
+        need: Sequence[str],
+        blank_captions: bool = False,
+    ):
         self.name, self.kind, self.split = name, source.kind, source.split
         self.classes, self.fields = source.classes, source.fields
         self.first_digest = source.first_digest
@@ -50,8 +57,9 @@ class _Selection(Source):
             inventory.captions_from = "the names of the classes"
         columns = options.image_column, options.caption_column, options.label_column
         self.fingerprint = digest([source.fingerprint, columns, self._class_caption])
+        self._is_blank = blank_captions and not ("caption" in self.fields or options.caption_column)
         for field in need:
-            if field not in self.fields:
+            if field not in self.fields and not (field == "caption" and self._is_blank):
                 raise UserError(self._explain_missing(field, source, options))
 
     def _explain_missing(self, field: str, source: Source, options: DataOptions) -> str:
@@ -74,6 +82,8 @@ class _Selection(Source):
         if self._class_caption and label is not None and label < len(self.classes):
             name = self.classes[label].replace("_", " ")
             sample.captions = (self._class_caption.replace("{}", name),)
+        if self._is_blank:
+            sample.captions = ("",)
         fields = fields_of(sample)
         for field in self._need:
             if field not in fields:
@@ -82,10 +92,17 @@ class _Selection(Source):
 
 
 class IndexedSelection(_Selection, IndexedSource):
-    def __init__(self, source: IndexedSource, name: str, options: DataOptions, need: Sequence[str]):
+    def __init__(
+        self,
+        source: IndexedSource,
+        name: str,
+        options: DataOptions,
+        need: Sequence[str],
+        blank_captions: bool = False,
+    ):
         if not len(source):
             raise UserError(f"{name} ({source.kind}) holds no samples. Check that it is complete.")
-        super().__init__(source, name, options, need)
+        super().__init__(source, name, options, need, blank_captions)
         self._source, self._chosen = source, None
         if options.max_samples is not None and options.max_samples < len(source):
             self._chosen = _spread(options.max_samples, len(source))
@@ -123,8 +140,15 @@ def _spread(count: int, total: int) -> np.ndarray:
 
 
 class StreamSelection(_Selection, StreamSource):
-    def __init__(self, source: StreamSource, name: str, options: DataOptions, need: Sequence[str]):
-        super().__init__(source, name, options, need)
+    def __init__(
+        self,
+        source: StreamSource,
+        name: str,
+        options: DataOptions,
+        need: Sequence[str],
+        blank_captions: bool = False,
+    ):
+        super().__init__(source, name, options, need, blank_captions)
         self._source, self.shards = source, source.shards
 
     def key(self, shard: int) -> str:
