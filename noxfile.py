@@ -39,7 +39,9 @@ def mypy(session: nox.Session) -> None:
     session.run("mypy", *(str(folder / "src") for folder in PROJECTS.values()))
     sources = os.pathsep.join(str(folder / "src") for folder in PROJECTS.values())
     benchmarks = [str(folder / "benchmarks") for folder in (ROOT, *PROJECTS.values())]
-    session.run("mypy", *filter(os.path.isdir, benchmarks), ".ci", env={"MYPYPATH": sources})
+    session.run(
+        "mypy", *filter(os.path.isdir, benchmarks), ".ci", "examples", env={"MYPYPATH": sources}
+    )
 
 
 @nox.session(venv_backend="none")
@@ -67,7 +69,7 @@ def tests(session: nox.Session, name: str) -> None:
 def contract(session: nox.Session) -> None:
     """What every package must do, through its real commands. One: `-- --project prior`."""
     share_torch(session)
-    tools = ["pytest", "pytest-xdist", "accelerate"]
+    tools = ["pytest", "pytest-xdist", "accelerate", "ipykernel"]
     session.install("--no-compile", *tools, *map(str, PACKAGES.values()))
     session.run(*PYTEST, "tests", *session.posargs, env=TEST_ENV)
 

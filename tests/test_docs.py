@@ -4,6 +4,7 @@ import itertools
 import json
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -36,7 +37,14 @@ def made_tiny(command):
     trainer, verb = SCRIPTS[script], script.rpartition("-")[2]
     if verb == "train":
         short = ["--max-steps", 2, "--global-batch-size", 4, "--preset", "demo"]
+        if "--time-budget" in arguments:
+            place = arguments.index("--time-budget")
+            del arguments[place : place + 2]
+        if "--tokenizer" in arguments:  # it brings its own vocabulary
+            short += ["--num-codebook-vectors", "None"]
         return [script, *trainer.flags("train"), *short, *arguments]
+    if verb == "eval" and not Path(arguments[0]).match(f"runs/{trainer.name}"):
+        return [*command, *trainer.flags("eval"), *trainer.flags("eval_on_files")]
     return [*command, *trainer.flags(verb if verb in ("eval", "prepare") else "")]
 
 
@@ -44,6 +52,8 @@ def made_tiny(command):
 def at_home(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     picture_folder(tmp_path / "photos", 24)
+    shutil.copy(tmp_path / "photos" / "cats" / "0.JPG", "photo.jpg")
+    Image.linear_gradient("L").resize((48, 40)).save("mask.png")
     return tmp_path
 
 
@@ -85,12 +95,29 @@ def assert_holds_a_result(out):
         assert torch.load(out, weights_only=True)
 
 
-@pytest.mark.projects("prior", "paella")
+@pytest.mark.projects("prior", "mdt-latent")
 def test_the_readmes_commands_run(call, at_home):
     commands = [command for block in blocks(ROOT / "README.md") for command in block]
     assert len(commands) > 6
     run_all(commands, call, at_home)
     assert (at_home / "runs" / "prior" / "report.html").exists()
+
+
+@pytest.mark.parametrize("name", ["tutorial", "together"])
+@pytest.mark.projects(*(trainer.name for trainer in TRAINERS))
+def test_a_manuals_commands_run(name, call, at_home):
+    commands = [command for block in blocks(ROOT / "docs" / f"{name}.md") for command in block]
+    assert len(commands) > 6
+    run_all(commands, call, at_home)
+
+
+@pytest.mark.projects("mdt-latent")
+def test_the_page_on_the_loop_quotes_all_of_it():
+    page = (ROOT / "docs" / "training-loop.md").read_text().partition("## Changing the")[0]
+    quoted = "".join(re.findall(r"^```python\n(.*?)^```", page, re.MULTILINE | re.DOTALL))
+    source = (ROOT / "packages/mdt-latent/src/mdt_latent/train.py").read_text()
+    loop = source[source.index("@on_every_rank") : source.index("if __name__")]
+    assert quoted.split() == loop.split()
 
 
 def test_a_packages_first_commands_run(trainer, call, at_home):

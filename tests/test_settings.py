@@ -29,6 +29,24 @@ def test_help_lists_the_common_flags(trainer):
     assert [flag for flag in COMMON_FLAGS.split() if f"--{flag}" not in text] == []
 
 
+def test_help_is_short_and_true(trainer, call):
+    text, whole = (call(trainer.command("train", flag)).out for flag in ("--help", "--help-all"))
+    assert len(text.splitlines()) <= 70 < len(whole.splitlines())
+    examples = re.findall(rf"^  {trainer.name}-train (.*)", text, re.MULTILINE)
+    assert len(examples) == 2
+    for example in examples:
+        call(trainer.command("train", *example.split(), "--print-config"))
+    for flag in set(re.findall(r"^  (--[\w.-]+)", text, re.MULTILINE)) - {"--help-all"}:
+        assert f"flag {flag}." not in call(trainer.command("train", f"{flag}=", "--zz"), 2).err
+
+
+def test_only_close_flags_and_synonyms_are_suggested(trainer, call):
+    wanted = {"--max-train-steps": "--max-steps", "--resolution": "--image-size", "--sed": "--seed"}
+    for flag, ours in (wanted | {"--colour": None, "--verbosity": None, "--speedup": None}).items():
+        said = call(trainer.command("train", flag, 1), status=2).err
+        assert (f"Did you mean {ours}?" if ours else "See --help-all") in said
+
+
 def test_the_default_preset_follows_the_data(trainer):
     demo = printed(trainer)
     assert (demo["preset"], demo["run_dir"]) == ("demo", f"runs/{trainer.name}")

@@ -10,6 +10,7 @@ import pytest
 import stand_in
 import torch
 from forking import in_fork, in_forks, run_here
+from PIL import Image
 from stand_in import state
 from store import sampling
 from trainers import TRAINERS, metrics, picture_folder, same_bits, weights
@@ -96,6 +97,8 @@ def test_validation_and_the_search_for_copies_run_on_cuda(trainer, tmp_path):
 MODERN = {
     "mdt-latent": "--model.hidden-size 16 --model.num-heads 2 --augment True --eval.num-steps 2",
     "seqaware-ddpm": "--model.ch 8 --model.num-groups 2 --sampling.timesteps 2",
+    "paella": "--unet.c-hidden 32 --num-codebook-vectors 8 --text-encoders demo --sampling.steps 2",
+    "vqvae-hpu": "--model.ch-mult 1 1 1",
 }
 
 
@@ -107,11 +110,43 @@ def test_modern_runs_on_a_budget_and_no_step_waits(trainer, tmp_path):
     flags += ["--log-every", 999, "--save-every", 999, *MODERN[trainer.name].split()]
     commands = [
         trainer.command("train", *flags, "--run-dir", tmp_path / "run", "--max-steps", 3),
-        trainer.command("sample", tmp_path / "run", "--num", 1, "--out", tmp_path / "out.png"),
+        trainer.command(
+            trainer.sampler, tmp_path / "run", "--num", 1, "--out", tmp_path / "out.png"
+        ),
     ]
     assert in_fork(on_stand_in, "cuda", commands)[1] == []
     plan = trainer.command("train", *flags, "--time-budget", "1m", "--dry-run")
     in_fork(on_stand_in, "cuda", [[*plan, "--run-dir", tmp_path / "planned"]])
+
+
+@pytest.mark.parametrize("kind", ["cuda", "mps"])
+@pytest.mark.projects(*BY_NAME)
+def test_conditions_autoencoders_and_edits_run_and_no_step_waits(kind, tmp_path):
+    vqvae, mdt, photos = BY_NAME["vqvae-hpu"], BY_NAME["mdt-latent"], tmp_path / "photos"
+    data = ["--preset", "demo", "--data", picture_folder(photos, 4)]
+    latents = [*data, "--codec", tmp_path / "kl", "--model.patch-size", 2, "--sample-every", 99]
+    picture, mask = photos / "cats" / "0.JPG", tmp_path / "mask.png"
+    Image.linear_gradient("L").resize((48, 40)).save(mask)
+    edit = ["--init-image", picture, "--mask", mask, "--strength", 0.5, "--out", tmp_path / "x.png"]
+    commands = [
+        training(vqvae, tmp_path / "vqvae-hpu", "--continuous", "--revive-every", 0),
+        vqvae.command(
+            "export", tmp_path / "vqvae-hpu", "--format", "diffusers", "--out", tmp_path / "kl"
+        ),
+        training(mdt, tmp_path / "caption", *latents, "--condition", "caption", "--cache", "False"),
+        mdt.command(
+            "sample", tmp_path / "caption", "--prompt", "a", "--negative-prompt", "b", *edit
+        ),
+        training(mdt, tmp_path / "embedding", *data, "--condition", "image-embedding"),
+        mdt.command("sample", tmp_path / "embedding", "--image-prompt", picture, *edit),
+        mdt.command("eval", tmp_path / "embedding", "--features", "demo", "--num", 2),
+    ]
+    for name in ("seqaware-ddpm", "paella"):
+        commands.append(training(BY_NAME[name], tmp_path / name, *data, steps=1))
+        commands.append(BY_NAME[name].command("sample", tmp_path / name, *edit))
+    waits = in_fork(on_stand_in, kind, commands)[1]
+    assert Image.open(tmp_path / "x.png").size == (48, 40)
+    assert waits == [] or kind == "mps"  # only CUDA's steps are promised not to wait
 
 
 @pytest.mark.parametrize("kind", ["mps", "hpu"])

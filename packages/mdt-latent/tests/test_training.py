@@ -67,8 +67,7 @@ def test_unmasked_tuning_keeps_the_decoder_on_two_ranks(train):
 def test_a_typed_setting_is_obeyed_or_refused(train):
     first = train("first", image_size=20, sigma_data=0.3, max_steps=1)
     for settings, message in [
-        ({"image_size": 16}, "--image-size 16 cannot"),  # both are the preset's own values
-        ({"sigma_data": 0.15}, "`sigma_data` 0.3, not 0.15"),
+        ({"sigma_data": 0.15}, "`sigma_data` 0.3, not 0.15"),  # the preset's own value
         ({"model.hidden_size": 32}, "`model.hidden_size` 16, not 32"),
         ({"mode": "plain", "routes": [[0.5, 1, 1]]}, "no routes"),
     ]:
@@ -76,6 +75,7 @@ def test_a_typed_setting_is_obeyed_or_refused(train):
             train(init_from=first, **settings)
     recorded = read_yaml(train(init_from=first, max_steps=1) / "config.yaml")
     assert (recorded["image_size"], recorded["sigma_data"]) == (20, 0.3)
+    assert mdt_latent.load(train("other", init_from=first, image_size=16)).input_size == 16
     with pytest.raises(UserError, match="records 2 as its `num_heads`"):
         mdt_latent.load(first, num_heads=4)
 

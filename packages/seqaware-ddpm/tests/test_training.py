@@ -118,11 +118,16 @@ def test_fine_tuning_lowers_the_rate_unless_one_is_given():
     assert Config.create(init_from="a", preset="original").optim.lr == 2e-4
 
 
-def test_fine_tuning_refuses_a_typed_size_that_the_model_lacks(train, run_dir):
-    with pytest.raises(UserError, match=r"`model\.image_size` 16, not 32"):
-        train(f"--init-from {run_dir} --image-size 32")
-    tuned = load(train(f"--init-from {run_dir} --image-size 16 --model.dropout 0.5 --max-steps 1"))
-    assert tuned.design.model.dropout == 0.5
+def test_fine_tuning_obeys_another_image_size_and_refuses_another_width(train, run_dir):
+    with pytest.raises(UserError, match=r"`model\.ch` 8, not 16"):
+        train(f"--init-from {run_dir} --model.ch 16")
+    first = train("--model.attn-resolutions 8 --max-steps 1 --run-dir first")
+    for steps in (1, 2):  # the second resumes
+        flags = f"--init-from {first} --image-size 32 --model.dropout 0.5 --lr 0"
+        tuned = load(train(f"{flags} --max-steps {steps}"))
+    assert (tuned.design.model.dropout, tuned.design.model.attn_resolutions) == (0.5, (16,))
+    torch.testing.assert_close(tuned.state_dict(), load(first).state_dict(), rtol=0, atol=0)
+    assert tuned.generate().shape == (1, 3, 32, 32)
 
 
 def test_celeba_is_cropped_and_partitioned(tmp_path):

@@ -205,9 +205,9 @@ class Config(RunConfig):
     max_grad_norm: Positive | None = 1.0
     """Gradients are clipped to this norm."""
     ema_decay: Fraction = 0.99
-    """Decay of the weight average, which is what samples and is exported."""
+    """Decay of the weights' exponential moving average (EMA), which samples and is exported."""
     ema_warmup: bool = True
-    """Use a lower decay at first, so that the average soon forgets the initial weights."""
+    """Use a lower decay at first, so that the EMA soon forgets the initial weights."""
     augment: bool | None = False
     """For conv_dit: non-leaky augmentation and dropout. None: if the run has over 100 epochs;
     on an autoencoder's latents, only dropout is then used."""

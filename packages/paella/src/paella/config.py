@@ -126,7 +126,8 @@ class Config(RunConfig):
     text_dropout: Fraction = 0.1
     """Share of samples trained without their text, which guidance needs."""
     ema_decay: Fraction = 0.99
-    """Decay of the weight average, which is what samples and is exported; 0 for none."""
+    """Decay of the weights' exponential moving average (EMA), which samples and is exported.
+    0 keeps no EMA."""
     log_captions: bool = True
     """Also draw --prompts whenever pictures are made."""
     prompts: tuple[str, ...] = ("a furry cat", "a red ball", "a horse", "a river bank at sunset")

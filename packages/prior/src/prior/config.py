@@ -69,9 +69,9 @@ class Config(RunConfig):
     text_dropout: Fraction = 0.1
     """Share of samples trained without their text, which guidance needs."""
     ema_decay: Fraction = 0.99
-    """Decay of the weight average, which is what samples and is exported."""
+    """Decay of the weights' exponential moving average (EMA), which samples and is exported."""
     ema_start: Count = 200
-    """The first update that is averaged; until then the average equals the weights."""
+    """The update at which the EMA starts; until then it equals the weights."""
 
     PACKAGE: ClassVar[str] = "prior"
     PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = presets.PRESETS

@@ -206,18 +206,18 @@ class Config(RunConfig):
     """The error that counts: that of the noise which follows from the UNet's output, as in the
     original, or that of the output itself, which for v gives high noise levels more weight."""
     ema: bool = True
-    """Keep an average of the weights, which is what samples and is exported."""
+    """Keep an exponential moving average (EMA) of the weights, which samples and is exported."""
     ema_rate: Fraction = 0.995
-    """Decay of that average."""
+    """Decay of that EMA."""
     ema_warmup: bool = True
-    """Let the decay rise from 0, so that a short run's average forgets the first weights."""
+    """Let the decay rise from 0, so that a short run's EMA forgets the first weights."""
     random_flip: bool = False
     """Mirror half of the training images."""
     snapshot_freq: Count = 0
     """Epochs between files model_EPOCH_ema.pth, as the original writes them; 0 for none."""
 
     dataset: Literal["CIFAR10", "CELEBA", "AFHQ", "FFHQ64", "CELEBAHQ", "LSUN"] | None = None
-    """Without --data, read this data set from where the original keeps it, under EXP/datasets."""
+    """Without --data, read this dataset from where the original keeps it, under EXP/datasets."""
     category: str | None = None
     """LSUN's category."""
     exp: str = "exp"

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from diffusers import DDIMScheduler, DDPMPipeline, DDPMScheduler, UNet2DModel
+from PIL import Image
 
 from gencore import UserError
 from gencore.testing import relative_error
@@ -103,3 +104,15 @@ def test_the_published_cifar_model_samples_as_in_diffusers_and_the_original():
     for time in scheduler.timesteps:
         x = scheduler.step(network(x, time).sample, time, x).prev_sample
     assert (sampled - x).abs().max() < 1e-3
+
+
+def test_the_card_names_diffusers_shows_samples_and_has_an_example_that_runs(
+    run_dir, command, monkeypatch
+):
+    command("export", f"{run_dir} --out out --format diffusers")
+    monkeypatch.chdir("out")
+    card, names = Path("README.md").read_text(), {}
+    assert card.startswith("---\nlibrary_name: diffusers\n") and "](samples.png)" in card
+    assert np.asarray(Image.open("samples.png")).std() > 0
+    exec(card.split("```python")[1].split("```")[0], names)
+    assert [image.size for image in names["images"]] == [(16, 16)] * 4

@@ -147,7 +147,8 @@ class Config(RunConfig):
     max_grad_norm: Positive | None = 1.0
     """Gradients are clipped to this norm."""
     ema_decay: Fraction = 0.0
-    """Decay of a weight average, which is then what is validated and exported; 0 for none."""
+    """Decay of an exponential moving average (EMA) of the weights, which is then validated and
+    exported. 0 keeps no EMA."""
 
     save_each_epoch: bool = False
     """Save after each epoch, in place of --save-every; the same as `--save_interval epoch`."""

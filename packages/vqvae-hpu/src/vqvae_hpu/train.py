@@ -62,7 +62,8 @@ def train(config: Config, data: Any = None) -> Path:
         warmup = in_steps(config.lr_warmup_steps, config.max_steps)
 
         for step in run.steps():
-            world.seed(config.seed, step, world.rank)  # so a resumed run draws the same latents
+            if config.continuous:  # the only model here that draws noise, which a resume repeats
+                world.seed(config.seed, step, world.rank)
             t = step - 1  # the schedule and `disc_start` count the steps before this one
             if config.dry_run:  # time steps from all over the run, as their cost differs
                 t = int((config.max_steps - 1) * (1 - 0.618 * t % 1))

@@ -31,7 +31,7 @@ def test_diffusers_gives_our_tokens_and_pixels(tmp_path):
     ours, folder = exported(tmp_path)
     theirs, report = diffusers.VQModel.from_pretrained(folder, output_loading_info=True)
     assert not any(report.values())
-    assert {file.suffix for file in folder.iterdir()} == {".json", ".safetensors", ".md"}
+    assert {file.suffix for file in folder.iterdir()} == {".json", ".safetensors", ".md", ".png"}
     images = torch.rand(4, 3, 16, 16) * 2 - 1
     (tokens,) = ours.encode(images).image
     assert len(tokens.unique()) > 4

@@ -1,4 +1,4 @@
-"""Small data sets for the tests of sources."""
+"""Small datasets for the tests of sources."""
 
 import io
 import tarfile

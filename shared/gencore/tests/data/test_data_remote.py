@@ -146,7 +146,7 @@ def test_two_commands_with_shards_of_one_name_are_told_apart_for_validation(tmp_
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
-    """Serves `files` as the data set a/b at the revision v1, to those who have the token."""
+    """Serves `files` as the dataset a/b at the revision v1, to those who have the token."""
     files = {}
 
     def answer(request):

@@ -130,7 +130,7 @@ class Evaluate(CopySearching, DataReading, _Sampling, MachineConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class Export(_UsingModel, ExportFlags):
-    """Write a model's averaged weights to one file."""
+    """Write a model's EMA weights to one file."""
 
     format: Literal["safetensors", "original", "maskdit"] = "safetensors"
     """original is TREAD's checkpoint, or MaskDiT's for a model with a decoder."""

@@ -105,7 +105,7 @@ class Evaluate(CopySearching, DataReading, MachineConfig, _Drawing):
 
 @dataclass(frozen=True, kw_only=True)
 class Export(_Model, ExportFlags):
-    """Write a model's averaged weights to one file."""
+    """Write a model's EMA weights to one file."""
 
     format: Literal["safetensors", "original"] = "safetensors"
     """safetensors carries the tokenizer and the settings; original is the U-Net's model.pt."""

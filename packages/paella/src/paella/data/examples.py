@@ -55,7 +55,7 @@ def open_captioned(
             data, options, need=("image", "caption"), split=split, blank_captions=blank_captions
         )
     except UserError as error:
-        # The message lists the table's columns. These are the original data set's.
+        # The message lists the table's columns. These are the original dataset's.
         if "1600px" not in str(error) or options.image_column or options.caption_column:
             raise
         options = replace(options, **ORIGINAL_COLUMNS)  # type: ignore[arg-type]

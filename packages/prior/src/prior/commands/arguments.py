@@ -78,7 +78,7 @@ class Evaluate(_UsingModel):
 
 @dataclass(frozen=True, kw_only=True)
 class Export(ExportFlags):
-    """Write a prior's averaged weights to one file."""
+    """Write a prior's EMA weights to one file."""
 
     format: Literal["safetensors", "original"] = "safetensors"
     """safetensors carries the settings; original is the bare state dict of the published files."""

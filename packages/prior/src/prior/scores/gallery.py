@@ -20,7 +20,7 @@ from prior.pipeline import TrainedPrior
 
 @dataclass
 class Gallery:
-    """Some pairs of a data set, on the CPU, with their embeddings not yet scaled."""
+    """Some pairs of a dataset, on the CPU, with their embeddings not yet scaled."""
 
     image: Tensor
     text: Tensor

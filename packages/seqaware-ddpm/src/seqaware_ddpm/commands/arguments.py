@@ -114,7 +114,7 @@ class Evaluate(CopySearching, DataReading, _Drawing):
 
 @dataclass(frozen=True, kw_only=True)
 class Export(ExportFlags):
-    """Write a model's averaged weights in another form."""
+    """Write a model's EMA weights in another form."""
 
     model: Annotated[tyro.conf.Positional[str], _MODEL]
     """A run, an export, a file of the original or a diffusers DDPM; here or on the Hub."""

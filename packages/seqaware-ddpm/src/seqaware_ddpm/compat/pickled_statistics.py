@@ -20,5 +20,5 @@ def read_pickled_statistics(path: Path) -> dict[str, Any]:
         reason = f"it holds {error}" if isinstance(error, NotArrays) else error
         raise UserError(
             f"Cannot read reference statistics from {path}: {reason}. Give an .npz or .npy file "
-            "with the arrays mu and sigma, or a data set."
+            "with the arrays mu and sigma, or a dataset."
         ) from None

@@ -38,7 +38,7 @@ _DATA_FOLDERS = {
     "CELEBAHQ": "celebahq-lmdb/train.lmdb",
     "LSUN": "lsun/{}_train_lmdb",
 }
-# Where generate.py looks for the statistics of real images, by data set or LSUN category.
+# Where generate.py looks for the statistics of real images, by dataset or LSUN category.
 STATISTICS = {
     "CIFAR10": "pytorch_fid/cifar10_train_stat.npy",
     "CELEBA": "pytorch_fid/fid_stats_celeba64.npz",

@@ -81,7 +81,7 @@ class Export(_UsingModel, ExportFlags):
 
 @dataclass(frozen=True, kw_only=True)
 class Prepare(PrepareFlags, UsingData):
-    """Write the tokens of a data set into a cache. Run it again to go on after a stop."""
+    """Write the tokens of a dataset into a cache. Run it again to go on after a stop."""
 
     data: str = field()
     """Path or address of the images. Of several splits, train is read."""

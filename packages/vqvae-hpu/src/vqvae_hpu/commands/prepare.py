@@ -1,4 +1,4 @@
-"""`vqvae-hpu-prepare`: a data set's tokens, for whoever trains a model on them."""
+"""`vqvae-hpu-prepare`: a dataset's tokens, for whoever trains a model on them."""
 
 from dataclasses import replace
 from pathlib import Path

@@ -42,7 +42,7 @@ def reconstruct(args: Reconstruct) -> None:
     file = Path(args.data or "").expanduser()
     if file.is_file() and is_image(file.name):
         if vqvae.mask_mode == "residual":
-            raise UserError(f"{args.model} needs masks to encode. Give a data set that has them.")
+            raise UserError(f"{args.model} needs masks to encode. Give a dataset that has them.")
         samples = iter([Sample(str(file), partial(decode_image, file))])
         transform = PairTransform(vqvae.image_size, "imagenet", masks=False)
     else:

@@ -1,4 +1,4 @@
-"""The folders in which data sets keep images and their masks."""
+"""The folders in which datasets keep images and their masks."""
 
 import json
 import os

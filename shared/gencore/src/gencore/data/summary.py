@@ -69,10 +69,10 @@ def summary_lines(source: Source) -> Iterator[str]:
     classes = "none"
     if source.classes or inventory.classes_from or "label" in source.fields:
         classes = f"{len(source.classes) or inventory.class_count or 'numbered'}"
-        classes += f", from {inventory.classes_from or 'the data set'}"
+        classes += f", from {inventory.classes_from or 'the dataset'}"
     names = ", ".join(source.classes[:4]) + ", ..." * (len(source.classes) > 4)
     yield f"  classes: {classes}" + f": {names}" * bool(names)
-    captions = inventory.captions_from or "the data set" * ("caption" in source.fields)
+    captions = inventory.captions_from or "the dataset" * ("caption" in source.fields)
     yield f"  captions: {f'from {captions}' if captions else 'none'}"
 
 

@@ -63,14 +63,16 @@ class Scenes(IndexedSource):
         scene = choices[(index + 31 * self.seed) * _STRIDE % len(choices)]
         colour, shape, size, place, background = SCENES[scene]
         # A hash is faster to start than a generator, and the same in every NumPy release.
-        dice = hashlib.blake2b(f"{self.seed} {self.split} {index}".encode(), digest_size=6).digest()
+        jitter = hashlib.blake2b(
+            f"{self.seed} {self.split} {index}".encode(), digest_size=6
+        ).digest()
 
         # Only the colours are jittered: with shifted shapes, tiny models learn far more slowly.
         cells = silhouette(shape, SIZES[size], *anchor(place, SIZES[size]))
         spread = cell_of_pixel(self.size)
         mask = cells.take(spread, 0).take(spread, 1)
-        channels = zip((*BACKGROUNDS[background], *COLOURS[colour]), dice, strict=True)
-        palette = bytes(value + die % (2 * _TINT + 1) - _TINT for value, die in channels)
+        channels = zip((*BACKGROUNDS[background], *COLOURS[colour]), jitter, strict=True)
+        palette = bytes(value + n % (2 * _TINT + 1) - _TINT for value, n in channels)
         return Sample(
             key=self.key(index),
             load_image=partial(_paint, mask, palette),

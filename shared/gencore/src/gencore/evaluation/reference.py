@@ -45,7 +45,7 @@ def from_npz(path: Path, features: Features) -> Statistics:
     except (*_UNREADABLE, TypeError) as error:
         raise UserError(
             f"Cannot read reference statistics from {path}: {error}. "
-            "Give an .npz file with the numeric arrays mu and sigma, or a data set."
+            "Give an .npz file with the numeric arrays mu and sigma, or a dataset."
         ) from error
     width = features.width
     if (mu.shape, sigma.shape) != ((width,), (width, width)):

@@ -157,7 +157,7 @@ class RunConfig(DataReading, MachineConfig):
     keep_every: Count = 0
     """Also save, and never remove, a checkpoint at each multiple of this step; 0 for none."""
     post_hoc_ema: bool = False
-    """Also keep two power-function averages, and snapshots of them, for a later --ema-width."""
+    """Save EMA snapshots, so that --ema-width can choose the EMA length after training."""
     post_hoc_every: PositiveCount | None = None
     """Steps between those snapshots, each of the model's size. Unset: 32 in the whole run."""
     val_data: str | None = None

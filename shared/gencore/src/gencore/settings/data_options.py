@@ -23,7 +23,7 @@ class DataOptions:
     class_caption: str = "{}"
     """The caption for data with classes but no captions; {} stands for the class name."""
     max_samples: int | None = None
-    """Use only this many samples, always the same ones, spread over the whole data set."""
+    """Use only this many samples, always the same ones, spread over the whole dataset."""
     fast_images: bool = False
     """Decode large JPEGs at a reduced size, and resize with torch. Pixels differ slightly."""
     max_bad_share: float = 0.5

@@ -37,8 +37,8 @@ class ModelChoice:
     model: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="MODEL")]
     """A run folder, an export, owner/name on the Hugging Face Hub, or a file of the original."""
     ema_width: EmaWidth | None = None
-    """Mix an average of this width, a share of the run such as 0.1, from the snapshots of a run
-    with --post-hoc-ema. Unset: the weights that the run itself gives."""
+    """Use an EMA of this length, a share of the run such as 0.1, mixed from the snapshots of a
+    run with --post-hoc-ema. Unset: the weights that the run itself gives."""
 
 
 @dataclass(frozen=True, kw_only=True)

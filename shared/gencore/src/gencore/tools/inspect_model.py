@@ -40,7 +40,7 @@ def inspect_model(args: Inspect) -> None:
 
 
 def _is_checkpoint(path: Path) -> bool:
-    # One whose hashes are lost still counts. A saved Hugging Face data set has a state.json too.
+    # One whose hashes are lost still counts. A saved Hugging Face dataset has a state.json too.
     has_state = (path / disk.STATE).is_file() and any(path.glob("*.safetensors"))
     return has_state or (path / disk.HASHES).is_file()
 

@@ -1,4 +1,4 @@
-"""Encoding a data set once, and reading the stored rows."""
+"""Encoding a dataset once, and reading the stored rows."""
 
 import lazy_loader
 

@@ -1,4 +1,4 @@
-"""Encode a data set once, then train on its memory-mapped rows."""
+"""Encode a dataset once, then train on its memory-mapped rows."""
 
 import hashlib
 import json

@@ -1,4 +1,4 @@
-"""Tables of images: parquet files and Hugging Face data sets, read through memory-mapped Arrow."""
+"""Tables of images: parquet files and Hugging Face datasets, read through memory-mapped Arrow."""
 
 import json
 from collections.abc import Iterable, Iterator, Sequence

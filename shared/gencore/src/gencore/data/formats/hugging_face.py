@@ -1,4 +1,4 @@
-"""Hugging Face data sets, from the Hub or from a `save_to_disk` folder."""
+"""Hugging Face datasets, from the Hub or from a `save_to_disk` folder."""
 
 import json
 from pathlib import Path
@@ -56,7 +56,7 @@ def open_hub(address: str, choice: SplitChoice, absent: str | None = None) -> Ta
     config, _, late_revision = config.partition("@")
     if absent and not _is_on_hub(name):
         raise UserError(
-            f"{absent} Nor was a Hugging Face data set of that name found. "
+            f"{absent} Nor was a Hugging Face dataset of that name found. "
             f"Check the path, or write hf:{name} to insist on the Hub."
         )
     datasets = require("datasets", "datasets")
@@ -66,7 +66,7 @@ def open_hub(address: str, choice: SplitChoice, absent: str | None = None) -> Ta
         )
     except Exception as error:  # The library has no common base for its failures.
         reason = " ".join(str(error).split())[:400].rstrip(".")
-        raise gated_error(error, name, "data set") or UserError(
+        raise gated_error(error, name, "dataset") or UserError(
             f"{absent or ''} The {_KIND} {repository} cannot be loaded: {reason}. Check the name, "
             "the network and your login; choose a configuration as hf:NAME:CONFIG.".strip()
         ) from error
@@ -78,7 +78,7 @@ def open_hub(address: str, choice: SplitChoice, absent: str | None = None) -> Ta
 
 
 def _is_on_hub(name: str) -> bool:
-    """Whether the data set is cached, or the Hub knows it."""
+    """Whether the dataset is cached, or the Hub knows it."""
     from huggingface_hub import HfApi, constants
 
     if Path(constants.HF_HUB_CACHE, f"datasets--{name.replace('/', '--')}/snapshots").is_dir():
@@ -86,7 +86,7 @@ def _is_on_hub(name: str) -> bool:
     try:
         return bool(HfApi().dataset_info(name, timeout=5))
     except Exception as error:
-        if gated := gated_error(error, name, "data set"):
+        if gated := gated_error(error, name, "dataset"):
             raise gated from error
         return False  # Offline, refused or unknown: all mean no.
 
@@ -94,7 +94,7 @@ def _is_on_hub(name: str) -> bool:
 def open_hub_files(address: str, choice: SplitChoice) -> IndexedSource | StreamSource:
     """`hf://datasets/OWNER/NAME[@REVISION]/FILES`: tars are streamed, parquet is downloaded."""
     names, split = expand_braces(address), None
-    with fetching(address, "data set", way_out="Check the address and your login."):
+    with fetching(address, "dataset", way_out="Check the address and your login."):
         if "*" in address or not address.endswith((*TARS, ".parquet", "}")):
             shards = _find_shards(names, address)
             split, chosen = choose_shards(list(shards), choice, typed="*" in address)

@@ -23,7 +23,7 @@ MAX_INDEXED_BYTES = 32 << 30
 def choose_shards(
     names: Sequence[str], choice: SplitChoice, only: str = "", *, typed: bool = False
 ) -> tuple[str | None, list[str]]:
-    """One split of the shards with these relative `names`. A `typed` pattern may mix data sets."""
+    """One split of the shards with these relative `names`. A `typed` pattern may mix datasets."""
     places = locate_splits(map(folder_of, names), map(folder_of, names))
     splits = {
         name: places[folder_of(name)].split or split_in_name(name.rpartition("/")[2], shard=True)
@@ -44,7 +44,7 @@ def choose_shards(
         require_one_configuration({configuration(name) for name in chosen if splits[name]}, choice)
     folders = {folder_of(name) or "." for name in chosen}
     if len(folders) > 1 and not typed:
-        choice.inventory.note_files("Folders whose shards are read as one data set", folders)
+        choice.inventory.note_files("Folders whose shards are read as one dataset", folders)
     return split, chosen
 
 
@@ -52,7 +52,7 @@ def require_one_configuration(names: set[str], choice: SplitChoice) -> None:
     if len(names) > 1:
         shown = {name.strip("/_-") or "." for name in names}
         raise UserError(
-            f"{choice.name} holds several data sets or configurations: {list_names(shown)}. Give "
+            f"{choice.name} holds several datasets or configurations: {list_names(shown)}. Give "
             "the folder of one, or a pattern such as 'FOLDER/*/train*' to read them together."
         )
 

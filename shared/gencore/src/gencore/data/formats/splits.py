@@ -1,4 +1,4 @@
-"""Recognising the splits of a data set, at any depth, and choosing one."""
+"""Recognising the splits of a dataset, at any depth, and choosing one."""
 
 import re
 from collections import Counter, defaultdict

@@ -1,4 +1,4 @@
-"""torchvision's named data sets, and folders of idx files as MNIST and Fashion-MNIST come."""
+"""torchvision's named datasets, and folders of idx files as MNIST and Fashion-MNIST come."""
 
 import gzip
 import inspect

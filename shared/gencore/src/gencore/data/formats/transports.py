@@ -123,7 +123,7 @@ class _HubFile(io.RawIOBase):
             self._file = self._file or HfFileSystem().open(self._address, "rb", block_size=0)
             data = self._file.read(len(buffer))
         except Exception as error:  # The client's HTTP library has errors of its own.
-            raise gated_error(error, self._address, "data set") or OSError(
+            raise gated_error(error, self._address, "dataset") or OSError(
                 " ".join(str(error).split())
             ) from None
         buffer[: len(data)] = data
