@@ -74,7 +74,7 @@ def settings(scale: Scale) -> Config:
 
 def original_unet(config: Config) -> baseline.UNet:
     sizes = asdict(config.model)
-    del sizes["channels"], sizes["resamp_with_conv"]
+    del sizes["channels"], sizes["resamp_with_conv"], sizes["patch_size"]
     return baseline.UNet(**sizes)
 
 

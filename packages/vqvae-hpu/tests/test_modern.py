@@ -87,7 +87,7 @@ def test_an_autoencoder_kl_has_our_latents_at_unit_variance(modern, photos, pres
     posterior, (latents,) = theirs.encode(images).latent_dist, ours.encode(images).image
     assert relative_error(posterior.mode(), latents) < 1e-4
     assert relative_error(theirs.decode(latents).sample.clamp(-1, 1), ours.decode([latents])) < 1e-4
-    assert ours(images).vq_loss == pytest.approx(posterior.kl().sum() / latents.numel(), rel=1e-3)
+    assert relative_error(ours(images).vq_loss, posterior.kl().sum() / latents.numel()) < 1e-3
     assert (posterior.sample() * theirs.config.scaling_factor).std() == pytest.approx(1, abs=0.15)
 
 

@@ -8,6 +8,7 @@ from PIL import Image
 import paella
 from gencore import UserError
 from gencore.demo import Scenes
+from gencore.editing import Edit
 from paella.commands.arguments import Sample
 from paella.commands.sample import sample
 
@@ -15,7 +16,7 @@ from paella.commands.sample import sample
 @pytest.fixture
 def draw(model_dir, tmp_path):
     def draw(out="out.png", **arguments):
-        named = {k: str(v) if k in ("image", "mask") else v for k, v in arguments.items()}
+        named = {k: str(v) if k in ("init_image", "mask") else v for k, v in arguments.items()}
         sample(Sample(model=str(model_dir), out=str(tmp_path / out), **named))
         return np.asarray(Image.open(tmp_path / out)) if out.endswith(".png") else tmp_path / out
 
@@ -72,22 +73,27 @@ def test_generate_draws_what_the_command_draws(draw, model_dir):
         model.generate(steps=0)
 
 
-def test_inpainting_keeps_the_tokens_outside_the_mask(draw, scene, tmp_path):
+def test_inpainting_keeps_the_tokens_outside_the_mask(draw, scene, tmp_path, monkeypatch):
     mask = np.zeros((32, 32), np.uint8)
     mask[:, 18:] = 255  # from pixel 9 of 16, so the last two columns of tokens
     Image.fromarray(mask).save(tmp_path / "mask.png")
-    kept = draw(image=scene, strength=0)
+    monkeypatch.setattr(Edit, "finish", lambda _, image: image)  # what the model itself drew
+    kept = draw(init_image=scene, strength=0)
     for mode in ("start", "prev", "rand"):
-        painted = draw(image=scene, mask=tmp_path / "mask.png", renoise_mode=mode)
-        assert np.array_equal(painted[:, :8], kept[:, :8])
-        assert not np.array_equal(painted[:, 8:], kept[:, 8:])
+        for strength in (None, 0.6):
+            painted = draw(
+                init_image=scene, mask=tmp_path / "mask.png", renoise_mode=mode, strength=strength
+            )
+            assert np.array_equal(painted[:, :8], kept[:, :8])
+            assert not np.array_equal(painted[:, 8:], kept[:, 8:])
 
 
 def test_outpainting_keeps_the_picture_where_it_is_put(draw, scene):
-    kept = draw(image=scene, strength=0)
-    assert np.array_equal(draw(image=scene, size=(24, 32))[4:20, 8:24], kept)
-    assert np.array_equal(draw(image=scene, size=(24, 32), offset=(0, 16))[:16, 16:], kept)
-    assert not np.array_equal(draw(image=scene), kept)
+    scaled = Image.open(scene).resize((16, 16), Image.Resampling.LANCZOS)
+    assert np.array_equal(draw(init_image=scene, size=(24, 32))[4:20, 8:24], scaled)
+    moved = draw(init_image=scene, size=(24, 32), offset=(0, 16))
+    assert np.array_equal(moved[:16, 16:], scaled) and moved[16:].std() > 0
+    assert not np.array_equal(draw(init_image=scene), draw(init_image=scene, strength=0))
 
 
 def test_bad_requests_are_refused(draw, scene, tmp_path):
@@ -95,15 +101,15 @@ def test_bad_requests_are_refused(draw, scene, tmp_path):
     Image.new("L", (16, 40), 255).save(tmp_path / "tall.png")
     for arguments, message in [
         ({"size": (16, 18)}, "multiple of 4"),
-        ({"mask": scene}, "need --image"),
-        ({"image": tmp_path / "absent.png"}, "absent.png"),
-        ({"image": scene, "mask": tmp_path / "black.png"}, "no white"),
-        ({"image": scene, "mask": tmp_path / "tall.png"}, "image's shape"),
-        ({"image": scene, "size": (24,), "offset": (12, 0)}, "does not fit"),
-        ({"image": scene, "offset": (4, 0)}, "needs --size"),
-        ({"image": scene, "size": (16,), "offset": (4, 0)}, "does not fit"),
-        ({"strength": 0.5}, "needs --image alone"),
-        ({"image": scene, "size": (24,), "strength": 2 / 3}, "needs --image alone"),
+        ({"mask": scene}, "need --init-image"),
+        ({"init_image": tmp_path / "absent.png"}, "absent.png"),
+        ({"init_image": scene, "mask": tmp_path / "black.png"}, "no white"),
+        ({"init_image": scene, "mask": tmp_path / "tall.png"}, "image's shape"),
+        ({"init_image": scene, "size": (24,), "offset": (12, 0)}, "does not fit"),
+        ({"init_image": scene, "offset": (4, 0)}, "and --size"),
+        ({"init_image": scene, "size": (16,), "offset": (4, 0)}, "does not fit"),
+        ({"strength": 0.5}, "need --init-image"),
+        ({"init_image": scene, "size": (24,), "strength": 2 / 3}, "Leave out --strength"),
         ({"temperature": (1.0, 1.0, 1.0)}, "one value or two"),
     ]:
         with pytest.raises(UserError, match=message):

@@ -30,7 +30,8 @@ def parse(flags):
 
 def test_the_original_preset_is_the_script():
     c = parse("--preset original")
-    assert tuple(vars(c.model).values()) == (160, (1, 1, 2, 2, 4), 2, 4096, 32, False, 0.5, 4, 3)
+    sizes = (160, (1, 1, 2, 2, 4), 2, 4096, 32, False, 0.5, 4, 3, 32, False, ())
+    assert tuple(vars(c.model).values()) == sizes
     assert c.v_patch_nums == (1, 2, 3, 4, 5, 6, 8, 10, 13, 16)
     assert (c.image_size, c.mask_mode, c.code_std, c.revive_every) == (256, "residual", 1, 0)
     assert (c.global_batch_size, c.device_batch_size, c.num_epochs, c.seed) == (32, 4, 1000, 42)

@@ -50,16 +50,16 @@ def open_captioned(
     """`data` of None is the demo. With `blank_captions`, data without captions gets empty ones."""
     if data is None:
         return Scenes(image_size, split=split, count=options.max_samples or 20_000)
+    opening: dict[str, Any] = {"need": ("image", "caption"), "split": split}
+    may_guess = not (options.image_column or options.caption_column)
     try:
-        source = open_source(
-            data, options, need=("image", "caption"), split=split, blank_captions=blank_captions
-        )
-    except UserError as error:
-        # The message lists the table's columns. These are the original dataset's.
-        if "1600px" not in str(error) or options.image_column or options.caption_column:
+        source = open_source(data, options, **opening, blank_captions=blank_captions)
+        is_original = may_guess and "1600px" in source.fields and "caption" not in source.fields
+    except UserError as error:  # its message lists the table's columns
+        if not (is_original := may_guess and "1600px" in str(error)):
             raise
-        options = replace(options, **ORIGINAL_COLUMNS)  # type: ignore[arg-type]
-        return open_source(data, options, need=("image", "caption"), split=split)
+    if is_original:  # the table of the original's dataset
+        return open_source(data, replace(options, **ORIGINAL_COLUMNS), **opening)  # type: ignore[arg-type]
     if isinstance(source, Cache):
         source.require(package="paella")
     return source
@@ -69,6 +69,8 @@ def for_uncaptioned(config: Config, source: Source, *, keeps_encoders: bool = Fa
     """The settings for an unconditional model, if the data has no captions."""
     if not (isinstance(source, Cache | Scenes) or "caption" in source.fields):
         unread = source.inventory.way_to_unread() if source.inventory else ""
+        if columns := sorted(source.fields - {"image", "label"}):
+            unread += f" If one of {columns[:20]} holds them, name it with --source.caption-column."
         say(f"{source.name} has no captions, so the model is unconditional.{unread}")
         if config.is_typed("text_encoders") and config.text_encoders != NO_TEXT:
             warn("`text_encoders` has no effect on data without captions.")
