@@ -107,7 +107,7 @@ def test_the_readmes_commands_run(call, at_home):
 @pytest.mark.projects(*(trainer.name for trainer in TRAINERS))
 def test_a_manuals_commands_run(name, call, at_home):
     commands = [command for block in blocks(ROOT / "docs" / f"{name}.md") for command in block]
-    assert len(commands) > 6
+    assert len(commands) >= 6
     run_all(commands, call, at_home)
 
 

@@ -129,11 +129,11 @@ def test_conditions_autoencoders_and_edits_run_and_no_step_waits(kind, tmp_path)
     Image.linear_gradient("L").resize((48, 40)).save(mask)
     edit = ["--init-image", picture, "--mask", mask, "--strength", 0.5, "--out", tmp_path / "x.png"]
     commands = [
-        training(vqvae, tmp_path / "vqvae-hpu", "--continuous", "--revive-every", 0),
+        training(vqvae, tmp_path / "vqvae-hpu", "--continuous"),
         vqvae.command(
             "export", tmp_path / "vqvae-hpu", "--format", "diffusers", "--out", tmp_path / "kl"
         ),
-        training(mdt, tmp_path / "caption", *latents, "--condition", "caption", "--cache", "False"),
+        training(mdt, tmp_path / "caption", *latents, "--condition", "caption", "--no-cache"),
         mdt.command(
             "sample", tmp_path / "caption", "--prompt", "a", "--negative-prompt", "b", *edit
         ),
@@ -157,11 +157,12 @@ def test_every_command_runs_without_float64(trainer, kind, tmp_path):
 
 def test_fp16_resumes_exactly_from_the_devices_own_generator(trainer, tmp_path):
     flags = ["--precision", "fp16", "--activation-checkpointing", "--keep-last", 0]
-    command = training(trainer, tmp_path, *flags, "--save-every", 2)
+    steps = 14 if trainer.name == "seqaware-ddpm" else 3  # its summed loss overflows at first
+    command = training(trainer, tmp_path, *flags, "--save-every", steps - 1, steps=steps)
     in_fork(on_stand_in, "cuda", [command])
     steady = weights(tmp_path)
     (tmp_path / "model.safetensors").unlink()
-    (tmp_path / "checkpoints" / "step-00000003").rename(tmp_path / "set aside")
+    (tmp_path / "checkpoints" / f"step-{steps:08d}").rename(tmp_path / "set aside")
     in_fork(on_stand_in, "cuda", [command])
     assert same_bits(weights(tmp_path), steady)
 

@@ -106,13 +106,18 @@ def test_both_resume_exactly(modern, settings):
     [
         ({"continuous": True, "v_patch_nums": (2, 4)}, "2 scales"),
         ({"continuous": True, "model.levels": (3, 3)}, "no codes"),
-        ({"revive_every": 5}, "revive_every"),
-        ({"model.vocab_size": 64}, "vocab_size"),
+        ({"entropy_weight": 1}, "entropy_weight"),
+        ({"model.vocab_size": 64, "model.levels": (3, 3)}, "vocab_size"),
     ],
 )
 def test_what_cannot_work_is_refused(modern, settings, message):
     with pytest.raises(UserError, match=message):
         modern(**settings)
+
+
+def test_a_typed_vocabulary_is_learnt_in_place_of_fsq(modern):
+    run = modern(**{"model.vocab_size": 64}, revive_every=2)
+    assert len(weights(run)["quantize.embedding.weight"]) == 64 and metrics(run)[1]["revived"]
 
 
 def test_each_rung_is_a_larger_network():

@@ -107,7 +107,7 @@ def set_up(run: Run[Config], world: World) -> Setup:
         condition = Condition("none")
     config = replace(
         config,
-        **settings_of(condition),
+        **(settings_of(condition) if condition.encoder else {}),
         image_size=data.image_size or config.image_size,
         input_size=data.input_size,
         in_channels=data.in_channels,

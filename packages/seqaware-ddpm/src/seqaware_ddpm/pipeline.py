@@ -133,7 +133,8 @@ class DDPM(UNet):
             x = _multistep(predictor, start(x, 1 / (1 + highest**2)) if start else x, sigmas)
         else:
             skipped = edit.skipped_steps(sampling.timesteps) if edit else 0
-            arguments = _sampler_arguments(sampling) | {"start": start, "skipped_steps": skipped}
+            arguments = _sampler_arguments(sampling)
+            arguments |= {"start": start, "skipped_steps": skipped}
             x = sample_images(predictor, next(noise), self.betas, step_noise=noise, **arguments)
         pixels = self.design.pixels
         return inverse_data_transform(

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 from gencore import UserError
+from gencore.console import warn
 from gencore.settings import (
     BelowOne,
     Count,
@@ -61,7 +62,7 @@ class ModelConfig:
     """Leave out attention, and the residual blocks of all levels but the coarsest."""
     levels: tuple[PositiveCount, ...] = ()
     """Use FSQ in place of a learnt codebook, with this many values in each channel of a code. They
-    decide --model.vocab-size and --model.z-channels."""
+    decide --model.vocab-size and --model.z-channels; typing those turns a preset's FSQ off."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -255,18 +256,25 @@ class Config(RunConfig):
 
     def _with_bottleneck(self) -> Self:
         """Only a learnt codebook has codes to revive, and a size that is free."""
-        levels = self.model.levels
+        levels, model = self.model.levels, self.model
+        sizes = {"vocab_size": math.prod(levels), "z_channels": len(levels)}
+        has_own_size = any(
+            self.is_typed(f"model.{k}") and vars(model)[k] != sizes[k] for k in sizes
+        )
+        if levels and has_own_size and not self.is_typed("model.levels"):
+            learnt = {"model.levels": (), "revive_every": self.revive_every or Config.revive_every}
+            return self.adopt({k: v for k, v in learnt.items() if not self.is_typed(k)}, "")
         if not (levels or self.continuous):
             return self
         if levels and self.continuous:
             raise UserError("--continuous has no codes, so no --model.levels. Leave out one.")
-        if math.prod(levels) > _MOST_CODES:
+        if sizes["vocab_size"] > _MOST_CODES:
             raise UserError(f"The product of `model.levels` may be at most {_MOST_CODES:,}.")
-        values: dict[str, Any] = {"revive_every": 0}
-        if levels:
-            values |= {"entropy_weight": 0, "model.using_znorm": False}
-            values |= {"model.vocab_size": math.prod(levels), "model.z_channels": len(levels)}
-        return self.adopt(values, f"FSQ with the levels {levels}" if levels else "--continuous")
+        if self.revive_every and self.is_typed("revive_every"):
+            warn("`revive_every` has no effect without a learnt codebook.")
+        config = replace(self, revive_every=0).with_typed(self.typed_keys())
+        fixed = {"entropy_weight": 0, "model": sizes | {"using_znorm": False}}
+        return config.adopt(fixed, f"FSQ with the levels {levels}") if levels else config
 
 
 def beyond_single_scale(shape: Mapping[str, Any]) -> str:

@@ -25,4 +25,4 @@ def lighten(encoder: Encoder, decoder: Decoder) -> None:
         half.mid.set_submodule("attn_1", nn.Identity())
         levels[-1].attn = nn.ModuleList()
         for level in levels[:-1]:
-            level.block = nn.ModuleList(map(Shortcut, level.block))
+            level.block = nn.ModuleList(map(Shortcut, level.get_submodule("block").children()))

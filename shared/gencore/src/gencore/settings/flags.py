@@ -116,7 +116,11 @@ def parse_training(
     defaults = cls().flat()
     early = {"preset", "data", "config", *_LENGTHS, *cls.ALIASES, *cls.IGNORED, *cls.LAYERED}
     switches = {key for key, value in defaults.items() if isinstance(value, bool)}
-    given, argv = _take(argv, early, switches)
+    # Switches that may also be None, for which tyro would demand a value.
+    optional = {entry.name for entry in fields(cls) if entry.type == bool | None}
+    negated = {f"no_{key}": f"{_flag(key)}=False" for key in optional}
+    argv = [negated.get(_key(word), word) if word.startswith("--") else word for word in argv]
+    given, argv = _take(argv, early | optional, switches)
     _refuse_unknown(argv, [*defaults, *early, *cls.SHARED_NAMES, "print_config", "help_all"])
 
     file = given.pop("config", None)

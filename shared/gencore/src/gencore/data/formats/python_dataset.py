@@ -145,7 +145,7 @@ class PythonDataset(IndexedSource):
 
     def _sample(self, key: str, row: Mapping[str, Any]) -> Sample:
         image, label = self._image_key(row), label_column(row, self._options)
-        value = row[label] if label else None
+        value: Any = row[label] if label else None
         value = value.item() if _role(value) == "label" and hasattr(value, "item") else value
         return Sample(
             key,
