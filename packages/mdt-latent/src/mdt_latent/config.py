@@ -155,7 +155,7 @@ class Config(RunConfig):
     """Side of that encoder's input, if not its own, as prior's --image-size. Smaller is faster."""
     cache: bool | None = None
     """Encode the data once, into the run's folder, not at every step. None: if the condition has an
-    encoder, or in the preset modern with an autoencoder. Streams are never cached."""
+    encoder, and in the preset modern with an autoencoder or up to 20,000 images."""
 
     codec: str | None = None
     """pixels, or the name or folder of a diffusers AutoencoderKL or VQModel. Unset: that of the

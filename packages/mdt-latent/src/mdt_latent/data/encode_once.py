@@ -12,6 +12,9 @@ from mdt_latent.data.conditions import CAPTION, VECTORS
 from mdt_latent.data.latent_shards import CACHED, Batch
 from mdt_latent.data.open import TrainingData
 
+# So few are seen many times, and decoding a photograph takes longer than a small model's step.
+_FEW_IMAGES = 20_000
+
 
 def encoding(data: TrainingData) -> tuple[Transform, Callable[[Batch], Batch]]:
     """A transform for the samples, and the function from its batches to the columns to store."""
@@ -42,8 +45,9 @@ def should_cache(config: Config, data: TrainingData) -> bool:
         return False
     if config.cache is not None:
         return config.cache
-    runs_codec = data.space.codec != PIXELS and data.has_pixels
-    return bool(data.conditioner.condition.encoder) or (config.preset == "modern" and runs_codec)
+    pays = data.space.codec != PIXELS or len(data.source) <= _FEW_IMAGES
+    is_modern = config.preset == "modern" and "image" in data.source.fields
+    return bool(data.conditioner.condition.encoder) or (is_modern and pays)
 
 
 def cached(run: Run[Config], data: TrainingData) -> TrainingData:

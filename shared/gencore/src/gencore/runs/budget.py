@@ -26,6 +26,7 @@ Train = TypeVar("Train", bound=Callable[..., Path])
 FORMAT = 1
 _ENDLESS = 10**9  # so that the trial of a finished run has steps left
 _MOST_PREVIEWS, _PREVIEW_SHARE = 4, 0.03
+_START_SHARE = 0.04
 _CLOSING_SECONDS = 1.5  # the last checkpoint, the model file, the report, and Python's exit
 
 
@@ -59,14 +60,14 @@ def within_budget(train: Train) -> Train:
 def _make_plan(train: Callable[[C], Path], config: C, world: World, began: float) -> dict[str, Any]:
     """Climbs the ladder of sizes while the next one can still take the steps that it needs."""
     budget = config.budget_seconds()
+    trial_seconds = min(max(0.025 * budget, 2), 30)
     is_resumed = bool(list_checkpoints(Path(config.run_dir, "checkpoints").expanduser()))
     is_new = not (is_resumed or config.init_from)
     say(f"Timing some steps, to plan for {config.time_budget}.")
 
-    def time_size(size: Mapping[str, Any]) -> Timing:
+    def time_size(size: Mapping[str, Any], seconds: float = trial_seconds) -> Timing:
         asked = replace(_following(config, size), dry_run=True)
         asked = replace(asked, max_steps=_ENDLESS) if is_resumed else asked
-        seconds = min(max(0.025 * budget, 2), 30)
         with trial(seconds, keeps_cache=not config.dry_run) as timing, muted():
             train(asked)
         return Timing(**world.gather(vars(timing))[0])
@@ -89,6 +90,8 @@ def _make_plan(train: Callable[[C], Path], config: C, world: World, began: float
             break
         size, timing = candidate, measured
 
+    if timing.start > _START_SHARE * budget:  # most of a first start is imports, which are done now
+        timing = replace(timing, start=time_size(size, seconds=0).start)
     sized = _following(config, size)
     steps, previews = _fit(sized, timing, seconds_left() - timing.start)
     if steps < 10:
