@@ -58,4 +58,5 @@ def test_eval_is_recorded_and_an_untrained_model_copies_nothing(trainer, train, 
     assert recorded["scores"] and recorded["scores"].items() <= scores.items()
     if trainer.sampler == "sample" and "sample_name" not in trainer.contract:  # it draws images
         assert (scores["copied_share"], scores["searched_count"]) == (0, 8)
+        assert scores["reference_count"] <= 8  # those that were read, not the limit
         assert Image.open(next(tmp_path.glob("run/samples/*-copies.png"))).height > 4 * 64

@@ -4,7 +4,7 @@ import io
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Self
 
 import numpy as np
@@ -73,6 +73,8 @@ class Conditioner:
 
     def __init__(self, condition: Condition, device: torch.device) -> None:
         self.condition, self.device = condition, device
+        # In a folder of classes, batch after batch has the same caption.
+        self._pooled = lru_cache(maxsize=1)(self._encode_distinct)
 
     @classmethod
     def with_encoder(cls, kind: str, name: str, size: int | None, device: torch.device) -> Self:
@@ -95,8 +97,7 @@ class Conditioner:
 
     def of_captions(self, captions: Sequence[str]) -> Tensor:
         unique, places = distinct(captions)
-        with without_fp16(self.device):
-            pooled = self._encoder.pooled(unique)
+        pooled = self._pooled(tuple(unique), torch.is_autocast_enabled(self.device.type))
         return self.of_embeddings(pooled[upload(torch.tensor(places), self.device)])
 
     def of_images(self, images: Tensor) -> Tensor:
@@ -106,6 +107,10 @@ class Conditioner:
     def of_embeddings(self, embeddings: Tensor) -> Tensor:
         """Only the direction counts, so a prior's samples serve whatever their scale."""
         return F.normalize(embeddings.float(), dim=1) * embeddings.shape[1] ** 0.5
+
+    def _encode_distinct(self, captions: Sequence[str], _in_autocast: bool) -> Tensor:
+        with without_fp16(self.device):
+            return self._encoder.pooled(captions)
 
     @cached_property
     def _encoder(self) -> Any:

@@ -120,7 +120,7 @@ def record_evaluation(
                 file.write(to_json(without_secrets(line)) + "\n")
         except OSError as error:
             say(f"The scores were not recorded in {run}: {error.strerror}.")
-    return {**scores, **how, "model": model, **saved.about()}
+    return {**scores, **how, **counts, "model": model, **saved.about()}
 
 
 def _run_of(model: str) -> Path | None:
