@@ -2,7 +2,7 @@
 
     python benchmarks/quality.py cifar10 mdt-latent/modern seqaware-ddpm/small runs/mine
 
-DATA has the folders train/ and test/, each with a folder for each class. A name PACKAGE/PRESET is
+DATA has the folders train/ and test/, each with a folder for each class. A name in RECIPES is
 trained first, on one thread; any other name is a model that is already trained.
 """
 
@@ -25,8 +25,24 @@ from gencore.outputs import save_grid
 from gencore.pictures import to_uint8
 from gencore.runs import read_model
 
-CASES = [f"{p}/{preset}" for p in ("mdt-latent", "seqaware-ddpm") for preset in ("small", "modern")]
-CASES += ["paella/modern", "vqvae-hpu/modern"]
+RECIPES = {
+    "mdt-latent/modern": "--preset modern",
+    "mdt-latent/small": "--preset small",
+    # TREAD's optimizer, noise levels and sampler, with the network of small.
+    "mdt-latent/original": "--preset small --optimizer adamw --lr 1e-4 --betas 0.9 0.999 "
+    "--warmup-steps 0 --cooldown None --max-grad-norm None --p-mean -1.2 --no-bold-positions "
+    "--eval.num-steps 40",
+    "seqaware-ddpm/modern": "--preset modern",
+    "seqaware-ddpm/small": "--preset small --optim.cooldown-share 0.5",
+    # Those of diffusers' train_unconditional.py, with a linear decay in place of its cosine.
+    "seqaware-ddpm/diffusers": "--preset small --lamda 0 --optim.optimizer AdamW --lr 1e-4 "
+    "--optim.beta1 0.95 --optim.beta2 0.999 --optim.weight-decay 1e-6 --warmup-steps 500 "
+    "--optim.cooldown-share 1 --sampling.sample-type ddpm_noisy --sampling.skip-type uniform "
+    "--sampling.timesteps 1000 --sample-every 0",
+    "paella/modern": "--preset modern",
+    "vqvae-hpu/modern": "--preset modern",
+    "vqvae-hpu/small": "--preset small",
+}
 # One self-supervised transformer and one supervised convolutional network, with their input sides.
 NETWORKS = {"dinov2": 56, "timm/resnet18.a1_in1k": 64}
 IMAGE_SIZE, REFERENCE_COUNT, SHOWN = 32, 2000, 10
@@ -84,10 +100,10 @@ class Judge:
 def trained(case: str, args: argparse.Namespace) -> Path:
     if Path(case).exists():
         return Path(case)
-    package, preset = case.split("/")
-    run_dir = args.out / f"{package}-{preset}"
-    flags = ["--preset", preset, "--data", args.data / "train", "--image-size", IMAGE_SIZE]
-    flags += ["--time-budget", args.time_budget, "--run-dir", run_dir]
+    package, recipe = case.split("/")
+    run_dir = args.out / f"{args.data.name}-{package}-{recipe}-{args.time_budget}-{args.seed}"
+    flags = [*RECIPES[case].split(), "--data", args.data / "train", "--image-size", IMAGE_SIZE]
+    flags += ["--time-budget", args.time_budget, "--seed", args.seed, "--run-dir", run_dir]
     command = [sys.executable, "-m", f"{package.replace('-', '_')}.train", *map(str, flags)]
     subprocess.run(command, check=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
     return run_dir
@@ -121,8 +137,9 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("data", type=Path, metavar="DATA")
-    parser.add_argument("cases", nargs="*", default=CASES)
+    parser.add_argument("cases", nargs="*", default=list(RECIPES))
     parser.add_argument("--time-budget", default="10m")
+    parser.add_argument("--seed", type=int, default=0, help="of training")
     parser.add_argument("--out", type=Path, default=Path("runs/quality"), help="for runs and grids")
     parser.add_argument("--num", type=int, default=1000, help="samples to score")
     for name, kind in {"sampler": str, "steps": int, "guidance": float}.items():

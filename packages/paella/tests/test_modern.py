@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 import paella
 from gencore import UserError
-from gencore.settings import updated
+from gencore.settings import read_yaml, updated
 from paella.commands.arguments import Evaluate, Prepare
 from paella.commands.evaluate import evaluate
 from paella.commands.prepare import prepare
@@ -65,3 +65,12 @@ def test_a_folder_without_captions_trains_unconditionally(train, photos, tmp_pat
     sizes = {"image_size": 16, "num_codebook_vectors": 16}
     prepare(Prepare(data=str(photos), out=str(tmp_path / "cache"), **sizes))
     assert paella.load(train("cached", preset="small", data=tmp_path / "cache")).is_unconditional
+
+
+def test_many_epochs_turn_on_dropout(train, photos):
+    settings = {"preset": "modern", "data": photos, "text_encoders": ["demo"], "val_share": 0}
+    settings |= {"max_steps": 3, "global_batch_size": 202}
+    runs = [train("auto", **settings), train("off", dropout=0, **settings)]
+    runs.append(train("few", **settings | {"global_batch_size": 4}))
+    assert [read_yaml(run / "config.yaml")["dropout"] for run in runs] == [0.1, 0, 0]
+    assert not torch.equal(*(paella.load(run).clf.weight for run in runs[:2]))

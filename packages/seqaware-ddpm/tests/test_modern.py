@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from gencore.settings import updated
 from gencore.testing import assert_plain_torch
@@ -70,3 +71,21 @@ def test_each_rung_is_a_larger_network_unless_a_size_is_typed():
             counts.append(sum(p.numel() for p in DDPM(updated(config, rung).design()).parameters()))
     assert counts == sorted(set(counts)) and counts[0] < 2e6 < 1e8 < counts[-1]
     assert not Config.create(data="x", time_budget="1h", model={"ch": 64}).ladder()
+
+
+def test_many_epochs_turn_on_augmentation_which_resumes_and_exports(train, command, photos):
+    def trained(name, batch, steps):
+        flags = f"--preset modern --data {photos} --image-size 8 --model.patch-size 1 --lamda 1"
+        flags += f" --source.max-samples 2 --global-batch-size {batch} --optim.cooldown-share 0"
+        return train(f"{flags} --val-share 0 --max-steps {steps} --run-dir {name}")
+
+    plain = load_file(trained("few", 4, 2) / "model.safetensors")
+    trained("broken", 101, 2)
+    broken, steady = (trained(name, 101, 3) for name in ("broken", "steady"))
+    weights = load_file(steady / "model.safetensors")
+    torch.testing.assert_close(load_file(broken / "model.safetensors"), weights, rtol=0, atol=0)
+    assert weights.pop("augment_proj.weight").any() and weights.keys() == plain.keys()
+    assert [load(run).design.model.dropout for run in ("few", steady)] == [0, 0.1]
+    for kind in ("original", "diffusers"):
+        command("export", f"{steady} --out {kind} --format {kind}")
+        torch.testing.assert_close(load(kind).state_dict(), weights, rtol=0, atol=0)

@@ -12,7 +12,7 @@ from tiny import assert_same, metrics, weights
 import vqvae_hpu
 from gencore import UserError
 from gencore.data import ImageTransform, open_source, scan
-from gencore.settings import updated
+from gencore.settings import read_yaml, updated
 from gencore.testing import assert_plain_torch, relative_error
 from vqvae_hpu import Config
 from vqvae_hpu.build import describe
@@ -127,3 +127,10 @@ def test_each_rung_is_a_larger_network():
             model = vqvae_hpu.VQVAE(**describe(updated(config, rung).resolved()))
         counts.append(sum(p.numel() for p in model.parameters()))
     assert len(counts) > 2 and counts == sorted(set(counts))
+
+
+def test_many_epochs_turn_on_augmentation(modern):
+    settings = {"source.max_samples": 2, "val_share": 0, "global_batch_size": 51}
+    runs = [modern("auto", **settings), modern("off", augment=False, **settings), modern("few")]
+    assert [read_yaml(run / "config.yaml")["augment"] for run in runs] == [True, False, False]
+    assert metrics(runs[0])[0]["pixel"] != metrics(runs[1])[0]["pixel"]

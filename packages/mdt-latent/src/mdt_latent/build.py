@@ -1,6 +1,5 @@
 """From settings to what a run starts from: its data, a model that fits it, and an optimizer."""
 
-import math
 import os
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
@@ -13,7 +12,7 @@ from gencore import UserError
 from gencore.console import say, warn
 from gencore.processes import World
 from gencore.runs import Run
-from gencore.training import EMA, Muon, Updater, distribute, fast_optimizer
+from gencore.training import EMA, Muon, Updater, distribute, fast_optimizer, may_overfit
 from mdt_latent.compat.checkpoints import Checkpoint
 from mdt_latent.compat.init_from import (
     GEOMETRY,
@@ -41,7 +40,6 @@ _ITERATIONS = 3  # the paper has 5; at these widths the other two cost more than
 # biases and embeddings. The condition's layers stay at 1: their inputs hardly vary, so AdamW's
 # steps all pull one way, and larger ones drown the class.
 _MUON_SCALES = {"dit": (4.0, 20.0), "conv_dit": (0.6, 5.0)}
-_MANY_EPOCHS, _DROPOUT = 100, 0.1
 
 
 @dataclass
@@ -121,9 +119,9 @@ def set_up(run: Run[Config], world: World) -> Setup:
 
     world.seed(config.seed)
     if config.model.architecture == "conv_dit":
-        config, data = _with_teaching_aids(config, data, world)
+        config, data, dropout = _with_teaching_aids(config, data, world)
         world.seed(config.seed)
-        model, objective, sizes = _conv_dit(config, data, run)
+        model, objective, sizes = _conv_dit(config, data, run, dropout)
     else:
         model, objective, sizes = _dit(config, data, run, start)
     if start is not None:
@@ -182,7 +180,7 @@ def _dit(
 
 
 def _conv_dit(
-    config: Config, data: TrainingData, run: Run[Config]
+    config: Config, data: TrainingData, run: Run[Config], dropout: float
 ) -> tuple[Network, Any, dict[str, Any]]:
     """The same for `modern`."""
     if any(config.token_dropping()):
@@ -190,8 +188,7 @@ def _conv_dit(
     names = ("depth", "hidden_size", "num_heads", "patch_size", "mlp_ratio")
     sizes = {key: getattr(config.model, key) for key in names}
     sizes |= _sizes_of_data(config, data)
-    may_overfit = run.config.augment is None and _epochs(config, data) > _MANY_EPOCHS
-    sizes["dropout"] = _DROPOUT if config.augment or may_overfit else 0.0
+    sizes["dropout"] = dropout
     sizes["teacher_width"] = data.teacher.width if data.teacher else 0
     if run.saved_description is not None:
         sizes = run.saved_description["sizes"]
@@ -216,26 +213,23 @@ def _stored_codec(
     return None
 
 
-def _epochs(config: Config, data: TrainingData) -> float:
-    return config.max_steps * config.global_batch_size / (data.source.sample_count() or math.inf)
-
-
 def _with_teaching_aids(
     config: Config, data: TrainingData, world: World
-) -> tuple[Config, TrainingData]:
-    """Augmentation and REPA's teacher, which both work on images."""
+) -> tuple[Config, TrainingData, float]:
+    """Augmentation and REPA's teacher, which both work on images, and the rate of dropout."""
     if (config.augment or config.repa) and not data.has_pixels:
         raise UserError(f"--augment and --repa need images, and {config.data} holds only latents.")
-    if config.augment is None:
+    regularises = config.augment
+    if regularises is None:
         # On latents, augmentation would mean running the autoencoder at every step.
-        epochs, on_pixels = _epochs(config, data), data.space.codec == PIXELS and data.has_pixels
-        config = replace(config, augment=on_pixels and epochs > _MANY_EPOCHS)
-        if epochs > _MANY_EPOCHS:
-            remedy = "--augment" if on_pixels else "dropout"
-            say(f"The run has {epochs:,.0f} epochs, so {remedy} is on against overfitting.")
+        on_pixels = data.space.codec == PIXELS and data.has_pixels
+        remedy = "--augment" if on_pixels else "dropout"
+        regularises = may_overfit(config, data.source.sample_count(), remedy)
+        config = replace(config, augment=regularises and on_pixels)
     side = data.input_size // config.model.patch_size
     teacher = Teacher(config.repa, side, world.device) if config.repa else None
-    return config, replace(data, augments=bool(config.augment), teacher=teacher)
+    data = replace(data, augments=bool(config.augment), teacher=teacher)
+    return config, data, 0.1 if regularises else 0.0
 
 
 def _scaled_for_modern(config: Config, data: TrainingData) -> Config:

@@ -7,7 +7,6 @@ from gencore.processes import World
 from gencore.settings import RunConfig
 from gencore.testing import assert_plain_torch
 from gencore.training import distribute
-from mdt_latent.method.augmentation import augment
 from mdt_latent.method.conv_dit import ConvDiT, Prediction
 from mdt_latent.method.flow import FlowObjective, alignment_loss, estimate_clean, guided_denoise
 
@@ -70,16 +69,6 @@ def test_alignment_compares_directions_after_normalising_over_tokens():
     scaled = targets * torch.arange(1, 9)
     assert alignment_loss(3 * targets, scaled).item() == pytest.approx(0, abs=1e-5)
     assert alignment_loss(-targets, scaled).item() == pytest.approx(2)
-
-
-def test_augmentation_labels_tell_every_change():
-    torch.manual_seed(0)
-    images = torch.rand(1, 3, 8, 8).expand(2000, -1, -1, -1)
-    moved, labels = augment(images)
-    is_plain = ~labels[:, 1:].any(1)
-    assert is_plain.float().mean() == pytest.approx(0.88**4 * 0.94, abs=0.03)
-    expected = torch.where(labels[:, 0, None, None, None] == 1, images.flip(3), images)
-    assert torch.equal((moved - expected).abs().amax((1, 2, 3)) < 1e-5, is_plain)
 
 
 @pytest.mark.parametrize("checkpointing", [False, True])

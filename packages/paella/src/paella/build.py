@@ -13,7 +13,7 @@ from gencore.layers import swap_in_cpu_kernels
 from gencore.processes import World, mark_each_call
 from gencore.runs import Run, SavedModel, load_weights
 from gencore.settings import updated
-from gencore.training import Muon, fast_optimizer
+from gencore.training import Muon, fast_optimizer, may_overfit
 from paella.config import Config, UNetConfig
 from paella.data.examples import (
     CACHED_TOKENIZER,
@@ -48,6 +48,10 @@ def model_and_examples(run: Run[Config], world: World) -> tuple[DenoiseUNet, Exa
     reads_text = tuple(earlier["text"]["text_encoders"]) != NO_TEXT if earlier else False
     config = for_uncaptioned(config, source, keeps_encoders=reads_text)
     config = config.with_length(source.sample_count())
+    dropout = config.dropout
+    if dropout is None:  # augmentation would mean running the tokenizer at every step
+        dropout = 0.1 if may_overfit(config, source.sample_count(), "--dropout") else 0.0
+        config = replace(config, dropout=dropout)
     if run.is_new:
         _warn_of_unused(config, source)
     read_text = TextReader(text_recipe(config), world.device)
@@ -68,7 +72,11 @@ def model_and_examples(run: Run[Config], world: World) -> tuple[DenoiseUNet, Exa
     world.seed(config.seed)
     c_clip, context_dim = read_text.widths
     model = DenoiseUNet(
-        tokenizer.vocabulary, c_clip=c_clip, context_dim=context_dim, **asdict(config.unet)
+        tokenizer.vocabulary,
+        c_clip=c_clip,
+        context_dim=context_dim,
+        dropout=dropout,
+        **asdict(config.unet),
     )
     if start is not None:
         load_weights(model, unet_weights(start), str(config.init_from))

@@ -123,6 +123,8 @@ class Config(RunConfig):
     """Gradients are clipped to this norm, once per update."""
     label_smoothing: Fraction = 0.1
     """Of the cross-entropy."""
+    dropout: Fraction | None = 0.0
+    """Dropout in the convolutional blocks. None: 0.1 if the run has over 100 epochs."""
     text_dropout: Fraction = 0.1
     """Share of samples trained without their text, which guidance needs."""
     ema_decay: Fraction = 0.99

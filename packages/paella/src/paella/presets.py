@@ -48,6 +48,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "warmup_steps": 0.02,
         "cooldown_share": 0.5,
         "label_smoothing": 0.0,
+        "dropout": None,
         "ema_decay": 0.995,
         "max_steps": 10_000,
         "global_batch_size": 32,

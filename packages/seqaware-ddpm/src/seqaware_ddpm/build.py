@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gencore.console import say, warn
+from gencore.console import muted, say, warn
 from gencore.data import Source
 from gencore.layers import swap_in_cpu_kernels
 from gencore.processes import World
 from gencore.runs import Run, load_weights
 from gencore.settings import flatten, to_plain
-from gencore.training import EMA, Muon, fast_optimizer
+from gencore.training import AUGMENT_LABEL_COUNT, EMA, Muon, augment, fast_optimizer, may_overfit
 from seqaware_ddpm.compat.settings import data_folder
 from seqaware_ddpm.config import Architecture, Config, Optim
 from seqaware_ddpm.data.images import open_images
@@ -25,8 +25,8 @@ from seqaware_ddpm.pipeline import DDPM, design_of, read_ddpm
 _MAX_IMAGE_CHANNELS = 3
 
 
-def first_model(run: Run[Config], world: World) -> tuple[DDPM, Config]:
-    """Also returns the settings, with what came from `init_from` filled in."""
+def model_and_images(run: Run[Config], world: World) -> tuple[DDPM, Source, Config]:
+    """Also returns the settings, with what came from `init_from` or the data filled in."""
     config = replace(run.config, resume_training=False)  # not a setting to repeat elsewhere
     start = read_ddpm(config.init_from) if config.init_from and run.is_new else None
     if start is not None:
@@ -39,6 +39,8 @@ def first_model(run: Run[Config], world: World) -> tuple[DDPM, Config]:
             fixed |= _at_size(design_of(start).model, config.model.image_size)
         config = config.adopt(fixed, str(config.init_from)).resolved()
         say(f"Starting from {config.init_from}, with its UNet and schedule.")
+    source = _training_images(config, world)
+    config = _against_overfitting(config, source)
     world.seed(config.seed)
     model = DDPM(config.design())
     if start is not None:
@@ -47,10 +49,22 @@ def first_model(run: Run[Config], world: World) -> tuple[DDPM, Config]:
         warn(
             "blocks with one channel in a norm group cannot see the time. Lower --model.num-groups."
         )
+    if config.augment:
+        model.read_augment_labels(AUGMENT_LABEL_COUNT)
     say(f"{sum(p.numel() for p in model.parameters()):,} parameters.")
     if config.cpu_kernels:
         swap_in_cpu_kernels(model)
-    return model.to(world.device), config
+    return model.to(world.device), source, config
+
+
+def _against_overfitting(config: Config, source: Source) -> Config:
+    if config.augment is None:
+        with muted():  # the length is announced once the held-out share is known
+            sized = config.with_length(source.sample_count())
+        config = replace(config, augment=may_overfit(sized, source.sample_count(), "--augment"))
+    if config.augment and not (config.model.dropout or config.is_typed("model.dropout")):
+        return replace(config, model=replace(config.model, dropout=0.1))
+    return config
 
 
 def _at_size(earlier: Architecture, size: int) -> dict[str, Any]:
@@ -61,7 +75,7 @@ def _at_size(earlier: Architecture, size: int) -> dict[str, Any]:
     return {"model.image_size": size, "model.attn_resolutions": sides}
 
 
-def training_images(config: Config, world: World) -> Source:
+def _training_images(config: Config, world: World) -> Source:
     config.require_data()
     size = config.model.image_size
     if config.dataset != "CIFAR10" or config.data != data_folder(config.exp, "CIFAR10", None):
@@ -86,7 +100,13 @@ def make_objective(model: DDPM, config: Config, world: World) -> SequenceObjecti
     alphas_cumprod, weights = alpha_bars(model.betas).to(world.device), None
     if config.loss_on == "output":
         weights = output_weights(alphas_cumprod, config.diffusion.prediction_type)
-    return SequenceObjective(alphas_cumprod, config.num_consecutive_steps, config.lamda, weights)
+    return SequenceObjective(
+        alphas_cumprod,
+        config.num_consecutive_steps,
+        config.lamda,
+        weights,
+        augment if config.augment else None,
+    )
 
 
 def make_average(model: DDPM, config: Config) -> EMA[DDPM]:

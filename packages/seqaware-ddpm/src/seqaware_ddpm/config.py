@@ -213,6 +213,8 @@ class Config(RunConfig):
     """Let the decay rise from 0, so that a short run's EMA forgets the first weights."""
     random_flip: bool = False
     """Mirror half of the training images."""
+    augment: bool | None = False
+    """Non-leaky augmentation, with dropout of 0.1. None: if the run has over 100 epochs."""
     snapshot_freq: Count = 0
     """Epochs between files model_EPOCH_ema.pth, as the original writes them; 0 for none."""
 
@@ -230,6 +232,7 @@ class Config(RunConfig):
     FIXED: ClassVar[tuple[str, ...]] = (
         *RunConfig.FIXED,
         *("model", "diffusion", "pixels", "random_flip", "ema", "optim.optimizer", "optim.amsgrad"),
+        "augment",
     )
     ALIASES: ClassVar[Mapping[str, str]] = original_settings.ALIASES
     SHARED_NAMES: ClassVar[Mapping[str, str]] = {

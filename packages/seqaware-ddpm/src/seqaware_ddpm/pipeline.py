@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -25,7 +26,7 @@ from seqaware_ddpm.method.noise_schedule import alpha_bars, beta_schedule, karra
 from seqaware_ddpm.method.objective import NoisePredictor
 from seqaware_ddpm.method.pixels import data_transform, inverse_data_transform
 from seqaware_ddpm.method.sampler import plan_steps, sample_images
-from seqaware_ddpm.method.unet import UNet
+from seqaware_ddpm.method.unet import TRAINING_ONLY, UNet
 
 
 class DDPM(UNet):
@@ -44,8 +45,8 @@ class DDPM(UNet):
             return net
         alphas_cumprod = alpha_bars(self.betas).to(self.conv_in.weight.device)
 
-        def predict(x: Tensor, t: Tensor) -> Tensor:
-            alpha_bar, output = alphas_cumprod[t][:, None, None, None], net(x, t)
+        def predict(x: Tensor, t: Tensor, **labels: Tensor) -> Tensor:
+            alpha_bar, output = alphas_cumprod[t][:, None, None, None], net(x, t, **labels)
             if kind == "sample":
                 return (x - alpha_bar.sqrt() * output) / (1 - alpha_bar).sqrt()
             return alpha_bar.sqrt() * output + (1 - alpha_bar).sqrt() * x
@@ -175,7 +176,8 @@ def read_ddpm(
     if ema_width is None and is_pipeline(str(model)):
         return read_pipeline(str(model))
     saved = read_model(model, Config.PACKAGE, ema_width)
-    return saved or read_original(Path(model).expanduser(), config)
+    saved = saved or read_original(Path(model).expanduser(), config)
+    return replace(saved, tensors={k: v for k, v in saved.tensors.items() if k != TRAINING_ONLY})
 
 
 def design_of(saved: SavedModel) -> DDPMConfig:

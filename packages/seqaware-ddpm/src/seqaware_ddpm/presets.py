@@ -35,6 +35,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "evaluation": {"num": 1000},
         "lamda": 0.0,
         "loss_on": "output",
+        "augment": None,
         "random_flip": True,
         "ema_rate": 0.995,
         "max_steps": 10_000,

@@ -23,8 +23,7 @@ def train(config: Config, data: Any = None) -> Path:
     config = with_dataset(config, data)
     with open_world(config) as world, Run(config, world) as run:
         inherited = log_folder.checkpoint_to_take_over(run)
-        model, config = build.first_model(run, world)
-        source = build.training_images(config, world)
+        model, source, config = build.model_and_images(run, world)
         squares = Squares(model.image_size, flip=config.random_flip, channels=model.in_channels)
         validation = make_validation(run, world, model, source)
         batches = run.batches(source, squares, val_share=validation.share)

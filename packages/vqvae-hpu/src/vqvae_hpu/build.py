@@ -12,7 +12,7 @@ from gencore.layers import swap_in_cpu_kernels
 from gencore.processes import World
 from gencore.runs import Run, SavedModel, load_weights
 from gencore.settings import to_plain
-from gencore.training import Muon, Updater, fast_optimizer
+from gencore.training import Muon, Updater, fast_optimizer, may_overfit
 from vqvae_hpu.compat.checkpoints import DISCRIMINATOR
 from vqvae_hpu.compat.vqgan import VQGAN
 from vqvae_hpu.config import Config, ModelConfig
@@ -38,6 +38,9 @@ def model_and_data(run: Run[Config], world: World) -> tuple[VQGAN, Dataset, Conf
     config = replace(config, epochs=config.epochs or config.num_epochs).with_length(
         dataset.source.sample_count()
     )
+    if config.augment is None:
+        count = dataset.source.sample_count()
+        config = replace(config, augment=may_overfit(config, count, "--augment"))
     if config.save_each_epoch:
         config = replace(config, save_every=steps_per_epoch(dataset, config))
 

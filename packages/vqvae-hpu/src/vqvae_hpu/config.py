@@ -91,6 +91,8 @@ class Config(RunConfig):
     mdt-latent's --codec. It has one scale, as with --single-scale."""
     mask_mode: Literal["auto", "none", "residual", "filtered"] = "auto"
     """none is VAR's model; the other two learn from masks. auto: as --init-from, else none."""
+    augment: bool | None = False
+    """Also turn the images by random right angles. None: if the run has over 100 epochs."""
     model: ModelConfig = field(default_factory=ModelConfig)
     code_std: Positive = 0.1
     """Standard deviation of the initial codes. The original's 1 leaves most of them unused."""
@@ -164,7 +166,7 @@ class Config(RunConfig):
     FIXED: ClassVar[tuple[str, ...]] = (
         *RunConfig.FIXED,
         *("dataset_name", "image_size", "v_patch_nums", "single_scale", "mask_mode", "model"),
-        *("disc_ndf", "disc_num_layers", "optimizer", "ema_decay", "continuous"),
+        *("disc_ndf", "disc_num_layers", "optimizer", "ema_decay", "continuous", "augment"),
     )
     ALIASES: ClassVar[Mapping[str, str]] = original.ALIASES
     SHARED_NAMES: ClassVar[Mapping[str, str]] = {"warmup_steps": "lr_warmup_steps"}

@@ -25,6 +25,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         },
         "revive_every": 0,
         "disc_factor": 0.0,
+        "augment": None,
         "optimizer": "muon",
         "lr": 3e-3,
         "weight_decay": 0.0,

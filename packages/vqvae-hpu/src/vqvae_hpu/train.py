@@ -29,7 +29,8 @@ def train(config: Config, data: Any = None) -> Path:
     with open_world(config) as world, Run(config, world) as run:
         gan, dataset, config = model_and_data(run, world)
         validation = make_validation(run, world, gan, dataset, config)
-        batches = run.batches(dataset.source, dataset.training_transform(), None, validation.share)
+        transform = dataset.training_transform(config.augment)
+        batches = run.batches(dataset.source, transform, None, validation.share)
         monitor = Monitor(gan, dataset, config, world)
         vqvae, d_pass = gan.vqvae, DiscriminatorPass(gan.discriminator)
         codebooks = Codebooks(vqvae, world.rank, world.size)

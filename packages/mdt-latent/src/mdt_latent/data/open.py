@@ -11,6 +11,7 @@ from gencore.console import say
 from gencore.data import Source, announce, open_source
 from gencore.demo import Scenes
 from gencore.processes import World
+from gencore.training import augment
 from mdt_latent.config import Config
 from mdt_latent.data.choose_condition import choose_conditioner, classes_for
 from mdt_latent.data.codecs import PIXELS, Codec, codec_name, load_codec
@@ -25,7 +26,6 @@ from mdt_latent.data.transforms import (
     LatentShape,
     LatentTransform,
 )
-from mdt_latent.method.augmentation import augment
 from mdt_latent.method.objective import SD_SCALE
 from mdt_latent.presets import SD_VAE
 

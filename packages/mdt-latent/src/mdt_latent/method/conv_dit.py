@@ -12,7 +12,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mdt_latent.method.augmentation import LABEL_COUNT
 from mdt_latent.method.layers import (
     PatchEmbedder,
     Projection,
@@ -24,6 +23,8 @@ from mdt_latent.method.sizes import check_patches, check_width
 from mdt_latent.method.token_dropping import from_patches
 
 _TIME_FEATURES = 64
+
+_AUGMENT_LABEL_COUNT = 9
 
 
 class Prediction(NamedTuple):
@@ -61,7 +62,9 @@ class ConvDiT(nn.Module):
         self.pos_embed = nn.Parameter(0.1 * torch.randn(1, (input_size // patch_size) ** 2, width))
         self.x_embedder = PatchEmbedder(in_channels, width, patch_size)
         self.t_embedder = nn.Sequential(
-            nn.Linear(_TIME_FEATURES + LABEL_COUNT, width), nn.SiLU(), nn.Linear(width, width)
+            nn.Linear(_TIME_FEATURES + _AUGMENT_LABEL_COUNT, width),
+            nn.SiLU(),
+            nn.Linear(width, width),
         )
         self.y_embedder: VectorEmbedder | nn.Embedding
         if condition_width:
@@ -85,7 +88,7 @@ class ConvDiT(nn.Module):
         if labels is None:
             labels = no_condition(t, self.num_classes, self.condition_width)
         if augment_labels is None:
-            augment_labels = t.new_zeros(len(t), LABEL_COUNT)
+            augment_labels = t.new_zeros(len(t), _AUGMENT_LABEL_COUNT)
         angles = t[:, None] * 10 ** torch.linspace(-0.5, 1.3, _TIME_FEATURES // 2, device=t.device)
         c = self.t_embedder(torch.cat([angles.cos(), angles.sin(), augment_labels], dim=1))
         c = (c + self.y_embedder(labels))[:, None]

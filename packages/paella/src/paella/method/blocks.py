@@ -16,7 +16,14 @@ def on_planes(layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 class Block(nn.Module):
     """A ConvNeXt block whose norm is modulated by the pooled text and the time."""
 
-    def __init__(self, width: int, condition_width: int, skip_width: int, init_scale: float):
+    def __init__(
+        self,
+        width: int,
+        condition_width: int,
+        skip_width: int,
+        init_scale: float,
+        dropout: float = 0.0,
+    ) -> None:
         super().__init__()
         self.gamma = nn.Parameter(torch.full((width,), 1e-6))
         self.depthwise = nn.Sequential(
@@ -26,6 +33,7 @@ class Block(nn.Module):
         contract = nn.Linear(4 * width, width)
         expand = nn.Linear(width + skip_width, 4 * width)
         self.channelwise = nn.Sequential(expand, nn.Mish(), contract)
+        self.dropout = nn.Dropout(dropout)
         self.cond_mapper = nn.Linear(condition_width, width)
         with torch.no_grad():
             contract.weight.mul_(init_scale)
@@ -42,7 +50,7 @@ class Block(nn.Module):
         h = self.ln(on_planes(self.depthwise, x), modulation)
         if skip is not None:
             h = torch.cat([h, skip], dim=-1)
-        return torch.addcmul(x, self.gamma, self.channelwise(h))
+        return torch.addcmul(x, self.gamma, self.channelwise(self.dropout(h)))
 
     @torch.no_grad()
     def start_open(self) -> None:

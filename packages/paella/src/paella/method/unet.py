@@ -32,6 +32,7 @@ class DenoiseUNet(nn.Module):
         num_heads: int = 8,
         transformer_depth: int = 1,
         context_dim: int = 2048,
+        dropout: float = 0.0,
     ) -> None:
         super().__init__()
         self.num_labels, self.c_r = num_labels, c_r
@@ -55,7 +56,7 @@ class DenoiseUNet(nn.Module):
         for level, (width, count) in enumerate(zip(widths, down_levels, strict=True)):
             layers = nn.ModuleList([nn.Conv2d(widths[level - 1], width, 4, 2, 1)] if level else [])
             for _ in range(count):
-                layers.append(Block(width, condition, 0, sum(down_levels) ** -0.5))
+                layers.append(Block(width, condition, 0, sum(down_levels) ** -0.5, dropout))
                 if level == _ATTENTION_LEVEL:
                     layers.append(Transformer(width, context_dim, num_heads, transformer_depth))
             self.down_blocks.append(layers)
@@ -64,7 +65,13 @@ class DenoiseUNet(nn.Module):
         for stage, level in enumerate(range(len(widths) - 1, 0, -1)):
             width = widths[level]
             layers = nn.ModuleList(
-                Block(width, condition, width if stage and not index else 0, sum(widths) ** -0.5)
+                Block(
+                    width,
+                    condition,
+                    width if stage and not index else 0,
+                    sum(widths) ** -0.5,
+                    dropout,
+                )
                 for index in range(up_levels[stage])
             )
             layers.append(nn.ConvTranspose2d(width, widths[level - 1], 4, 2, 1))

@@ -15,7 +15,7 @@ from gencore.runs import SavedModel, read_torch_file
 from gencore.settings import dump_yaml, flatten, read_yaml, to_plain, updated
 from seqaware_ddpm.compat.settings import DEAD_KEYS, find_config
 from seqaware_ddpm.config import Architecture, Config, DDPMConfig
-from seqaware_ddpm.method.unet import UNet
+from seqaware_ddpm.method.unet import TRAINING_ONLY, UNet
 
 CHECKPOINT_NAME = "ckpt.pth"
 _PREFIX = "module."  # the original saves its model inside DistributedDataParallel
@@ -133,7 +133,8 @@ def _guess_architecture(weights: Mapping[str, Tensor], path: Path) -> Architectu
 
 def as_snapshot(model: UNet) -> dict[str, Tensor]:
     """What a model_EPOCH_ema.pth holds."""
-    return {_PREFIX + name: value.cpu().contiguous() for name, value in model.state_dict().items()}
+    weights = model.state_dict().items()
+    return {_PREFIX + name: w.cpu().contiguous() for name, w in weights if name != TRAINING_ONLY}
 
 
 def is_exported_settings(path: Path) -> bool:

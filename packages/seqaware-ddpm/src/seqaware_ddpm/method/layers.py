@@ -29,9 +29,9 @@ class TimeEmbedding(nn.Module):
         self.width = width
         self.dense = nn.ModuleList([nn.Linear(width, 4 * width), nn.Linear(4 * width, 4 * width)])
 
-    def forward(self, t: Tensor) -> Tensor:
+    def forward(self, t: Tensor, offset: Tensor | int = 0) -> Tensor:
         first, second = self.dense
-        features = time_features(t, self.width).to(next(first.parameters()).dtype)
+        features = (time_features(t, self.width) + offset).to(next(first.parameters()).dtype)
         # Every block begins with this last SiLU, so it is taken once.
         return F.silu(second(F.silu(first(features))))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from gencore import UserError
 from seqaware_ddpm.method.checks import check_objective
 from seqaware_ddpm.method.noise_schedule import alpha_bars, antithetic_timesteps
 
-NoisePredictor = Callable[[Tensor, Tensor], Tensor]
+NoisePredictor = Callable[..., Tensor]  # of noisy images and their times
 
 
 @dataclass(frozen=True)
@@ -89,12 +90,16 @@ class SequenceObjective:
     num_consecutive_steps: int = 2
     lamda: float = 1.0
     weights: Tensor | None = None
+    augment: Callable[[Tensor], tuple[Tensor, Tensor]] | None = None
+    """Gives transformed images, and labels that tell the network how."""
 
     def __call__(self, model: NoisePredictor, x0: Tensor) -> dict[str, Tensor]:
         count = len(self.alphas_cumprod)
-        noise = torch.randn(
-            passes(self.num_consecutive_steps, self.lamda), *x0.shape, device=x0.device
-        )
+        copies = passes(self.num_consecutive_steps, self.lamda)
+        if self.augment:
+            x0, labels = self.augment(x0)
+            model = partial(model, augment_labels=labels.repeat(copies, 1))
+        noise = torch.randn(copies, *x0.shape, device=x0.device)
         draws = torch.randint(count, (len(x0) // 2 + 1,), device=x0.device)
         t = antithetic_timesteps(draws, len(x0), count)
         losses = sequence_losses(model, x0, t, noise, self.alphas_cumprod, self.lamda, self.weights)

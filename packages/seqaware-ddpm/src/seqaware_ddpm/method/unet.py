@@ -19,6 +19,8 @@ from seqaware_ddpm.method.layers import (
     group_norm,
 )
 
+TRAINING_ONLY = "augment_proj.weight"
+
 
 class Level(nn.Module):
     """The blocks of one resolution. Checkpoints of optimizers depend on this order."""
@@ -104,14 +106,19 @@ class UNet(nn.Module):
         self.norm_out = group_norm(num_groups, widths[0])
         self.conv_out = conv3x3(widths[0], out_ch * patch_size**2)
 
-    def forward(self, x: Tensor, t: Tensor) -> Tensor:
+    def read_augment_labels(self, count: int) -> None:
+        """Add the layer that tells how an image was augmented. Sampling does without it."""
+        self.augment_proj = nn.Linear(count, self.temb.width, bias=False)
+        nn.init.zeros_(self.augment_proj.weight)
+
+    def forward(self, x: Tensor, t: Tensor, augment_labels: Tensor | None = None) -> Tensor:
         """The noise in images x (B, C, S, S) at times t (B,), which may be fractional."""
         if x.shape[1:] != (self.in_channels, self.image_size, self.image_size):
             raise UserError(
                 f"This model reads batches of shape (B, {self.in_channels}, {self.image_size}, "
                 f"{self.image_size}), not {tuple(x.shape)}."
             )
-        time = self.temb(t)
+        time = self.temb(t, 0 if augment_labels is None else self.augment_proj(augment_labels))
         h = self.conv_in(F.pixel_unshuffle(x, self.patch_size))
         skips = [h]
         for level in cast(Sequence[Level], self.down):

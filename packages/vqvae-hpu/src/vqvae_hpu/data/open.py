@@ -20,8 +20,8 @@ class Dataset:
     transform: PairTransform
     """Without augmentation."""
 
-    def training_transform(self) -> PairTransform:
-        return replace(self.transform, training=True)
+    def training_transform(self, augment: bool | None = False) -> PairTransform:
+        return replace(self.transform, training=True, turns=bool(augment))
 
 
 def open_dataset(

@@ -91,6 +91,7 @@ class PairTransform:
     layout: str
     masks: bool
     training: bool = False
+    turns: bool = False
 
     def __call__(self, sample: Sample, rng: np.random.Generator) -> dict[str, Any]:
         if self.layout in ("imagenet", "demo"):
@@ -102,6 +103,9 @@ class PairTransform:
             augmented = self.training and self.layout in ("imagenetM", "imagenetC", "entityS")
             squares = _squares(self.pictures(sample, rng), self.size, rng if augmented else None)
             row = dict(zip(("image", "mask"), squares, strict=False))
+        if self.turns:
+            quarters = int(rng.integers(4))
+            row = {name: np.rot90(pixels, quarters, (1, 2)).copy() for name, pixels in row.items()}
         if not self.training:
             row["label"] = -1 if sample.label is None else sample.label
             row["captions"] = list(sample.captions)

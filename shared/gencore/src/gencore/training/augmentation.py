@@ -1,4 +1,4 @@
-"""EDM's non-leaky augmentation (Karras et al., 2022, appendix F.2).
+"""Against overfitting: EDM's non-leaky augmentation (Karras et al., 2022, appendix F.2).
 
 The network is told how each image was transformed, and sampling asks for no transform, so the
 transforms do not leak into the samples.
@@ -10,7 +10,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-LABEL_COUNT = 9
+from gencore.console import say
+from gencore.settings import RunConfig
+
+AUGMENT_LABEL_COUNT = 9
+_MANY_EPOCHS = 100
+
+
+def may_overfit(config: RunConfig, sample_count: int | None, remedy: str) -> bool:
+    """Whether the run passes over its data many times. If so, it says that `remedy` is on."""
+    epochs = config.max_steps * config.global_batch_size / (sample_count or math.inf)
+    if epochs > _MANY_EPOCHS:
+        say(f"The run has {epochs:,.0f} epochs, so {remedy} is on against overfitting.")
+    return epochs > _MANY_EPOCHS
 
 
 def augment(images: Tensor, probability: float = 0.12) -> tuple[Tensor, Tensor]:
