@@ -96,7 +96,7 @@ def test_validation_and_the_search_for_copies_run_on_cuda(trainer, tmp_path):
 
 MODERN = {
     "mdt-latent": "--model.hidden-size 16 --model.num-heads 2 --augment True --eval.num-steps 2",
-    "seqaware-ddpm": "--model.ch 8 --model.num-groups 2 --sampling.timesteps 2",
+    "seqaware-ddpm": "--model.ch 8 --augment True --sampling.timesteps 2",
     "paella": "--unet.c-hidden 32 --num-codebook-vectors 8 --text-encoders demo --sampling.steps 2",
     "vqvae-hpu": "--model.ch-mult 1 1 1",
 }

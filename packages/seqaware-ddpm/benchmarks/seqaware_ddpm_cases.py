@@ -74,7 +74,7 @@ def settings(scale: Scale) -> Config:
 
 def original_unet(config: Config) -> baseline.UNet:
     sizes = asdict(config.model)
-    del sizes["channels"], sizes["resamp_with_conv"], sizes["patch_size"]
+    del sizes["channels"], sizes["resamp_with_conv"], sizes["architecture"]
     return baseline.UNet(**sizes)
 
 
@@ -101,7 +101,7 @@ def _ours(config: Config, passes: int, bench: Bench) -> Step:
     model = swap_in_cpu_kernels(DDPM(config.design())).to(world.device)
     ema = make_average(model, config)
     net = distribute(model, world, bench.config, blocks=model.blocks())
-    optimizer = make_optimizer(model.parameters(), config.optim, world)
+    optimizer = make_optimizer(model, config.optim, world)
     updater = Updater(net, optimizer, world, max_grad_norm=config.optim.grad_clip)
     images, signals = _images(config, bench), alpha_bars(model.betas).to(world.device)
 

@@ -6,47 +6,74 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from gencore.settings import updated
+from gencore import UserError
+from gencore.settings import read_yaml, updated
 from gencore.testing import assert_plain_torch
-from seqaware_ddpm import Config, UNet, beta_schedule, load
+from seqaware_ddpm import Config, beta_schedule, load
+from seqaware_ddpm.method.light_unet import LightUNet
 from seqaware_ddpm.method.noise_schedule import alpha_bars
-from seqaware_ddpm.method.objective import output_weights, sequence_losses
-from seqaware_ddpm.pipeline import DDPM
+from seqaware_ddpm.method.objective import min_snr_weights, sequence_losses
+from seqaware_ddpm.pipeline import DDPM, new_model
 
 
 def test_it_trains_with_the_sequence_term_and_exports_only_where_it_fits(train, command, photos):
-    run = train(f"--preset modern --data {photos} --image-size 16 --lamda 1 --max-steps 40")
+    flags = f"--preset modern --data {photos} --image-size 16 --lamda 1 --max-steps 40"
+    with pytest.raises(UserError, match="architecture ddpm"):
+        train(flags)  # the tiny model has a number of groups
+    run = train(f"{flags} --model.num-groups 4")
     rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-    assert [rows[step - 1]["lr"] / 5e-3 for step in (10, 20, 30, 40)] == pytest.approx(
+    assert [rows[step - 1]["lr"] / 3e-3 for step in (10, 20, 30, 40)] == pytest.approx(
         [0.5, 1, 0.525, 0.05]
     )
-    assert sum(row["sa"] for row in rows[-10:]) < sum(row["sa"] for row in rows[:10])
+    assert all(row["loss"] == pytest.approx(row["mse"] + row["sa"]) and row["sa"] for row in rows)
+    at_fixed_noise = [row["train_loss"] for row in rows if "train_loss" in row]
+    assert at_fixed_noise[-1] < 0.95 * at_fixed_noise[0]
     assert load(run).generate(num=2).shape == (2, 3, 16, 16)
     for kind in ("original", "diffusers"):
-        assert "patch_size" in command("export", f"{run} --out a --format {kind}", status=2).err
+        assert "light" in command("export", f"{run} --out a --format {kind}", status=2).err
     assert "--sampler" in command("sample", f"{run} --out a --skip-type quad", status=2).err
 
 
-def test_patches_keep_the_network_plain():
-    model = UNet(8, 3, 3, 8, [1, 2], 1, [2], 0, num_groups=2, patch_size=2)
-    assert "down.1.attn.0.q.weight" in model.state_dict()
-    assert_plain_torch(model, torch.randn(2, 3, 8, 8), torch.tensor([0, 7]))
+def test_the_light_unet_is_plain_torch():
+    torch.manual_seed(0)
+    model = LightUNet(16, 3, 8, [1, 2, 4], attn_resolutions=[4])
+    assert {"down.1.1.mix.qkv.weight", "mid.1.mix.qkv.weight"} <= model.state_dict().keys()
+    x, t = torch.randn(2, 3, 16, 16), torch.tensor([0, 7])
+    assert not model(x, t).any()
+    for parameter in model.parameters():
+        torch.nn.init.normal_(parameter, std=0.3)
+    assert_plain_torch(model, x, t)
 
 
 @pytest.mark.parametrize("kind", ["epsilon", "sample", "v_prediction"])
-def test_the_loss_on_the_output_is_the_error_of_that_output(kind):
+def test_min_snr_weighs_each_output_as_its_paper_does(kind):
     model = DDPM(Config.create(diffusion={"prediction_type": kind}).design())
-    (x0, noise, output), t = torch.randn(3, 2, 3, 4, 4), torch.tensor([1, 9])
+    (x0, noise, output), t = torch.randn(3, 2, 3, 4, 4), torch.tensor([0, 9])
     alphas_cumprod = alpha_bars(model.betas)
     alpha_bar = alphas_cumprod[t][:, None, None, None]
-    velocity = alpha_bar.sqrt() * noise - (1 - alpha_bar).sqrt() * x0
-    target = {"epsilon": noise, "sample": x0, "v_prediction": velocity}[kind]
+    snr, velocity = (
+        alpha_bar / (1 - alpha_bar),
+        alpha_bar.sqrt() * noise - (1 - alpha_bar).sqrt() * x0,
+    )
+    assert snr[0] > 2 > snr[1]
+    targets = {"epsilon": (noise, snr), "sample": (x0, 1), "v_prediction": (velocity, snr + 1)}
+    target, divisor = targets[kind]
     predictor, weights = (
         model.noise_predictor(lambda *_: output),
-        output_weights(alphas_cumprod, kind),
+        min_snr_weights(alphas_cumprod, 2),
     )
     found = sequence_losses(predictor, x0, t, noise[None], alphas_cumprod, 0, weights).loss
-    torch.testing.assert_close(found, (output - target).square().sum() / 2)
+    expected = ((output - target).square() * snr.clamp(max=2) / divisor).sum() / 2
+    torch.testing.assert_close(found, expected)
+
+
+def test_fine_tuning_keeps_the_loss_and_lowest_noise_level_of_its_model(train, run_dir, photos):
+    flags = f"--preset modern --data {photos} --max-steps 1 --sample-every 0 --val-share 0"
+    light = train(f"{flags} --image-size 8 --run-dir light", tiny=False)
+    for name, start, expected in (("a", run_dir, (None, 0)), ("b", light, (5, 0.2))):
+        run = train(f"{flags} --init-from {start} --run-dir {name}", tiny=False)
+        stored = read_yaml(run / "config.yaml")
+        assert (stored["snr_gamma"], stored["sampling"]["sigma_min"]) == expected
 
 
 @pytest.mark.parametrize(("steps", "tolerance"), [(15, 0.04), (100, 0.005), (1000, 0.005)])
@@ -68,14 +95,18 @@ def test_each_rung_is_a_larger_network_unless_a_size_is_typed():
     config, counts = Config.create(data="x", time_budget="1h", image_size=64), []
     for rung, _ in config.ladder():
         with torch.device("meta"):
-            counts.append(sum(p.numel() for p in DDPM(updated(config, rung).design()).parameters()))
+            counts.append(
+                sum(p.numel() for p in new_model(updated(config, rung).design()).parameters())
+            )
     assert counts == sorted(set(counts)) and counts[0] < 2e6 < 1e8 < counts[-1]
     assert not Config.create(data="x", time_budget="1h", model={"ch": 64}).ladder()
 
 
 def test_many_epochs_turn_on_augmentation_which_resumes_and_exports(train, command, photos):
     def trained(name, batch, steps):
-        flags = f"--preset modern --data {photos} --image-size 8 --model.patch-size 1 --lamda 1"
+        flags = (
+            f"--preset modern --data {photos} --image-size 8 --model.architecture ddpm --lamda 1"
+        )
         flags += f" --source.max-samples 2 --global-batch-size {batch} --optim.cooldown-share 0"
         return train(f"{flags} --val-share 0 --max-steps {steps} --run-dir {name}")
 

@@ -1,12 +1,12 @@
 """From settings to what a run starts from: a model, its data, an optimizer and an average."""
 
+import re
 import sys
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import nn
 
 from gencore.console import muted, say, warn
 from gencore.data import Source
@@ -14,18 +14,21 @@ from gencore.layers import swap_in_cpu_kernels
 from gencore.processes import World
 from gencore.runs import Run, load_weights
 from gencore.settings import flatten, to_plain
-from gencore.training import AUGMENT_LABEL_COUNT, EMA, Muon, augment, fast_optimizer, may_overfit
+from gencore.training import EMA, Muon, augment, fast_optimizer, may_overfit
 from seqaware_ddpm.compat.settings import data_folder
 from seqaware_ddpm.config import Architecture, Config, Optim
 from seqaware_ddpm.data.images import open_images
+from seqaware_ddpm.method.light_unet import LightUNet
 from seqaware_ddpm.method.noise_schedule import alpha_bars
-from seqaware_ddpm.method.objective import SequenceObjective, output_weights
-from seqaware_ddpm.pipeline import DDPM, design_of, read_ddpm
+from seqaware_ddpm.method.objective import SequenceObjective, min_snr_weights
+from seqaware_ddpm.method.unet import UNet
+from seqaware_ddpm.pipeline import Diffuser, design_of, new_model, read_ddpm
 
 _MAX_IMAGE_CHANNELS = 3
+_NOT_HIDDEN = "temb|modulation|augment_proj|linear_out"
 
 
-def model_and_images(run: Run[Config], world: World) -> tuple[DDPM, Source, Config]:
+def model_and_images(run: Run[Config], world: World) -> tuple[Diffuser, Source, Config]:
     """Also returns the settings, with what came from `init_from` or the data filled in."""
     config = replace(run.config, resume_training=False)  # not a setting to repeat elsewhere
     start = read_ddpm(config.init_from) if config.init_from and run.is_new else None
@@ -37,20 +40,27 @@ def model_and_images(run: Run[Config], world: World) -> tuple[DDPM, Source, Conf
         }
         if config.is_typed("model.image_size"):
             fixed |= _at_size(design_of(start).model, config.model.image_size)
+        if config.preset == "modern":  # its own values suit a short run from scratch
+            own = {"snr_gamma": start.config.get("snr_gamma")}
+            own["sampling.sigma_min"] = values["sampling.sigma_min"]
+            fixed |= {key: value for key, value in own.items() if not config.is_typed(key)}
         config = config.adopt(fixed, str(config.init_from)).resolved()
         say(f"Starting from {config.init_from}, with its UNet and schedule.")
     source = _training_images(config, world)
     config = _against_overfitting(config, source)
     world.seed(config.seed)
-    model = DDPM(config.design())
+    model = new_model(config.design())
     if start is not None:
         load_weights(model, start.tensors, str(config.init_from))
-    elif config.model.ch * min(config.model.ch_mult) == config.model.num_groups:
+    elif (
+        isinstance(model, UNet)
+        and config.model.ch * min(config.model.ch_mult) == config.model.num_groups
+    ):
         warn(
             "blocks with one channel in a norm group cannot see the time. Lower --model.num-groups."
         )
     if config.augment:
-        model.read_augment_labels(AUGMENT_LABEL_COUNT)
+        model.read_augment_labels()
     say(f"{sum(p.numel() for p in model.parameters()):,} parameters.")
     if config.cpu_kernels:
         swap_in_cpu_kernels(model)
@@ -96,10 +106,10 @@ def epoch_steps(config: Config, sample_count: int | None) -> int:
     return config.steps_per_epoch(sample_count)
 
 
-def make_objective(model: DDPM, config: Config, world: World) -> SequenceObjective:
+def make_objective(model: Diffuser, config: Config, world: World) -> SequenceObjective:
     alphas_cumprod, weights = alpha_bars(model.betas).to(world.device), None
-    if config.loss_on == "output":
-        weights = output_weights(alphas_cumprod, config.diffusion.prediction_type)
+    if config.snr_gamma:
+        weights = min_snr_weights(alphas_cumprod, config.snr_gamma)
     return SequenceObjective(
         alphas_cumprod,
         config.num_consecutive_steps,
@@ -109,20 +119,26 @@ def make_objective(model: DDPM, config: Config, world: World) -> SequenceObjecti
     )
 
 
-def make_average(model: DDPM, config: Config) -> EMA[DDPM]:
+def make_average(model: Diffuser, config: Config) -> EMA[Diffuser]:
     """It equals the weights after the first update, and for ever if `ema` is off."""
     start = 2 if config.ema else sys.maxsize
     return EMA(model, config.ema_rate, start=start, warmup=config.ema_warmup)
 
 
-def make_optimizer(
-    parameters: Iterable[Tensor], optim: Optim, world: World
-) -> torch.optim.Optimizer:
+def make_optimizer(model: nn.Module, optim: Optim, world: World) -> torch.optim.Optimizer:
     """Each kind takes only the settings that the original hands it."""
     decay = {"weight_decay": optim.weight_decay}
     adam: dict[str, Any] = {**decay, "betas": (optim.beta1, optim.beta2)}
+    weights = list(model.parameters())
+    if optim.optimizer == "Muon" and isinstance(model, LightUNet):
+        named = model.named_parameters()
+        hidden = [w for name, w in named if w.ndim > 1 and not re.search(_NOT_HIDDEN, name)]
+        groups: list[dict[str, Any]] = [
+            {"params": [w for w in weights if w.ndim > 1]},
+            {"params": [w for w in weights if w.ndim == 1], "lr_scale": 3.0},
+        ]
+        return Muon(groups, hidden, size=0.6, iterations=3, lr=optim.lr, eps=optim.eps, **adam)
     if optim.optimizer == "Muon":
-        weights = list(parameters)
         hidden = [w for w in weights if w.ndim == 4 and min(w.shape[:2]) > _MAX_IMAGE_CHANNELS]
         return Muon(weights, hidden, lr=optim.lr, eps=optim.eps, **adam)
     kinds: dict[str, tuple[type[torch.optim.Optimizer], dict[str, Any]]] = {
@@ -132,4 +148,4 @@ def make_optimizer(
         "SGD": (torch.optim.SGD, {"momentum": 0.9}),
     }
     kind, settings = kinds[optim.optimizer]
-    return fast_optimizer(kind, parameters, world, lr=optim.lr, **settings)
+    return fast_optimizer(kind, weights, world, lr=optim.lr, **settings)

@@ -18,7 +18,12 @@ from gencore.settings import (
 )
 from seqaware_ddpm import presets
 from seqaware_ddpm.compat import settings as original_settings
-from seqaware_ddpm.method.checks import check_architecture, check_objective, check_transform
+from seqaware_ddpm.method.checks import (
+    check_architecture,
+    check_levels,
+    check_objective,
+    check_transform,
+)
 
 
 @dataclass(frozen=True)
@@ -43,13 +48,27 @@ class Architecture:
     """Change resolution with convolutions, not by pooling and repeating alone."""
     num_groups: PositiveCount = 4
     """Groups of each norm. A block with one channel in a group cannot see the time."""
-    patch_size: PositiveCount = 1
-    """Side of the squares of pixels that become channels. 2 saves three quarters of the work."""
+    architecture: Literal["ddpm", "light"] = "ddpm"
+    """ddpm is the original's UNet. light learns faster, and has no group norms to set."""
+
+    def check(self) -> None:
+        if self.architecture == "ddpm":
+            check_architecture(self.image_size, self.ch, self.ch_mult, self.num_groups)
+            return
+        check_levels(self.image_size, self.ch_mult, patch_size=2)
+        if self.num_groups != Architecture.num_groups or not self.resamp_with_conv:
+            raise UserError(
+                "`num_groups` and `resamp_with_conv` are settings of DDPM's UNet. Leave them out, "
+                "or give --model.architecture ddpm."
+            )
 
     def arguments(self) -> dict[str, Any]:
-        """The keywords of `UNet`."""
+        """The keywords of `UNet` or `LightUNet`."""
         sizes = asdict(self)
         channels = sizes.pop("channels")
+        if sizes.pop("architecture") == "light":
+            del sizes["num_groups"], sizes["resamp_with_conv"]
+            return {"in_channels": channels, **sizes}
         return {"in_channels": channels, "out_ch": channels, **sizes}
 
 
@@ -101,6 +120,8 @@ class Sampling:
     """Noise added by DDIM's steps: 0 is none, 1 is as in DDPM."""
     batch_size: PositiveCount = 64
     """Images sampled at once on each device."""
+    sigma_min: NonNegative = 0.0
+    """ipndm's lowest noise level. Below about 0.2, a short run adds more noise than detail."""
 
 
 @dataclass(frozen=True)
@@ -113,10 +134,8 @@ class DDPMConfig:
     sampling: Sampling = field(default_factory=Sampling)
 
     def check(self) -> None:
-        model, diffusion = self.model, self.diffusion
-        check_architecture(
-            model.image_size, model.ch, model.ch_mult, model.num_groups, model.patch_size
-        )
+        diffusion = self.diffusion
+        self.model.check()
         check_transform(self.pixels.rescaled, self.pixels.logit_transform)
         given = diffusion.trained_betas
         if given is not None and len(given) != diffusion.num_diffusion_timesteps:
@@ -202,9 +221,8 @@ class Config(RunConfig):
     """K, the number of neighbouring timesteps whose errors are summed. A step costs K passes."""
     lamda: NonNegative = 4.0
     """Weight of the sequence-aware term. 0 is a plain DDPM, with one pass."""
-    loss_on: Literal["noise", "output"] = "noise"
-    """The error that counts: that of the noise which follows from the UNet's output, as in the
-    original, or that of the output itself, which for v gives high noise levels more weight."""
+    snr_gamma: Positive | None = None
+    """Min-SNR weighting: times whose signal-to-noise ratio is above this count for less."""
     ema: bool = True
     """Keep an exponential moving average (EMA) of the weights, which samples and is exported."""
     ema_rate: Fraction = 0.995
@@ -287,8 +305,6 @@ class Config(RunConfig):
             raise UserError("--fused-adamw cannot stand for Muon. Use --optim.optimizer AdamW.")
         if config.optim.amsgrad and config.optim.optimizer != "Adam":
             raise UserError("`optim.amsgrad` is a variant of Adam. Give --optim.optimizer Adam.")
-        if config.loss_on == "output" and config.diffusion.beta_schedule == "jsd":
-            raise UserError("jsd's last time has no signal, so it needs --loss-on noise.")
         if config.evaluation.num < 2:
             raise UserError("`evaluation.num` must be 2 or more.")
         if config.data is None and config.dataset:

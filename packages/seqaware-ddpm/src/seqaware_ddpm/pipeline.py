@@ -1,14 +1,14 @@
 """A trained model: load it, whoever wrote it, and generate images from seeds."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gencore import UserError
 from gencore.editing import Edit
@@ -18,32 +18,60 @@ from gencore.processes import World
 from gencore.runs import SavedModel, load_into, read_model
 from gencore.sampling import ipndm_sample
 from gencore.settings import updated
-from seqaware_ddpm.compat.checkpoints import read_original
+from gencore.training import AUGMENT_LABEL_COUNT
+from seqaware_ddpm.compat.checkpoints import TRAINING_ONLY, read_original
 from seqaware_ddpm.compat.diffusers import is_pipeline, read_pipeline
 from seqaware_ddpm.config import Config, DDPMConfig, Diffusion, Sampling
 from seqaware_ddpm.method.editing import KnownImage
+from seqaware_ddpm.method.light_unet import LightUNet
 from seqaware_ddpm.method.noise_schedule import alpha_bars, beta_schedule, karras_timesteps
 from seqaware_ddpm.method.objective import NoisePredictor
 from seqaware_ddpm.method.pixels import data_transform, inverse_data_transform
 from seqaware_ddpm.method.sampler import plan_steps, sample_images
-from seqaware_ddpm.method.unet import TRAINING_ONLY, UNet
+from seqaware_ddpm.method.unet import UNet
 
 
-class DDPM(UNet):
+class Diffuser(nn.Module):
     """A UNet with its schedule and pixel transform. `betas` stays on the CPU."""
 
-    def __init__(self, design: DDPMConfig) -> None:
+    # From the UNet, which is a subclass's other parent.
+    image_size: int
+    in_channels: int
+    time_features: int
+    blocks: Callable[[], list[nn.Module]]
+
+    def __init__(self, design: DDPMConfig, **more_sizes: int) -> None:
         design.check()
-        super().__init__(**design.model.arguments())
+        super().__init__(**design.model.arguments(), **more_sizes)
         self.design = design
         self.betas = _betas(design.diffusion)
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def read_augment_labels(self) -> None:
+        """Add the layer that tells how an image was augmented. Sampling does without it."""
+        self.augment_proj = nn.Linear(AUGMENT_LABEL_COUNT, self.time_features, bias=False)
+        nn.init.zeros_(self.augment_proj.weight)
+
+    def forward(
+        self,
+        x: Tensor,
+        t: Tensor,
+        time_offset: Tensor | int = 0,
+        augment_labels: Tensor | None = None,
+    ) -> Tensor:
+        if augment_labels is not None:
+            time_offset = time_offset + self.augment_proj(augment_labels)
+        return super().forward(x, t, time_offset)
 
     def noise_predictor(self, net: NoisePredictor) -> NoisePredictor:
         """The noise that follows from the output of `net`: this model, or a wrapper around it."""
         kind = self.design.diffusion.prediction_type
         if kind == "epsilon":
             return net
-        alphas_cumprod = alpha_bars(self.betas).to(self.conv_in.weight.device)
+        alphas_cumprod = alpha_bars(self.betas).to(self.device)
 
         def predict(x: Tensor, t: Tensor, **labels: Tensor) -> Tensor:
             alpha_bar, output = alphas_cumprod[t][:, None, None, None], net(x, t, **labels)
@@ -114,7 +142,7 @@ class DDPM(UNet):
         generators = [torch.Generator().manual_seed(int(seed)) for seed in seeds]
         shape, device = (
             (self.in_channels, self.image_size, self.image_size),
-            self.conv_in.weight.device,
+            self.device,
         )
         noise = (
             torch.stack([torch.randn(shape, generator=own) for own in generators]).to(device)
@@ -128,7 +156,9 @@ class DDPM(UNet):
                 known.start,
             )
         if sampling.sample_type == "ipndm":
-            levels = list(karras_timesteps(self.betas, sampling.timesteps).items())
+            levels = list(
+                karras_timesteps(self.betas, sampling.timesteps, sampling.sigma_min).items()
+            )
             sigmas = dict(levels[edit.skipped_steps(len(levels)) if edit else 0 :])
             x, highest = next(noise), max(sigmas.values(), default=0)
             x = _multistep(predictor, start(x, 1 / (1 + highest**2)) if start else x, sigmas)
@@ -143,7 +173,7 @@ class DDPM(UNet):
         )
 
     def _known_image(self, edit: Edit, sampling: Sampling) -> KnownImage:
-        size, device, pixels = self.image_size, self.conv_in.weight.device, self.design.pixels
+        size, device, pixels = self.image_size, self.device, self.design.pixels
         image = edit.pixels(size, size).to(device) / 255
         x0 = data_transform(
             image if self.in_channels == 3 else image.mean(1, keepdim=True),
@@ -154,6 +184,20 @@ class DDPM(UNet):
         return KnownImage(x0, edit.region(size, size).to(device), from_scratch)
 
 
+class DDPM(Diffuser, UNet):
+    """With the original's UNet."""
+
+
+class LightDDPM(Diffuser, LightUNet):
+    """With the UNet of the preset `modern`."""
+
+
+def new_model(design: DDPMConfig) -> Diffuser:
+    if design.model.architecture == "light":
+        return LightDDPM(design, num_timesteps=design.diffusion.num_diffusion_timesteps)
+    return DDPM(design)
+
+
 def load(
     model: str | Path,
     device: str | torch.device = "cpu",
@@ -161,7 +205,7 @@ def load(
     config: str | None = None,
     ema_width: float | None = None,
     cpu_kernels: bool = True,
-) -> DDPM:
+) -> Diffuser:
     """The averaged weights of a run, an export, a file of the original or a diffusers DDPM.
 
     An export or a DDPM may be on the Hub. `config` names the settings of an original's file
@@ -186,8 +230,8 @@ def design_of(saved: SavedModel) -> DDPMConfig:
 
 def build(
     saved: SavedModel, origin: str | Path, device: str | torch.device, cpu_kernels: bool = False
-) -> DDPM:
-    model = load_into(lambda: DDPM(design_of(saved)), saved.tensors, origin, device)
+) -> Diffuser:
+    model = load_into(lambda: new_model(design_of(saved)), saved.tensors, origin, device)
     return swap_in_cpu_kernels(model) if cpu_kernels else model
 
 

@@ -27,14 +27,14 @@ PRESETS: dict[str, dict[str, Any]] = {
         "source": {"fast_images": True},
     },
     "modern": {
-        "model": {"image_size": 32, "patch_size": 2, "ch": 32, "ch_mult": (1, 2, 2)},
+        "model": {"image_size": 32, "architecture": "light", "ch": 32, "ch_mult": (1, 2, 3)},
         # quad spends fewer timesteps than linear on noise that drowns the image.
         "diffusion": _DDPM_SCHEDULE | {"beta_schedule": "quad", "prediction_type": "v_prediction"},
-        "optim": {"lr": 5e-3, "cooldown_share": 0.5},
-        "sampling": {"sample_type": "ipndm", "timesteps": 15},
+        "optim": {"lr": 3e-3, "cooldown_share": 0.5},
+        "sampling": {"sample_type": "ipndm", "timesteps": 15, "sigma_min": 0.2},
         "evaluation": {"num": 1000},
         "lamda": 0.0,
-        "loss_on": "output",
+        "snr_gamma": 5.0,
         "augment": None,
         "random_flip": True,
         "ema_rate": 0.995,
@@ -77,27 +77,23 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
 }
 
-_DDPM_UNET = {
-    "ch_mult": (1, 2, 2, 2),
-    "num_res_blocks": 2,
-    "attn_resolutions": (16,),
-    "patch_size": 1,
-}
+_DDPM_UNET = PRESETS["original"]["model"] | {"architecture": "ddpm"}
+del _DDPM_UNET["image_size"], _DDPM_UNET["ch"]
 
 
-def _rung(ch: int, batch: int, warmup_steps: int, **sizes: Any) -> dict[str, Any]:
-    optim = {"lr": 0.16 / ch, "warmup_steps": warmup_steps}
-    model = {"ch": ch, "num_groups": min(ch // 8, 32), **sizes}
-    return {"model": model, "optim": optim, "global_batch_size": batch}
+def _rung(ch: int, batch: int, warmup_steps: int, sigma_min: float, **sizes: Any) -> dict[str, Any]:
+    optim = {"lr": 0.096 / ch, "warmup_steps": warmup_steps}
+    model, sampling = {"ch": ch, **sizes}, {"sigma_min": sigma_min}
+    return {"model": model, "optim": optim, "sampling": sampling, "global_batch_size": batch}
 
 
 # The sizes of `modern` that --time-budget chooses from, each with the fewest steps that it needs.
 LADDER: list[tuple[dict[str, Any], int]] = [
     ({}, 0),
-    (_rung(64, 32, 100), 6000),
-    (_rung(128, 128, 500, num_res_blocks=2, attn_resolutions=(8,)), 20_000),
-    (_rung(128, 256, 1000, dropout=0.1, **_DDPM_UNET), 60_000),
-    (_rung(256, 256, 1000, dropout=0.1, **_DDPM_UNET), 200_000),
+    (_rung(64, 32, 100, 0.1), 10_000),
+    (_rung(96, 128, 500, 0.05, num_res_blocks=2, attn_resolutions=(8,)), 20_000),
+    (_rung(128, 256, 1000, 0.0, **_DDPM_UNET), 60_000),
+    (_rung(256, 256, 1000, 0.0, **_DDPM_UNET), 200_000),
 ]
 
 # The other presets' rates suit tiny networks from scratch, and would wreck a trained one.

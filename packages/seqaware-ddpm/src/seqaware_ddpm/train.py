@@ -34,7 +34,7 @@ def train(config: Config, data: Any = None) -> Path:
         ema = build.make_average(model, config)
         post_hoc = run.post_hoc_ema(model)
         net = distribute(model, world, config, blocks=model.blocks(), half_blocks=model.blocks())
-        optimizer = build.make_optimizer(model.parameters(), config.optim, world)
+        optimizer = build.make_optimizer(model, config.optim, world)
         updater = Updater.configured(net, optimizer, world, config)
         done = 0
         if inherited:

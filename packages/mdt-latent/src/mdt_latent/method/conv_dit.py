@@ -23,7 +23,6 @@ from mdt_latent.method.sizes import check_patches, check_width
 from mdt_latent.method.token_dropping import from_patches
 
 _TIME_FEATURES = 64
-
 _AUGMENT_LABEL_COUNT = 9
 
 

@@ -12,7 +12,7 @@ from gencore.runs import export_diffusers, export_model, export_torch
 from seqaware_ddpm.commands.arguments import Export
 from seqaware_ddpm.compat.checkpoints import as_snapshot, is_exported_settings, write_settings
 from seqaware_ddpm.compat.diffusers import pipeline_files
-from seqaware_ddpm.pipeline import DDPM, build, read_ddpm
+from seqaware_ddpm.pipeline import Diffuser, build, read_ddpm
 
 _EXAMPLE = """from diffusers import DDPMPipeline
 
@@ -24,10 +24,10 @@ _MOST_STEPS_SHOWN = 50
 def export(args: Export) -> None:
     saved = read_ddpm(args.model, args.config, args.ema_width)
     model = build(saved, args.model, "cpu")
-    if args.format != "safetensors" and model.patch_size > 1:
+    if args.format != "safetensors" and model.design.model.architecture == "light":
         raise UserError(
-            f"{args.model} has a `patch_size` of {model.patch_size}, and the UNets of the original "
-            "and of diffusers read single pixels. Use --format safetensors."
+            f"{args.model} has the architecture light, whose blocks neither the original nor "
+            "diffusers has. Use --format safetensors."
         )
     if args.format == "diffusers":
         files = pipeline_files(model, model.design, model.betas)
@@ -59,7 +59,7 @@ def export(args: Export) -> None:
     say(f"Wrote {out}.")
 
 
-def _samples(model: DDPM) -> Image.Image:
+def _samples(model: Diffuser) -> Image.Image:
     """Few, and in few steps, since an export runs on the CPU."""
     say("Drawing samples for the model card.")
     is_slow = model.design.sampler().timesteps > _MOST_STEPS_SHOWN

@@ -21,7 +21,7 @@ from seqaware_ddpm.commands.arguments import Sample, choose_seeds
 from seqaware_ddpm.compat.checkpoints import snapshot_epochs, snapshot_name
 from seqaware_ddpm.compat.settings import STATISTICS, log_folder
 from seqaware_ddpm.config import Evaluation
-from seqaware_ddpm.pipeline import DDPM, build, read_ddpm
+from seqaware_ddpm.pipeline import Diffuser, build, read_ddpm
 from seqaware_ddpm.scores.evaluator import make_scorer, open_reference
 
 
@@ -97,7 +97,7 @@ def _claim(out: Path, is_grid: bool, seeds: Sequence[int], args: Sample) -> None
 
 
 def _scorer(
-    args: Sample, saved: SavedModel, model: DDPM, world: World, count: int
+    args: Sample, saved: SavedModel, model: Diffuser, world: World, count: int
 ) -> ImageScorer | None:
     name = args.reference
     if name is None and (args.doc or args.fid_log):

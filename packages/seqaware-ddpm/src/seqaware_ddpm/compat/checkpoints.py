@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from gencore import UserError
 from gencore.console import warn
@@ -15,9 +15,9 @@ from gencore.runs import SavedModel, read_torch_file
 from gencore.settings import dump_yaml, flatten, read_yaml, to_plain, updated
 from seqaware_ddpm.compat.settings import DEAD_KEYS, find_config
 from seqaware_ddpm.config import Architecture, Config, DDPMConfig
-from seqaware_ddpm.method.unet import TRAINING_ONLY, UNet
 
 CHECKPOINT_NAME = "ckpt.pth"
+TRAINING_ONLY = "augment_proj.weight"
 _PREFIX = "module."  # the original saves its model inside DistributedDataParallel
 
 
@@ -131,7 +131,7 @@ def _guess_architecture(weights: Mapping[str, Tensor], path: Path) -> Architectu
     return updated(Architecture(dropout=0.1, num_groups=32), sizes, "model.")
 
 
-def as_snapshot(model: UNet) -> dict[str, Tensor]:
+def as_snapshot(model: nn.Module) -> dict[str, Tensor]:
     """What a model_EPOCH_ema.pth holds."""
     weights = model.state_dict().items()
     return {_PREFIX + name: w.cpu().contiguous() for name, w in weights if name != TRAINING_ONLY}

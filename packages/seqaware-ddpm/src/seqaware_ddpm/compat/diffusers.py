@@ -210,7 +210,9 @@ def _from_diffusers(stored: Mapping[str, Any], design: DDPMConfig) -> dict[str, 
     return tensors
 
 
-def pipeline_files(model: UNet, design: DDPMConfig, betas: torch.Tensor) -> dict[str, Any]:
+def pipeline_files(
+    model: torch.nn.Module, design: DDPMConfig, betas: torch.Tensor
+) -> dict[str, Any]:
     sizes = design.model
     needs = {
         "a `ch_mult` that starts with 1": sizes.ch_mult[0] == 1,

@@ -16,7 +16,7 @@ from seqaware_ddpm.compat.checkpoints import (
     snapshot_name,
 )
 from seqaware_ddpm.config import Config
-from seqaware_ddpm.pipeline import DDPM
+from seqaware_ddpm.pipeline import Diffuser
 
 _MOMENTS = {
     "Adam": {"step", "exp_avg", "exp_avg_sq"},
@@ -40,7 +40,12 @@ def checkpoint_to_take_over(run: Run[Config]) -> Path | None:
 
 
 def take_over(
-    path: Path, model: DDPM, updater: Updater, ema: EMA[DDPM], config: Config, epoch_steps: int
+    path: Path,
+    model: Diffuser,
+    updater: Updater,
+    ema: EMA[Diffuser],
+    config: Config,
+    epoch_steps: int,
 ) -> int:
     """Restore the weights, the optimizer and the average. Returns the steps that are done."""
     _require_same_settings(path.with_name("config.yml"), config)
@@ -81,7 +86,7 @@ def _require_same_settings(record: Path, config: Config) -> None:
         )
 
 
-def save_snapshot(model: DDPM, folder: Path, epoch: int, world: World) -> None:
+def save_snapshot(model: Diffuser, folder: Path, epoch: int, world: World) -> None:
     path = folder / snapshot_name(epoch)
 
     def write() -> None:

@@ -52,7 +52,7 @@ def sampling_timesteps(num_timesteps: int, steps: int, skip_type: str = "uniform
     raise UserError(f"There is no skip type {skip_type!r}. Choose uniform or quad.")
 
 
-def karras_timesteps(betas: Tensor, steps: int) -> dict[int, float]:
+def karras_timesteps(betas: Tensor, steps: int, sigma_min: float = 0.0) -> dict[int, float]:
     """Descending times with their σ = √((1 − ᾱ) / ᾱ), nearest to EDM's levels (ρ = 7).
 
     There are fewer than `steps` where the schedule is too coarse to tell two levels apart.
@@ -63,6 +63,7 @@ def karras_timesteps(betas: Tensor, steps: int) -> dict[int, float]:
     if not 0 < sigmas[0] < math.inf:
         raise UserError("The beta schedule has no noise or no signal at time 0. Use another one.")
     highest = min(sigmas[sigmas.isfinite()][-1].item(), 80)
-    levels = np.linspace(highest ** (1 / 7), sigmas[0].item() ** (1 / 7), steps) ** 7
+    lowest = min(max(sigmas[0].item(), sigma_min), highest)
+    levels = np.linspace(highest ** (1 / 7), lowest ** (1 / 7), steps) ** 7
     times = (int((sigmas - level).abs().argmin()) for level in levels.tolist())
     return {time: sigmas[time].item() for time in times}

@@ -75,11 +75,9 @@ def sequence_losses(
     return Losses(mse + lamda * sa, mse, sa)
 
 
-def output_weights(alphas_cumprod: Tensor, prediction_type: str) -> Tensor:
-    """(T,): what turns the squared error of the noise into that of the network's own output."""
-    if prediction_type == "epsilon":
-        return torch.ones_like(alphas_cumprod)
-    return 1 / alphas_cumprod - 1 if prediction_type == "sample" else 1 / alphas_cumprod
+def min_snr_weights(alphas_cumprod: Tensor, gamma: float) -> Tensor:
+    """(T,): min(SNR, γ) / SNR, for the squared error of the noise (Hang et al., 2023)."""
+    return (gamma * (1 / alphas_cumprod - 1)).clamp(max=1)
 
 
 @dataclass(frozen=True)

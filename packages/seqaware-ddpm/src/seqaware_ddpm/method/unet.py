@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from gencore import UserError
-from seqaware_ddpm.method.checks import check_architecture
+from seqaware_ddpm.method.checks import check_architecture, check_images
 from seqaware_ddpm.method.layers import (
     Attention,
     Downsample,
@@ -18,8 +17,6 @@ from seqaware_ddpm.method.layers import (
     conv3x3,
     group_norm,
 )
-
-TRAINING_ONLY = "augment_proj.weight"
 
 
 class Level(nn.Module):
@@ -51,10 +48,7 @@ class Middle(nn.Module):
 
 
 class UNet(nn.Module):
-    """Predicts the noise in an image. The defaults are the CIFAR-10 model.
-
-    With a `patch_size`, squares of pixels become channels, so no layer works at full resolution.
-    """
+    """Predicts the noise in an image. The defaults are the CIFAR-10 model."""
 
     def __init__(
         self,
@@ -68,20 +62,18 @@ class UNet(nn.Module):
         dropout: float = 0.1,
         resamp_with_conv: bool = True,
         num_groups: int = 32,
-        patch_size: int = 1,
     ) -> None:
         super().__init__()
-        check_architecture(image_size, ch, ch_mult, num_groups, patch_size)
-        self.image_size, self.in_channels, self.patch_size = image_size, in_channels, patch_size
-        side = image_size // patch_size
+        check_architecture(image_size, ch, ch_mult, num_groups)
+        self.image_size, self.in_channels, self.time_features = image_size, in_channels, ch
         widths = [ch * factor for factor in ch_mult]
 
         def level(index: int, inputs: Sequence[int]) -> Level:
             blocks = [Residual(n, widths[index], 4 * ch, num_groups, dropout) for n in inputs]
-            return Level(blocks, widths[index], num_groups, side >> index in attn_resolutions)
+            return Level(blocks, widths[index], num_groups, image_size >> index in attn_resolutions)
 
         self.temb = TimeEmbedding(ch)
-        self.conv_in = conv3x3(in_channels * patch_size**2, ch)
+        self.conv_in = conv3x3(in_channels, ch)
         skips = [ch]  # the widths of what the way down leaves for the way up
         down: list[Level] = []
         for index, width in enumerate(widths):
@@ -104,22 +96,16 @@ class UNet(nn.Module):
             below = width
         self.up = nn.ModuleList(up)
         self.norm_out = group_norm(num_groups, widths[0])
-        self.conv_out = conv3x3(widths[0], out_ch * patch_size**2)
+        self.conv_out = conv3x3(widths[0], out_ch)
 
-    def read_augment_labels(self, count: int) -> None:
-        """Add the layer that tells how an image was augmented. Sampling does without it."""
-        self.augment_proj = nn.Linear(count, self.temb.width, bias=False)
-        nn.init.zeros_(self.augment_proj.weight)
+    def forward(self, x: Tensor, t: Tensor, time_offset: Tensor | int = 0) -> Tensor:
+        """The noise in images x (B, C, S, S) at times t (B,), which may be fractional.
 
-    def forward(self, x: Tensor, t: Tensor, augment_labels: Tensor | None = None) -> Tensor:
-        """The noise in images x (B, C, S, S) at times t (B,), which may be fractional."""
-        if x.shape[1:] != (self.in_channels, self.image_size, self.image_size):
-            raise UserError(
-                f"This model reads batches of shape (B, {self.in_channels}, {self.image_size}, "
-                f"{self.image_size}), not {tuple(x.shape)}."
-            )
-        time = self.temb(t, 0 if augment_labels is None else self.augment_proj(augment_labels))
-        h = self.conv_in(F.pixel_unshuffle(x, self.patch_size))
+        `time_offset` (B, `time_features`) is added to the sines and cosines of the time.
+        """
+        check_images(x.shape, self.in_channels, self.image_size)
+        time = self.temb(t, time_offset)
+        h = self.conv_in(x)
         skips = [h]
         for level in cast(Sequence[Level], self.down):
             for block, attention in level.pairs():
@@ -134,9 +120,7 @@ class UNet(nn.Module):
                 h = attention(block(torch.cat([h, skips.pop()], dim=1), time))
             if hasattr(level, "upsample"):
                 h = level.upsample(h)
-        return F.pixel_shuffle(
-            self.conv_out(F.silu(self.norm_out(h))), self.patch_size
-        ).contiguous()
+        return self.conv_out(F.silu(self.norm_out(h))).contiguous()
 
     def blocks(self) -> list[nn.Module]:
         """The units of FSDP and of activation checkpointing."""

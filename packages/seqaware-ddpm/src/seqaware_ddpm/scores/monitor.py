@@ -5,14 +5,14 @@ from gencore.pictures import grid
 from gencore.processes import World
 from gencore.runs import Log
 from seqaware_ddpm.config import Config
-from seqaware_ddpm.pipeline import DDPM
+from seqaware_ddpm.pipeline import Diffuser
 from seqaware_ddpm.scores.evaluator import make_scorer, open_reference, oracle_scores
 
 
 class Monitor:
     """Make it, and call its methods, on every rank."""
 
-    def __init__(self, model: DDPM, source: Source, config: Config, world: World) -> None:
+    def __init__(self, model: Diffuser, source: Source, config: Config, world: World) -> None:
         self._config, self._world, self._sampling = config, world, model.design.sampler()
         settings, size = config.evaluation, config.model.image_size
         if config.sample_every or settings.every:
@@ -22,7 +22,7 @@ class Monitor:
             reference = open_reference(other, DataOptions(), size) if other else source
             self._scorer = make_scorer(reference, settings, config.model, world)
 
-    def show(self, model: DDPM, step: int, log: Log) -> None:
+    def show(self, model: Diffuser, step: int, log: Log) -> None:
         """A grid of the same seeds each time. The demo's last score counts more of them."""
         config = self._config
         shown = 64 if config.model.image_size <= 64 else 16
@@ -33,6 +33,6 @@ class Monitor:
         if is_demo:
             log.scores(oracle_scores([images], self._world.alone()))
 
-    def score(self, model: DDPM, log: Log) -> None:
+    def score(self, model: Diffuser, log: Log) -> None:
         share = model.sample_share(range(self._config.evaluation.num), self._sampling, self._world)
         log.scores(self._scorer.score(images for _, images in share))
