@@ -67,6 +67,19 @@ def test_min_snr_weighs_each_output_as_its_paper_does(kind):
     torch.testing.assert_close(found, expected)
 
 
+def test_the_guide_is_the_model_of_a_tenth_of_the_run(train, command, run_dir, photos):
+    flags = f"--preset modern --data {photos} --image-size 8 --model.num-groups 4 --max-steps 20"
+    run = train(f"{flags} --save-every 1 --keep-last 0 --run-dir guided")
+    first, second = (load(run / "checkpoints" / f"step-{step:08}") for step in (1, 2))
+    model = load(run)
+    assert first.guide is None
+    expected = second.with_guide(None).state_dict()
+    torch.testing.assert_close(model.guide.state_dict(), expected, rtol=0, atol=0)
+    assert torch.equal(model.generate(guidance=0), second.generate())
+    assert not torch.equal(model.generate(), model.generate(guidance=1))
+    assert "no guide" in command("sample", f"{run_dir} --out a --guidance 2", status=2).err
+
+
 def test_fine_tuning_keeps_the_loss_and_lowest_noise_level_of_its_model(train, run_dir, photos):
     flags = f"--preset modern --data {photos} --max-steps 1 --sample-every 0 --val-share 0"
     light = train(f"{flags} --image-size 8 --run-dir light", tiny=False)
@@ -116,6 +129,7 @@ def test_many_epochs_turn_on_augmentation_which_resumes_and_exports(train, comma
     weights = load_file(steady / "model.safetensors")
     torch.testing.assert_close(load_file(broken / "model.safetensors"), weights, rtol=0, atol=0)
     assert weights.pop("augment_proj.weight").any() and weights.keys() == plain.keys()
+    weights = {name: weight for name, weight in weights.items() if not name.startswith("guide.")}
     assert [load(run).design.model.dropout for run in ("few", steady)] == [0, 0.1]
     for kind in ("original", "diffusers"):
         command("export", f"{steady} --out {kind} --format {kind}")

@@ -1,5 +1,6 @@
 """From settings to what a run starts from: a model, its data, an optimizer and an average."""
 
+import math
 import re
 import sys
 from dataclasses import replace
@@ -18,11 +19,12 @@ from gencore.training import EMA, Muon, augment, fast_optimizer, may_overfit
 from seqaware_ddpm.compat.settings import data_folder
 from seqaware_ddpm.config import Architecture, Config, Optim
 from seqaware_ddpm.data.images import open_images
+from seqaware_ddpm.method.autoguidance import Guide
 from seqaware_ddpm.method.light_unet import LightUNet
 from seqaware_ddpm.method.noise_schedule import alpha_bars
 from seqaware_ddpm.method.objective import SequenceObjective, min_snr_weights
 from seqaware_ddpm.method.unet import UNet
-from seqaware_ddpm.pipeline import Diffuser, design_of, new_model, read_ddpm
+from seqaware_ddpm.pipeline import Diffuser, design_of, new_model, read_ddpm, split_weights
 
 _MAX_IMAGE_CHANNELS = 3
 _NOT_HIDDEN = "temb|modulation|augment_proj|linear_out"
@@ -41,8 +43,8 @@ def model_and_images(run: Run[Config], world: World) -> tuple[Diffuser, Source, 
         if config.is_typed("model.image_size"):
             fixed |= _at_size(design_of(start).model, config.model.image_size)
         if config.preset == "modern":  # its own values suit a short run from scratch
-            own = {"snr_gamma": start.config.get("snr_gamma")}
-            own["sampling.sigma_min"] = values["sampling.sigma_min"]
+            own = {key: values[key] for key in ("sampling.sigma_min", "sampling.guidance")}
+            own |= {"snr_gamma": start.config.get("snr_gamma"), "sampling.timesteps": 15}
             fixed |= {key: value for key, value in own.items() if not config.is_typed(key)}
         config = config.adopt(fixed, str(config.init_from)).resolved()
         say(f"Starting from {config.init_from}, with its UNet and schedule.")
@@ -51,7 +53,7 @@ def model_and_images(run: Run[Config], world: World) -> tuple[Diffuser, Source, 
     world.seed(config.seed)
     model = new_model(config.design())
     if start is not None:
-        load_weights(model, start.tensors, str(config.init_from))
+        load_weights(model, split_weights(start)[0], str(config.init_from))
     elif (
         isinstance(model, UNet)
         and config.model.ch * min(config.model.ch_mult) == config.model.num_groups
@@ -123,6 +125,11 @@ def make_average(model: Diffuser, config: Config) -> EMA[Diffuser]:
     """It equals the weights after the first update, and for ever if `ema` is off."""
     start = 2 if config.ema else sys.maxsize
     return EMA(model, config.ema_rate, start=start, warmup=config.ema_warmup)
+
+
+def make_guide(config: Config, world: World) -> Guide:
+    network = None if config.sampling.guidance == 1 else new_model(config.design()).to(world.device)
+    return Guide(network, step=math.ceil(config.max_steps / 10))
 
 
 def make_optimizer(model: nn.Module, optim: Optim, world: World) -> torch.optim.Optimizer:

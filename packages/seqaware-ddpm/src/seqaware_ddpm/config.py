@@ -122,6 +122,9 @@ class Sampling:
     """Images sampled at once on each device."""
     sigma_min: NonNegative = 0.0
     """ipndm's lowest noise level. Below about 0.2, a short run adds more noise than detail."""
+    guidance: float = 1.0
+    """Autoguidance, away from the model of a tenth of the run, which the run then keeps. It
+    doubles the cost of sampling and the size of the model file. 1 is none."""
 
 
 @dataclass(frozen=True)
@@ -149,6 +152,11 @@ class DDPMConfig:
         if "eta" in changes:
             changes = {"sample_type": "generalized", **changes}
         sampling = replace(self.sampling, **changes)
+        if sampling.guidance != 1 and self.sampling.guidance == 1:
+            raise UserError(
+                "This model has no guide, so it takes no `guidance`. A run keeps one in the "
+                "preset modern, or with --sampling.guidance."
+            )
         if "timesteps" in changes or sampling.sample_type == "renoise":
             return sampling
         # jsd's last time has no signal.
@@ -250,7 +258,7 @@ class Config(RunConfig):
     FIXED: ClassVar[tuple[str, ...]] = (
         *RunConfig.FIXED,
         *("model", "diffusion", "pixels", "random_flip", "ema", "optim.optimizer", "optim.amsgrad"),
-        "augment",
+        *("augment", "sampling.guidance"),
     )
     ALIASES: ClassVar[Mapping[str, str]] = original_settings.ALIASES
     SHARED_NAMES: ClassVar[Mapping[str, str]] = {

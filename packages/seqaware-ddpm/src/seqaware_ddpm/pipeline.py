@@ -1,11 +1,11 @@
 """A trained model: load it, whoever wrote it, and generate images from seeds."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +22,7 @@ from gencore.training import AUGMENT_LABEL_COUNT
 from seqaware_ddpm.compat.checkpoints import TRAINING_ONLY, read_original
 from seqaware_ddpm.compat.diffusers import is_pipeline, read_pipeline
 from seqaware_ddpm.config import Config, DDPMConfig, Diffusion, Sampling
+from seqaware_ddpm.method.autoguidance import PREFIX, guided
 from seqaware_ddpm.method.editing import KnownImage
 from seqaware_ddpm.method.light_unet import LightUNet
 from seqaware_ddpm.method.noise_schedule import alpha_bars, beta_schedule, karras_timesteps
@@ -45,6 +46,12 @@ class Diffuser(nn.Module):
         super().__init__(**design.model.arguments(), **more_sizes)
         self.design = design
         self.betas = _betas(design.diffusion)
+        self.guide: nn.Module | None = None
+
+    def with_guide(self, guide: nn.Module | None) -> Self:
+        """Sampling will steer away from `guide`, unless training has yet to fill in its weights."""
+        self.guide = guide if guide is not None and next(guide.parameters()).any() else None
+        return self
 
     @property
     def device(self) -> torch.device:
@@ -93,12 +100,18 @@ class Diffuser(nn.Module):
         )
 
     def generate(
-        self, *, num: int = 1, steps: int | None = None, sampler: str | None = None, seed: int = 0
+        self,
+        *,
+        num: int = 1,
+        steps: int | None = None,
+        sampler: str | None = None,
+        seed: int = 0,
+        guidance: float | None = None,
     ) -> Tensor:
         """uint8 (num, 3, H, W), from the seeds that count up from `seed`."""
         if num < 1:
             raise UserError(f"`num` must be 1 or more, not {num}.")
-        given = {"timesteps": steps, "sample_type": sampler}
+        given = {"timesteps": steps, "sample_type": sampler, "guidance": guidance}
         changes = {key: value for key, value in given.items() if value is not None}
         images = self.sample(range(seed, seed + num), **changes)
         return to_uint8(images).repeat(1, 3 // self.in_channels, 1, 1).cpu()
@@ -148,7 +161,10 @@ class Diffuser(nn.Module):
             torch.stack([torch.randn(shape, generator=own) for own in generators]).to(device)
             for _ in count()
         )
-        predictor, start = self.noise_predictor(self), None
+        net: NoisePredictor = self
+        if self.guide is not None and sampling.guidance != 1:
+            net = guided(self, self.guide, sampling.guidance)
+        predictor, start = self.noise_predictor(net), None
         if edit:
             known = self._known_image(edit, sampling)
             predictor, start = (
@@ -231,8 +247,18 @@ def design_of(saved: SavedModel) -> DDPMConfig:
 def build(
     saved: SavedModel, origin: str | Path, device: str | torch.device, cpu_kernels: bool = False
 ) -> Diffuser:
-    model = load_into(lambda: new_model(design_of(saved)), saved.tensors, origin, device)
-    return swap_in_cpu_kernels(model) if cpu_kernels else model
+    def network(tensors: Mapping[str, Tensor]) -> Diffuser:
+        model = load_into(lambda: new_model(design_of(saved)), tensors, origin, device)
+        return swap_in_cpu_kernels(model) if cpu_kernels else model
+
+    own, of_guide = split_weights(saved)
+    return network(own).with_guide(network(of_guide) if of_guide else None)
+
+
+def split_weights(saved: SavedModel) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The UNet's own, and those of its guide, if it has one."""
+    own = {name: w for name, w in saved.tensors.items() if not name.startswith(PREFIX)}
+    return own, {k.removeprefix(PREFIX): w for k, w in saved.tensors.items() if k not in own}
 
 
 def _multistep(predictor: NoisePredictor, noise: Tensor, sigmas: dict[int, float]) -> Tensor:

@@ -32,6 +32,7 @@ def train(config: Config, data: Any = None) -> Path:
         monitor = Monitor(model, source, config, world)
 
         ema = build.make_average(model, config)
+        guide = build.make_guide(config, world)
         post_hoc = run.post_hoc_ema(model)
         net = distribute(model, world, config, blocks=model.blocks(), half_blocks=model.blocks())
         optimizer = build.make_optimizer(model, config.optim, world)
@@ -40,9 +41,9 @@ def train(config: Config, data: Any = None) -> Path:
         if inherited:
             done = log_folder.take_over(inherited, model, updater, ema, config, epoch_steps)
         run.resume(
-            {"model": model, "updater": updater, "ema": ema, "data": batches},
+            {"model": model, "updater": updater, "ema": ema, "data": batches, **guide.parts},
             description=to_plain(model.design),
-            export={"ema": ""},
+            export={"ema": "", **guide.prefixes},
             config=config,
             done=done,
         )
@@ -63,6 +64,7 @@ def train(config: Config, data: Any = None) -> Path:
                 ema.update()
                 post_hoc.update()
             run.log.record(lr=lr, grad_norm=updater.grad_norm)
+            guide.update(step, ema.module)
 
             if epoch_steps and config.snapshot_freq and step % epoch_steps == 0:
                 epoch = step // epoch_steps - 1  # the original counts from 0
@@ -70,10 +72,10 @@ def train(config: Config, data: Any = None) -> Path:
                     log_folder.save_snapshot(ema.module(), run.folder, epoch, world)
             if run.is_due(step, config.sample_every):
                 with run.stop.cutting_short():
-                    monitor.show(ema.module(), step, run.log)
+                    monitor.show(ema.module().with_guide(guide.network), step, run.log)
             if run.is_due(step, config.evaluation.every):
                 with run.stop.cutting_short():
-                    monitor.score(ema.module(), run.log)
+                    monitor.score(ema.module().with_guide(guide.network), run.log)
             validation.update(step, ema)
             run.end_step(step)  # logs and saves when due, and stops after a signal
         return run.finish()

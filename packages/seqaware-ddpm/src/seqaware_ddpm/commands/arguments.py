@@ -44,13 +44,15 @@ class _Drawing(MachineConfig, ModelChoice):
         tyro.conf.arg(aliases=["--sample-type"]),
     ] = None
     """DDIM, DDPM's sampler, new noise at each step, or a multistep solver for few steps. Unset:
-    the model's, as are the next 4."""
+    the model's, as are the next 5."""
     skip_type: Literal["uniform", "quad"] | None = None
     """How the steps are spread over the timesteps."""
     steps: Annotated[PositiveCount | None, tyro.conf.arg(aliases=["--timesteps"])] = None
     """Denoising steps."""
     eta: NonNegative | None = None
     """Noise added by DDIM's steps: 0 is none, 1 is as in DDPM. Implies generalized."""
+    guidance: float | None = None
+    """Autoguidance, for a model that has a guide; 1 is none."""
     batch_size: PositiveCount | None = None
     """Images sampled at once on each device."""
     features: str | None = None
@@ -61,7 +63,7 @@ class _Drawing(MachineConfig, ModelChoice):
     def sampling(self, design: DDPMConfig) -> Sampling:
         """The model's sampler, with what these flags change."""
         given: dict[str, Any] = {"timesteps": self.steps, "sample_type": self.sampler}
-        given |= {key: getattr(self, key) for key in ("skip_type", "eta", "batch_size")}
+        given |= {key: getattr(self, key) for key in ("skip_type", "eta", "guidance", "batch_size")}
         if self.eta and self.sampler not in (None, "generalized"):
             raise UserError(f"--eta is DDIM's, not {self.sampler}'s. Leave out one of the two.")
         sampling = design.sampler(**{name: v for name, v in given.items() if v is not None})

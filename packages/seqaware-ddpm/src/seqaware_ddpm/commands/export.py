@@ -29,6 +29,9 @@ def export(args: Export) -> None:
             f"{args.model} has the architecture light, whose blocks neither the original nor "
             "diffusers has. Use --format safetensors."
         )
+    if args.format != "safetensors" and model.guide is not None:
+        warn(f"the format {args.format} cannot hold a guide, so it samples without autoguidance.")
+        model.guide = None
     if args.format == "diffusers":
         files = pipeline_files(model, model.design, model.betas)
         out = export_diffusers(
