@@ -112,11 +112,13 @@ def quality(session: nox.Session) -> None:
     session.run("python", "benchmarks/quality.py", *session.posargs, stderr=None)
 
 
-@nox.session(venv_backend="none")
+@nox.session
 def bare(session: nox.Session) -> None:
-    """Every benchmark at a tiny size, with only torch, torchvision, lazy_loader and tyro."""
+    """Every benchmark at a tiny size, from the tree, with none of our packages installed."""
+    small = ["braceexpand", "lazy_loader", "pyyaml", "safetensors", "tqdm", "tyro"]
+    install_beside_torch(session, *small)
     flags = ["--scale", "tiny", "--rounds", "1", "--no-compile", *session.posargs]
-    session.run(install_torch(session), "benchmarks/run.py", *flags, env=TEST_ENV, silent=True)
+    session.run("python", "benchmarks/run.py", *flags, env=TEST_ENV, silent=True)
 
 
 @nox.session(reuse_venv=True)
@@ -168,7 +170,7 @@ def install_torch(session: nox.Session) -> Path:
     if not done.exists():
         session.run(sys.executable, "-m", "venv", "--clear", TORCH_ENVIRONMENT, external=True)
         index = ["--index-url", os.environ["TORCH_INDEX"]] if os.getenv("TORCH_INDEX") else []
-        for wanted in (["torch", "torchvision", *index], ["uv", "lazy_loader", "tyro"]):
+        for wanted in (["torch", "torchvision", *index], ["uv"]):
             session.run(python, "-m", "pip", "install", *wanted, external=True, silent=True)
         done.touch()
     return python

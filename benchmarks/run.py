@@ -1,6 +1,6 @@
 """Time our code and its baselines in turns, and print a line of JSON for each case.
 
-It needs torch, torchvision and this tree. A peer whose library is absent is named and left out.
+It runs from this tree, uninstalled. A peer whose library is absent is named and left out.
 """
 
 import argparse

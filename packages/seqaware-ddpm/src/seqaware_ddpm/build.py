@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from gencore.console import muted, say, warn
+from gencore.console import say, warn
 from gencore.data import Source
 from gencore.layers import swap_in_cpu_kernels
 from gencore.processes import World
@@ -71,9 +71,7 @@ def model_and_images(run: Run[Config], world: World) -> tuple[Diffuser, Source, 
 
 def _against_overfitting(config: Config, source: Source) -> Config:
     if config.augment is None:
-        with muted():  # the length is announced once the held-out share is known
-            sized = config.with_length(source.sample_count())
-        config = replace(config, augment=may_overfit(sized, source.sample_count(), "--augment"))
+        config = replace(config, augment=may_overfit(config, source.sample_count(), "--augment"))
     if config.augment and not (config.model.dropout or config.is_typed("model.dropout")):
         return replace(config, model=replace(config.model, dropout=0.1))
     return config

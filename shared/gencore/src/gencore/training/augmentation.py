@@ -19,7 +19,8 @@ _MANY_EPOCHS = 100
 
 def may_overfit(config: RunConfig, sample_count: int | None, remedy: str) -> bool:
     """Whether the run passes over its data many times. If so, it says that `remedy` is on."""
-    epochs = config.max_steps * config.global_batch_size / (sample_count or math.inf)
+    samples = config.max_steps * config.global_batch_size
+    epochs = config.epochs or samples / (sample_count or math.inf)
     if epochs > _MANY_EPOCHS:
         say(f"The run has {epochs:,.0f} epochs, so {remedy} is on against overfitting.")
     return epochs > _MANY_EPOCHS
