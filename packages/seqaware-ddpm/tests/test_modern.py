@@ -69,6 +69,7 @@ def test_min_snr_weighs_each_output_as_its_paper_does(kind):
 
 def test_the_guide_is_the_model_of_a_tenth_of_the_run(train, command, run_dir, photos):
     flags = f"--preset modern --data {photos} --image-size 8 --model.num-groups 4 --max-steps 20"
+    flags += " --sampling.guidance-sigma-max None"
     run = train(f"{flags} --save-every 1 --keep-last 0 --run-dir guided")
     first, second = (load(run / "checkpoints" / f"step-{step:08}") for step in (1, 2))
     model = load(run)
@@ -78,6 +79,19 @@ def test_the_guide_is_the_model_of_a_tenth_of_the_run(train, command, run_dir, p
     assert torch.equal(model.generate(guidance=0), second.generate())
     assert not torch.equal(model.generate(), model.generate(guidance=1))
     assert "no guide" in command("sample", f"{run_dir} --out a --guidance 2", status=2).err
+
+
+def test_the_sampler_makes_15_calls_and_guides_only_low_noise_levels():
+    design = Config.create(preset="modern", data="x").design()
+    model = new_model(design).with_guide(new_model(design))
+    times = {model: [], model.guide: []}
+    for network in times:
+        network.register_forward_hook(lambda net, args, _: times[net].append(int(args[1])))
+    model.generate()
+    alpha_bar = alpha_bars(model.betas)
+    low = [t for t in times[model] if (1 - alpha_bar[t]) / alpha_bar[t] <= 1.5**2]
+    assert times[model.guide] == low
+    assert (len(times[model]), len(low)) == (11, 4)
 
 
 def test_fine_tuning_keeps_the_loss_and_lowest_noise_level_of_its_model(train, run_dir, photos):

@@ -43,7 +43,8 @@ def model_and_images(run: Run[Config], world: World) -> tuple[Diffuser, Source, 
         if config.is_typed("model.image_size"):
             fixed |= _at_size(design_of(start).model, config.model.image_size)
         if config.preset == "modern":  # its own values suit a short run from scratch
-            own = {key: values[key] for key in ("sampling.sigma_min", "sampling.guidance")}
+            names = ("sampling.sigma_min", "sampling.guidance", "sampling.guidance_sigma_max")
+            own = {key: values[key] for key in names}
             own |= {"snr_gamma": start.config.get("snr_gamma"), "sampling.timesteps": 15}
             fixed |= {key: value for key, value in own.items() if not config.is_typed(key)}
         config = config.adopt(fixed, str(config.init_from)).resolved()

@@ -125,6 +125,8 @@ class Sampling:
     guidance: float = 1.0
     """Autoguidance, away from the model of a tenth of the run, which the run then keeps. It
     doubles the cost of sampling and the size of the model file. 1 is none."""
+    guidance_sigma_max: NonNegative | None = None
+    """The highest noise level that is guided; steps above it call one network. Unset: all."""
 
 
 @dataclass(frozen=True)

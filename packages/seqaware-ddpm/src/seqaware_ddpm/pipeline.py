@@ -25,7 +25,12 @@ from seqaware_ddpm.config import Config, DDPMConfig, Diffusion, Sampling
 from seqaware_ddpm.method.autoguidance import PREFIX, guided
 from seqaware_ddpm.method.editing import KnownImage
 from seqaware_ddpm.method.light_unet import LightUNet
-from seqaware_ddpm.method.noise_schedule import alpha_bars, beta_schedule, karras_timesteps
+from seqaware_ddpm.method.noise_schedule import (
+    alpha_bars,
+    beta_schedule,
+    karras_timesteps,
+    noise_levels,
+)
 from seqaware_ddpm.method.objective import NoisePredictor
 from seqaware_ddpm.method.pixels import data_transform, inverse_data_transform
 from seqaware_ddpm.method.sampler import plan_steps, sample_images
@@ -161,10 +166,7 @@ class Diffuser(nn.Module):
             torch.stack([torch.randn(shape, generator=own) for own in generators]).to(device)
             for _ in count()
         )
-        net: NoisePredictor = self
-        if self.guide is not None and sampling.guidance != 1:
-            net = guided(self, self.guide, sampling.guidance)
-        predictor, start = self.noise_predictor(net), None
+        predictor, start = self.noise_predictor(self._guided(sampling)), None
         if edit:
             known = self._known_image(edit, sampling)
             predictor, start = (
@@ -187,6 +189,13 @@ class Diffuser(nn.Module):
         return inverse_data_transform(
             x, rescaled=pixels.rescaled, logit_transform=pixels.logit_transform
         )
+
+    def _guided(self, sampling: Sampling) -> NoisePredictor:
+        if self.guide is None or sampling.guidance == 1:
+            return self
+        highest = math.inf if sampling.guidance_sigma_max is None else sampling.guidance_sigma_max
+        guided_times = int((noise_levels(self.betas) <= highest).sum())
+        return guided(self, self.guide, sampling.guidance, first_unguided_time=guided_times)
 
     def _known_image(self, edit: Edit, sampling: Sampling) -> KnownImage:
         size, device, pixels = self.image_size, self.device, self.design.pixels

@@ -31,7 +31,13 @@ PRESETS: dict[str, dict[str, Any]] = {
         # quad spends fewer timesteps than linear on noise that drowns the image.
         "diffusion": _DDPM_SCHEDULE | {"beta_schedule": "quad", "prediction_type": "v_prediction"},
         "optim": {"lr": 3e-3, "cooldown_share": 0.5},
-        "sampling": {"sample_type": "ipndm", "timesteps": 7, "sigma_min": 0.2, "guidance": 2.0},
+        "sampling": {
+            "sample_type": "ipndm",
+            "timesteps": 11,
+            "sigma_min": 0.2,
+            "guidance": 2.0,
+            "guidance_sigma_max": 1.5,
+        },
         "evaluation": {"num": 1000},
         "lamda": 0.0,
         "snr_gamma": 5.0,
@@ -83,7 +89,8 @@ del _DDPM_UNET["image_size"], _DDPM_UNET["ch"]
 
 def _rung(ch: int, batch: int, warmup_steps: int, sigma_min: float, **sizes: Any) -> dict[str, Any]:
     optim = {"lr": 0.096 / ch, "warmup_steps": warmup_steps}
-    model, sampling = {"ch": ch, **sizes}, {"sigma_min": sigma_min, "timesteps": 15}
+    model = {"ch": ch, **sizes}
+    sampling = {"sigma_min": sigma_min, "timesteps": 15, "guidance_sigma_max": None}
     return {"model": model, "optim": optim, "sampling": sampling, "global_batch_size": batch}
 
 

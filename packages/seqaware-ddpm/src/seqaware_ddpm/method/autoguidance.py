@@ -10,8 +10,12 @@ from seqaware_ddpm.method.objective import NoisePredictor
 PREFIX = "guide."
 
 
-def guided(model: NoisePredictor, guide: NoisePredictor, scale: float) -> NoisePredictor:
+def guided(
+    model: NoisePredictor, guide: NoisePredictor, scale: float, first_unguided_time: int
+) -> NoisePredictor:
     def predict(x: Tensor, t: Tensor) -> Tensor:
+        if t[0] >= first_unguided_time:  # a sampler's batch has one time
+            return model(x, t)
         weak = guide(x, t)
         return weak + scale * (model(x, t) - weak)
 

@@ -34,6 +34,11 @@ def alpha_bars(betas: Tensor) -> Tensor:
     return (1 - betas).cumprod(0)
 
 
+def noise_levels(betas: Tensor) -> Tensor:
+    """σ_t = √((1 − ᾱ_t) / ᾱ_t), ascending, as float64 (T,)."""
+    return (1 / alpha_bars(betas.double()) - 1).sqrt()
+
+
 def antithetic_timesteps(draws: Tensor, batch_size: int, num_timesteps: int) -> Tensor:
     """B // 2 + 1 uniform `draws`, then their mirror images, cut to (B,)."""
     return torch.cat([draws, num_timesteps - 1 - draws])[:batch_size].long()
@@ -53,13 +58,13 @@ def sampling_timesteps(num_timesteps: int, steps: int, skip_type: str = "uniform
 
 
 def karras_timesteps(betas: Tensor, steps: int, sigma_min: float = 0.0) -> dict[int, float]:
-    """Descending times with their σ = √((1 − ᾱ) / ᾱ), nearest to EDM's levels (ρ = 7).
+    """Descending times with their σ, nearest to EDM's levels (ρ = 7).
 
     There are fewer than `steps` where the schedule is too coarse to tell two levels apart.
     """
     if not 1 <= steps <= len(betas):
         raise UserError(f"This schedule allows from 1 to {len(betas)} sampling steps, not {steps}.")
-    sigmas = (1 / alpha_bars(betas.double()) - 1).sqrt()
+    sigmas = noise_levels(betas)
     if not 0 < sigmas[0] < math.inf:
         raise UserError("The beta schedule has no noise or no signal at time 0. Use another one.")
     highest = min(sigmas[sigmas.isfinite()][-1].item(), 80)
