@@ -2,8 +2,8 @@
 
     python benchmarks/quality.py cifar10 mdt-latent/modern seqaware-ddpm/small runs/mine
 
-DATA has the folders train/ and test/, each with a folder for each class. A name in RECIPES is
-trained first, on one thread; any other name is a model that is already trained.
+DATA has the folders train/ and test/, each with a folder for each class unless the models are
+unconditional. A name in RECIPES is trained first, on one thread; any other name is a trained model.
 """
 
 import argparse
@@ -72,7 +72,7 @@ class Judge:
         crop = ImageTransform(IMAGE_SIZE)
         batches = scan(
             open_source(str(folder)),
-            lambda sample, rng: crop(sample, rng) | {"label": sample.label},
+            lambda sample, rng: crop(sample, rng) | {"label": sample.label or 0},
             batch_size=100,
             limit=count,
         )
@@ -160,7 +160,7 @@ def main() -> None:
             scores = {"test_psnr": reconstruct(model, args.data / "test", args.num)[1]}
         else:
             (images, labels), scores = generate(saved.package, model, classes, args), {}
-        rows = images.unflatten(0, (len(classes), -1))[:, :SHOWN].flatten(0, 1)
+        rows = images.unflatten(0, (len(classes) or SHOWN, -1))[:, :SHOWN].flatten(0, 1)
         save_grid(rows, args.out / f"{path.name}.png", [] if labels is None else classes)
         scores |= {k: v for judge in judges for k, v in judge.score(images, labels).items()}
         print(

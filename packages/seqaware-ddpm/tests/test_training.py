@@ -12,6 +12,7 @@ from PIL import Image
 
 from gencore import UserError
 from gencore.data import DataOptions
+from gencore.pictures import grid
 from gencore.runs.checkpoints.format import read_part
 from gencore.settings import parse_training
 from seqaware_ddpm import Config, load
@@ -161,3 +162,11 @@ def test_afhq_is_every_file_one_folder_down(train, photos):
     for part in ("00000", "00001"):
         shutil.copytree(photos, photos.parent / "afhq" / part)
     assert len(metrics(train("--dataset AFHQ --global-batch-size 20 --epochs 1"))) == 2
+
+
+@pytest.mark.parametrize(("width", "count"), [(8, 64), (128, 16)])
+def test_a_network_that_is_large_for_a_cpu_gets_a_smaller_preview(train, photos, width, count):
+    flags = f"--preset small --data {photos} --image-size 8 --model.ch {width} --max-steps 1"
+    folder = train(f"{flags} --sample-every 1 --sampling.timesteps 1")
+    (preview,) = folder.glob("samples/*.png")
+    assert Image.open(preview).size == grid(torch.zeros(count, 3, 8, 8)).size

@@ -8,6 +8,8 @@ from seqaware_ddpm.config import Config
 from seqaware_ddpm.pipeline import Diffuser
 from seqaware_ddpm.scores.evaluator import make_scorer, open_reference, oracle_scores
 
+_LARGE_FOR_A_CPU = 5_000_000  # parameters; at 35 million, 64 samples take a core three minutes
+
 
 class Monitor:
     """Make it, and call its methods, on every rank."""
@@ -25,7 +27,7 @@ class Monitor:
     def show(self, model: Diffuser, step: int, log: Log) -> None:
         """A grid of the same seeds each time. The demo's last score counts more of them."""
         config = self._config
-        shown = 64 if config.model.image_size <= 64 else 16
+        shown = 16 if _is_slow_to_sample(model) else 64
         is_demo = config.data is None
         count = config.evaluation.num if is_demo and step == config.max_steps else shown
         images = model.sample_all(range(count), self._sampling, self._world)
@@ -36,3 +38,8 @@ class Monitor:
     def score(self, model: Diffuser, log: Log) -> None:
         share = model.sample_share(range(self._config.evaluation.num), self._sampling, self._world)
         log.scores(self._scorer.score(images for _, images in share))
+
+
+def _is_slow_to_sample(model: Diffuser) -> bool:
+    is_large = sum(weight.numel() for weight in model.parameters()) > _LARGE_FOR_A_CPU
+    return model.image_size > 64 or (is_large and model.device.type == "cpu")
