@@ -57,7 +57,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "precision": "auto",
         "tf32": True,
         "source": {"fast_images": True},
-        "sampling": {"temperature": (1.0, 0.3), "guidance": 3.0, "typical_mass": None},
+        "sampling": {"temperature": (1.3, 0.7), "guidance": 3.0, "typical_mass": None},
     },
     "original": {
         "unet": {
