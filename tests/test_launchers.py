@@ -13,6 +13,8 @@ from trainers import (
     ENV,
     TIMEOUT,
     TRAINERS,
+    metrics,
+    picture_folder,
     run,
     same_bits,
     started,
@@ -105,6 +107,18 @@ def test_a_killed_rank_ends_the_others_with_one_message(tmp_path):
         _, errors = process.communicate(timeout=TIMEOUT)  # until no process holds the pipe
     assert process.returncode == 1
     assert "was killed by SIGKILL" in errors and "Traceback" not in errors
+
+
+def test_the_validation_loss_is_the_same_for_any_number_of_ranks(tmp_path):
+    """Without a learning rate, only other samples or other noise could move it."""
+    data = ["--preset", "demo", "--data", picture_folder(tmp_path / "data", 24), "--lr", 0]
+    flags = [*data, "--val-share", 0.3, "--eval-every", 1, "--device-batch-size", 2]
+    for ranks in (1, 2):
+        run(PRIOR.training(tmp_path / "run", *flags, "--nproc", ranks, "--max-steps", ranks))
+    one, two = (row for row in metrics(tmp_path / "run") if "val_loss" in row)
+    assert one["val_count"] > 2  # so each rank has a batch
+    for name in ("val_count", "val_loss", "train_loss"):
+        assert two[name] == pytest.approx(one[name], rel=1e-5)
 
 
 def test_three_ranks_resume_exactly(tmp_path):
