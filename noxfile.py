@@ -161,17 +161,19 @@ def install_beside_torch(session: nox.Session, *requirements: str) -> None:
     overrides.write_text("torch; python_version < '0'\ntorchvision; python_version < '0'\n")
     rebuild = [f"--reinstall-package={name}" for name in PROJECTS]
     command = [TORCH_ENVIRONMENT / "bin" / "uv", "pip", "install", "--overrides", overrides]
-    session.run(*command, *rebuild, *requirements, external=True, silent=True)
+    session.run_install(*command, *rebuild, *requirements, external=True, silent=True)
 
 
 def install_torch(session: nox.Session) -> Path:
     """The Python of an environment with torch alone, from PyPI or from $TORCH_INDEX."""
     python, done = TORCH_ENVIRONMENT / "bin" / "python", TORCH_ENVIRONMENT / "installed"
     if not done.exists():
-        session.run(sys.executable, "-m", "venv", "--clear", TORCH_ENVIRONMENT, external=True)
+        session.run_install(
+            sys.executable, "-m", "venv", "--clear", TORCH_ENVIRONMENT, external=True
+        )
         index = ["--index-url", os.environ["TORCH_INDEX"]] if os.getenv("TORCH_INDEX") else []
         for wanted in (["torch", "torchvision", *index], ["uv"]):
-            session.run(python, "-m", "pip", "install", *wanted, external=True, silent=True)
+            session.run_install(python, "-m", "pip", "install", *wanted, external=True, silent=True)
         done.touch()
     return python
 
