@@ -13,6 +13,7 @@ ENCODERS = {
 
 PRESETS: dict[str, dict[str, Any]] = {
     "demo": {
+        "p_mean": 0.5,
         "max_steps": 2700,
         "global_batch_size": 96,
         "routes": [[0.25, 1, 1]],
