@@ -67,7 +67,8 @@ def test_stored_caches_and_shards_train_as_they_did(trainer, stored, call):
         pytest.skip("it has no frozen encoder")
     for folder in (folder / "on-files" for folder in stored):
         if expected := json.loads((folder / "losses.json").read_text()).get("prepared"):
-            call(on_files(trainer, folder / "prepared", folder / "again", 2))
+            released = ["--config", folder / "run" / "config.yaml"]  # presets may change
+            call([*on_files(trainer, folder / "prepared", folder / "again", 2), *released])
             assert losses(folder / "again") == pytest.approx(expected, rel=1e-3)
         else:
             assert len(Cache(folder / "prepared")) == 10
