@@ -3,6 +3,7 @@
 Nothing needs to be installed but torch, torchvision and pip. For a machine without a network, bring
 
     pip download --dest wheels -r benchmarks/first_gpu_wheels.txt
+    pip download --dest wheels --no-deps torch-fidelity
 """
 
 import argparse
@@ -42,7 +43,8 @@ class Stage(NamedTuple):
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__)
+    verbatim = argparse.RawDescriptionHelpFormatter
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=verbatim)
     add = parser.add_argument
     add("packages", nargs="*", default=PACKAGES, help="only these; else all")
     add("--wheels", type=Path, help="a folder of wheels; they go into a temporary folder")
@@ -121,12 +123,15 @@ def prepare_python(args: argparse.Namespace, libraries: Path) -> str:
     if args.wheels:
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-index", "--no-compile"]
         pip += ["--find-links", str(args.wheels), "--target", str(libraries)]
-        if subprocess.run([*pip, "-r", str(REQUIREMENTS)]).returncode:
-            refuse(f"{args.wheels} lacks wheels for this Python. See --help for how to get them.")
+        # torch-fidelity's dependencies would bring a second torch.
+        for wanted in (["-r", str(REQUIREMENTS)], ["--no-deps", "torch-fidelity>=0.4"]):
+            if subprocess.run([*pip, *wanted]).returncode:
+                refuse(f"{args.wheels} lacks wheels for this Python. --help says how to get them.")
     paths = [*ROOT.glob("*/*/src"), libraries, *filter(None, [os.environ.get("PYTHONPATH")])]
     os.environ.update(PYTHONPATH=os.pathsep.join(map(str, paths)), TEST_DEVICE=args.device)
     name = "torch.cuda.get_device_name()" if args.device == "cuda" else "'cpu'"
-    code = f"import pytest, torch, gencore.runs.run; print('torch', torch.__version__, {name})"
+    code = "import diffusers, pytest, torch, torch_fidelity, gencore.runs.run\n"
+    code += f"print('torch', torch.__version__, {name})"
     probe = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     if probe.returncode:
         reason = probe.stderr.strip().rpartition("\n")[2]
