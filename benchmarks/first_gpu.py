@@ -122,7 +122,7 @@ def prepare_python(args: argparse.Namespace, libraries: Path) -> str:
     """Make this tree and the wheels importable for the jobs. Returns a line on the machine."""
     if args.wheels:
         pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-index", "--no-compile"]
-        pip += ["--find-links", str(args.wheels), "--target", str(libraries)]
+        pip += ["--find-links", str(args.wheels), "--upgrade", "--target", str(libraries)]
         # torch-fidelity's dependencies would bring a second torch.
         for wanted in (["-r", str(REQUIREMENTS)], ["--no-deps", "torch-fidelity>=0.4"]):
             if subprocess.run([*pip, *wanted]).returncode:
