@@ -174,7 +174,7 @@ def install_torch(session: nox.Session) -> Path:
         index = ["--index-url", os.environ["TORCH_INDEX"]] if os.getenv("TORCH_INDEX") else []
         for wanted in (["torch", "torchvision", *index], ["uv"]):
             session.run_install(python, "-m", "pip", "install", *wanted, external=True, silent=True)
-        done.touch()
+        session.run_install("touch", done, external=True)  # so that -R skips it with the rest
     return python
 
 
