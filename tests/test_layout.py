@@ -49,8 +49,7 @@ def test_every_package_has_the_same_layout(trainer):
     assert {"train.py", "config.py", "presets.py", "cli.py", "build.py", "pipeline.py"} <= files
     assert len(files) <= 9
     folders = {path.parent.name for path in source.glob("*/__init__.py")}
-    folders -= {"text"} if trainer.name == "paella" else set()  # the released path paella.text
-    assert folders == {"method", "data", "scores", "commands", "compat"}
+    assert folders == {"method", "data", "scores", "commands", "original"}
     tested = {path.parent.name for path in trainer.folder.glob("tests/*/test_*.py")}
     assert "method" in tested and tested <= folders
 

@@ -81,7 +81,7 @@ def original_unet(config: Config) -> baseline.UNet:
 def peer(config: Config) -> Any:
     from diffusers import UNet2DModel
 
-    from seqaware_ddpm.compat.diffusers import network_settings
+    from seqaware_ddpm.original.diffusers import network_settings
 
     return UNet2DModel.from_config(network_settings(config.model))
 

@@ -11,14 +11,14 @@ from torch import Tensor, nn
 
 from gencore.benchmarking import Bench, Case, Scale, Step
 from gencore.training import Updater, distribute, fast_optimizer
-from vqvae_hpu.compat.diffusers import vq_model_config
-from vqvae_hpu.compat.vqgan import VQGAN
 from vqvae_hpu.method.code_revival import Codebooks
 from vqvae_hpu.method.discriminator import DiscriminatorPass
 from vqvae_hpu.method.layers import blocks_of
 from vqvae_hpu.method.objective import reals_and_fakes
 from vqvae_hpu.method.scales import PUBLISHED
 from vqvae_hpu.method.vqvae import VQVAE
+from vqvae_hpu.original.diffusers import vq_model_config
+from vqvae_hpu.vqgan import VQGAN
 
 
 @dataclass(frozen=True)

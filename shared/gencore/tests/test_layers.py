@@ -4,14 +4,16 @@ import pytest
 import torch
 from torch import nn
 
-from gencore.layers import Conv3x3, convolve_doubled, is_tuned_for, swap_in_cpu_kernels
+from gencore.layers import is_tuned_for, swap_in_cpu_kernels
 from gencore.testing import relative_error
 
 
 @pytest.fixture
 def plain():
     torch.manual_seed(0)
-    return nn.Sequential(Conv3x3(3, 8), nn.Mish(), nn.GroupNorm(2, 8), Conv3x3(8, 4))
+    return nn.Sequential(
+        nn.Conv2d(3, 8, 3, padding=1), nn.Mish(), nn.GroupNorm(2, 8), nn.Conv2d(8, 4, 3, padding=1)
+    )
 
 
 def test_a_swapped_model_computes_the_same_with_the_same_keys_and_hooks(plain):
@@ -49,13 +51,6 @@ def test_other_types_and_devices_keep_torchs_kernels():
     assert is_tuned_for(x) and not any(map(is_tuned_for, (x.double(), x.to("meta"))))
     with torch.autocast("cpu"):
         assert not is_tuned_for(x)
-
-
-def test_convolving_doubled_pixels():
-    conv, x = Conv3x3(4, 3), torch.randn(2, 4, 3, 5)
-    assert torch.equal(
-        convolve_doubled(conv, x), conv(x.repeat_interleave(2, 2).repeat_interleave(2, 3))
-    )
 
 
 def assert_same_function(fast, slow, x, *parameters):

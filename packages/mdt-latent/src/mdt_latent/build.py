@@ -13,14 +13,6 @@ from gencore.console import say, warn
 from gencore.processes import World
 from gencore.runs import Run
 from gencore.training import EMA, Muon, Updater, distribute, fast_optimizer, may_overfit
-from mdt_latent.compat.checkpoints import Checkpoint
-from mdt_latent.compat.init_from import (
-    GEOMETRY,
-    adopt_settings,
-    carry_over,
-    find_start,
-    settings_of,
-)
 from mdt_latent.config import Config
 from mdt_latent.data.codecs import PIXELS, PREFIX, Autoencoder, Codec, load_codec, stored_codec
 from mdt_latent.data.conditions import Condition
@@ -28,11 +20,19 @@ from mdt_latent.data.encode_once import cached, should_cache
 from mdt_latent.data.latent_space import LatentSpace
 from mdt_latent.data.open import TrainingData, check_image_size, open_data
 from mdt_latent.data.teacher import Teacher
+from mdt_latent.init_from import (
+    GEOMETRY,
+    adopt_settings,
+    carry_over,
+    find_start,
+    settings_of,
+)
 from mdt_latent.method.conv_dit import ConvDiT
 from mdt_latent.method.dit import DiT
 from mdt_latent.method.flow import FlowObjective
 from mdt_latent.method.objective import EDMObjective
 from mdt_latent.method.token_dropping import TokenDropping
+from mdt_latent.original.checkpoints import Checkpoint
 from mdt_latent.scores.generator import Network
 
 _ITERATIONS = 3  # the paper has 5; at these widths the other two cost more than they give

@@ -7,7 +7,7 @@ from gencore.command import command, print_scores
 from gencore.console import say
 from gencore.settings import parse_flags
 from mdt_latent.commands import arguments as flags
-from mdt_latent.compat.command_line import parse_jobs
+from mdt_latent.original.command_line import parse_jobs
 
 
 @command

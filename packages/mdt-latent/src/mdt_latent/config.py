@@ -19,8 +19,8 @@ from gencore.settings import (
     updated,
 )
 from mdt_latent import presets
-from mdt_latent.compat import settings as original_keys
 from mdt_latent.method.sizes import Route, check_routes, check_width, default_route
+from mdt_latent.original import settings as original_keys
 
 _MAX_SAMPLES = 10_000_000
 

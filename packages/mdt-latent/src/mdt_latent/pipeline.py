@@ -13,7 +13,6 @@ from gencore import UserError
 from gencore.processes import World
 from gencore.runs import SavedModel, load_into, read_model, without_commands
 from gencore.settings import updated
-from mdt_latent.compat.checkpoints import guess_description, latest_in, read_checkpoint
 from mdt_latent.config import Config, EvalConfig
 from mdt_latent.data.codecs import Codec, codec_name, load_codec, stored_codec, without_codec
 from mdt_latent.data.conditions import CAPTION, EMBEDDING, Condition, Conditioner, encoder_name
@@ -21,6 +20,7 @@ from mdt_latent.data.latent_space import LatentSpace
 from mdt_latent.method import sampler as heun
 from mdt_latent.method.conv_dit import ConvDiT
 from mdt_latent.method.dit import DiT
+from mdt_latent.original.checkpoints import guess_description, latest_in, read_checkpoint
 from mdt_latent.scores.generator import ImageGenerator, Labels, Network, precise_type
 
 

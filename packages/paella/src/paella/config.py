@@ -14,7 +14,7 @@ from gencore.settings import (
     PositiveCount,
     RunConfig,
 )
-from paella.compat import settings as original
+from paella.original import settings as original
 from paella.presets import LADDER, ORIGINAL_COLUMNS, ORIGINAL_DATA, PRESETS
 
 

@@ -15,12 +15,12 @@ from gencore.pictures import to_uint8
 from gencore.processes import mark_each_call
 from gencore.runs import SavedModel, load_into, read_model
 from gencore.settings import updated
-from paella.compat.checkpoints import read_original
 from paella.config import Config, Sampling
 from paella.data.text import NO_TEXT, TextReader, TextRecipe
 from paella.data.tokenizer import PREFIX, Tokenizer, open_tokenizer
 from paella.method.sampler import sample_tokens
 from paella.method.unet import DenoiseUNet
+from paella.original.checkpoints import read_original
 
 
 class TrainedPaella(DenoiseUNet):

@@ -15,8 +15,8 @@ from gencore.settings import (
     RunConfig,
 )
 from prior import presets
-from prior.compat import settings as original
 from prior.data.filters import Filter
+from prior.original import settings as original
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,10 @@ from torch import Tensor
 from gencore import UserError
 from gencore.encoders import load_text_encoder
 from gencore.runs import SavedModel, load_into, read_model
-from prior.compat.checkpoints import read_original
 from prior.data.embedding_space import EmbeddingSpace
 from prior.method.model import PriorModel
 from prior.method.sampler import sample_embeddings
+from prior.original.checkpoints import read_original
 
 
 class TrainedPrior(PriorModel):

@@ -16,7 +16,6 @@ from gencore.processes import World
 from gencore.runs import Run, load_weights
 from gencore.settings import flatten, to_plain
 from gencore.training import EMA, Muon, augment, fast_optimizer, may_overfit
-from seqaware_ddpm.compat.settings import data_folder
 from seqaware_ddpm.config import Architecture, Config, Optim
 from seqaware_ddpm.data.images import open_images
 from seqaware_ddpm.method.autoguidance import Guide
@@ -24,6 +23,7 @@ from seqaware_ddpm.method.light_unet import LightUNet
 from seqaware_ddpm.method.noise_schedule import alpha_bars
 from seqaware_ddpm.method.objective import SequenceObjective, min_snr_weights
 from seqaware_ddpm.method.unet import UNet
+from seqaware_ddpm.original.settings import data_folder
 from seqaware_ddpm.pipeline import Diffuser, design_of, new_model, read_ddpm, split_weights
 
 _MAX_IMAGE_CHANNELS = 3

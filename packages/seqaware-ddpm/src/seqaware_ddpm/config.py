@@ -17,13 +17,13 @@ from gencore.settings import (
     RunConfig,
 )
 from seqaware_ddpm import presets
-from seqaware_ddpm.compat import settings as original_settings
 from seqaware_ddpm.method.checks import (
     check_architecture,
     check_levels,
     check_objective,
     check_transform,
 )
+from seqaware_ddpm.original import settings as original_settings
 
 
 @dataclass(frozen=True)

@@ -19,8 +19,6 @@ from gencore.runs import SavedModel, load_into, read_model
 from gencore.sampling import ipndm_sample
 from gencore.settings import updated
 from gencore.training import AUGMENT_LABEL_COUNT
-from seqaware_ddpm.compat.checkpoints import TRAINING_ONLY, read_original
-from seqaware_ddpm.compat.diffusers import is_pipeline, read_pipeline
 from seqaware_ddpm.config import Config, DDPMConfig, Diffusion, Sampling
 from seqaware_ddpm.method.autoguidance import PREFIX, guided
 from seqaware_ddpm.method.editing import KnownImage
@@ -35,6 +33,8 @@ from seqaware_ddpm.method.objective import NoisePredictor
 from seqaware_ddpm.method.pixels import data_transform, inverse_data_transform
 from seqaware_ddpm.method.sampler import plan_steps, sample_images
 from seqaware_ddpm.method.unet import UNet
+from seqaware_ddpm.original.checkpoints import TRAINING_ONLY, read_original
+from seqaware_ddpm.original.diffusers import is_pipeline, read_pipeline
 
 
 class Diffuser(nn.Module):

@@ -9,9 +9,9 @@ from gencore.runs import Run, within_budget
 from gencore.settings import to_plain
 from gencore.training import Updater, distribute
 from seqaware_ddpm import build
-from seqaware_ddpm.compat import log_folder
 from seqaware_ddpm.config import Config
 from seqaware_ddpm.data.images import Squares
+from seqaware_ddpm.original import log_folder
 from seqaware_ddpm.scores.monitor import Monitor
 from seqaware_ddpm.scores.validation import make_validation
 

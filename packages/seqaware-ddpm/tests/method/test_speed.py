@@ -13,7 +13,7 @@ from gencore.settings import RunConfig
 from gencore.testing import relative_error, saved_activations
 from gencore.training import distribute
 from seqaware_ddpm import Config, beta_schedule, sample_images, sequence_aware_loss
-from seqaware_ddpm.compat.diffusers import their_name
+from seqaware_ddpm.original.diffusers import their_name
 from seqaware_ddpm.pipeline import DDPM
 
 BETAS, TIMES = beta_schedule("linear"), torch.tensor([0, 1, 500, 999])

@@ -1,4 +1,3 @@
-from .compat.vqgan import VQGAN as VQGAN
 from .config import Config as Config
 from .data.masks import instance_colors as instance_colors
 from .data.transforms import prepare_pair as prepare_pair
@@ -8,5 +7,6 @@ from .method.quantizer import MultiScaleQuantizer as MultiScaleQuantizer
 from .method.vqvae import VQVAE as VQVAE
 from .pipeline import load as load
 from .train import train as train
+from .vqgan import VQGAN as VQGAN
 
 __version__: str

@@ -13,13 +13,13 @@ from gencore.processes import World
 from gencore.runs import Run, SavedModel, load_weights
 from gencore.settings import to_plain
 from gencore.training import Muon, Updater, fast_optimizer, may_overfit
-from vqvae_hpu.compat.checkpoints import DISCRIMINATOR
-from vqvae_hpu.compat.vqgan import VQGAN
 from vqvae_hpu.config import Config, ModelConfig
 from vqvae_hpu.data.open import Dataset, open_dataset
 from vqvae_hpu.method.init import as_identity, initialise
 from vqvae_hpu.method.lr_schedule import in_steps
+from vqvae_hpu.original.checkpoints import DISCRIMINATOR
 from vqvae_hpu.pipeline import AS_IN_VAR, read_tokenizer, with_scales
+from vqvae_hpu.vqgan import VQGAN
 
 _LOSS_SETTINGS = (
     *("disc_weight", "disc_factor", "disc_loss", "disc_ndf", "disc_num_layers"),

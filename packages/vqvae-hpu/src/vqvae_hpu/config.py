@@ -20,9 +20,9 @@ from gencore.settings import (
     RunConfig,
     updated,
 )
-from vqvae_hpu.compat import settings as original
 from vqvae_hpu.method.lr_schedule import Schedule
 from vqvae_hpu.method.scales import fit_scales
+from vqvae_hpu.original import settings as original
 from vqvae_hpu.presets import LADDER, PRESETS
 
 DatasetName = Literal[

@@ -9,9 +9,9 @@ import torch
 
 from gencore import UserError
 from gencore.runs import SavedModel, load_weights, read_model
-from vqvae_hpu.compat.checkpoints import DISCRIMINATOR, HITS, read_original
 from vqvae_hpu.method.scales import fit_scales
 from vqvae_hpu.method.vqvae import VQVAE
+from vqvae_hpu.original.checkpoints import DISCRIMINATOR, HITS, read_original
 
 PACKAGE = "vqvae-hpu"
 AS_IN_VAR: dict[str, Any] = {"norm_groups": 32, "light": False, "levels": [], "continuous": False}

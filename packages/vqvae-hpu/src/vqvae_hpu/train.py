@@ -9,7 +9,6 @@ from gencore.processes import on_every_rank, open_world
 from gencore.runs import Run, within_budget
 from gencore.training import EMA, distribute
 from vqvae_hpu.build import describe, make_updater, model_and_data
-from vqvae_hpu.compat.checkpoints import DISCRIMINATOR
 from vqvae_hpu.config import Config
 from vqvae_hpu.data.transforms import images_and_masks
 from vqvae_hpu.method.code_revival import Codebooks
@@ -17,6 +16,7 @@ from vqvae_hpu.method.discriminator import DiscriminatorPass
 from vqvae_hpu.method.layers import blocks_of
 from vqvae_hpu.method.lr_schedule import in_steps, lr_factor
 from vqvae_hpu.method.objective import reals_and_fakes
+from vqvae_hpu.original.checkpoints import DISCRIMINATOR
 from vqvae_hpu.scores.monitor import Monitor
 from vqvae_hpu.scores.validation import make_validation
 

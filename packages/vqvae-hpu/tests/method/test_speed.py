@@ -17,9 +17,9 @@ from gencore.testing import relative_error, saved_activations
 from gencore.training import distribute
 from vqvae_hpu import VQGAN, VQVAE, Config
 from vqvae_hpu.build import describe
-from vqvae_hpu.compat.diffusers import vq_model_weights
 from vqvae_hpu.method.discriminator import DiscriminatorPass
 from vqvae_hpu.method.layers import blocks_of
+from vqvae_hpu.original.diffusers import vq_model_weights
 
 TINY = SIZES["tiny"]
 WIDE = replace(TINY, batch=4).but(ch=64)

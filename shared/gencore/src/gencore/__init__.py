@@ -2,5 +2,5 @@
 
 from gencore.errors import RunError, Stopped, UserError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["RunError", "Stopped", "UserError"]

@@ -19,8 +19,8 @@ from loading_fakes import (
 )
 
 from gencore.data.cache import Cache, is_cache, write_cache
-from gencore.data.columns import NpyColumn
-from gencore.data.parts import Layout, write_parts
+from gencore.data.cache.columns import NpyColumn
+from gencore.data.cache.writer import Layout, write_parts
 from gencore.errors import RunError, Stopped, UserError
 from gencore.locks import folder_lock
 from gencore.processes.world import World

@@ -4,8 +4,8 @@ from gencore import UserError
 from gencore.console import say
 from gencore.runs import export_model, export_torch
 from mdt_latent.commands.arguments import Export
-from mdt_latent.compat.checkpoints import as_checkpoint
 from mdt_latent.method.conv_dit import ConvDiT
+from mdt_latent.original.checkpoints import as_checkpoint
 from mdt_latent.pipeline import build, latest_in, read
 
 

@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from gencore.data import distinct
 from gencore.encoders import TextFeatures, load_text_encoder
+from gencore.encoders import encode_clip_text as encode_clip_text  # published by this package
 from gencore.processes import upload, without_fp16
 
 NO_TEXT = ("none",)

@@ -20,8 +20,8 @@ from gencore.settings import (
     PositiveCount,
     parse_seeds,
 )
-from seqaware_ddpm.compat.settings import PROCESS_FLAGS
 from seqaware_ddpm.config import DDPMConfig, Sampling
+from seqaware_ddpm.original.settings import PROCESS_FLAGS
 
 _MAX_IMAGES = 10_000_000
 _MAX_SEED = 2**32 - 1  # torch's CPU generator reads no more bits

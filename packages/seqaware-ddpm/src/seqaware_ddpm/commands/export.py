@@ -10,8 +10,8 @@ from gencore.overwriting import claim_chosen
 from gencore.pictures import grid
 from gencore.runs import export_diffusers, export_model, export_torch
 from seqaware_ddpm.commands.arguments import Export
-from seqaware_ddpm.compat.checkpoints import as_snapshot, is_exported_settings, write_settings
-from seqaware_ddpm.compat.diffusers import pipeline_files
+from seqaware_ddpm.original.checkpoints import as_snapshot, is_exported_settings, write_settings
+from seqaware_ddpm.original.diffusers import pipeline_files
 from seqaware_ddpm.pipeline import Diffuser, build, read_ddpm
 
 _EXAMPLE = """from diffusers import DDPMPipeline

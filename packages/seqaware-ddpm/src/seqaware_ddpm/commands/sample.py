@@ -18,9 +18,9 @@ from gencore.overwriting import claim_samples, claim_typed
 from gencore.processes import World, on_every_rank, open_world
 from gencore.runs import SavedModel
 from seqaware_ddpm.commands.arguments import Sample, choose_seeds
-from seqaware_ddpm.compat.checkpoints import snapshot_epochs, snapshot_name
-from seqaware_ddpm.compat.settings import STATISTICS, log_folder
 from seqaware_ddpm.config import Evaluation
+from seqaware_ddpm.original.checkpoints import snapshot_epochs, snapshot_name
+from seqaware_ddpm.original.settings import STATISTICS, log_folder
 from seqaware_ddpm.pipeline import Diffuser, build, read_ddpm
 from seqaware_ddpm.scores.evaluator import make_scorer, open_reference
 

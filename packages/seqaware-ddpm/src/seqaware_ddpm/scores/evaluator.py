@@ -13,9 +13,9 @@ from gencore.demo import judge
 from gencore.evaluation import ImageScorer, Means
 from gencore.evaluation import open_reference as open_images_or_statistics
 from gencore.processes import World
-from seqaware_ddpm.compat.pickled_statistics import read_pickled_statistics
 from seqaware_ddpm.config import Architecture, Evaluation
 from seqaware_ddpm.data.images import Squares, open_images
+from seqaware_ddpm.original.pickled_statistics import read_pickled_statistics
 
 
 def open_reference(name: str, options: DataOptions, size: int) -> Source | Path:

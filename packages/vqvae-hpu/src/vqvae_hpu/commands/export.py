@@ -12,10 +12,10 @@ from gencore.demo import Scenes
 from gencore.pictures import grid
 from gencore.runs import SavedModel, export_diffusers, export_model, export_torch
 from vqvae_hpu.commands.arguments import Export
-from vqvae_hpu.compat.diffusers import for_diffusers
 from vqvae_hpu.config import beyond_single_scale
 from vqvae_hpu.method.scales import PUBLISHED
 from vqvae_hpu.method.vqvae import VQVAE
+from vqvae_hpu.original.diffusers import for_diffusers
 from vqvae_hpu.pipeline import AS_IN_VAR, build, read_tokenizer, with_scales
 from vqvae_hpu.scores.evaluator import stages
 

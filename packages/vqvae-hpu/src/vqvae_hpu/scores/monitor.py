@@ -6,11 +6,11 @@ from gencore.processes import World
 from gencore.runs import Run
 from gencore.training import EMA
 from vqvae_hpu.build import open_data, steps_per_epoch
-from vqvae_hpu.compat.vqgan import VQGAN
 from vqvae_hpu.config import Config
 from vqvae_hpu.data.open import Dataset
 from vqvae_hpu.method.vqvae import VQVAE
 from vqvae_hpu.scores.evaluator import Scores, picture, stages
+from vqvae_hpu.vqgan import VQGAN
 
 _ROWS = 8
 

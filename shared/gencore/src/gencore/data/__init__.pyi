@@ -17,8 +17,8 @@ from .images import decode_image as decode_image
 from .images import square_image as square_image
 from .inventory import Inventory as Inventory
 from .loader.collate import to_device as to_device
+from .open import DataOptions as DataOptions
 from .open import open_source as open_source
-from .options import DataOptions as DataOptions
 from .scan import draw_samples as draw_samples
 from .scan import scan as scan
 from .source import BadSample as BadSample

@@ -1,6 +1,5 @@
 """Faster forms of torch's layers for a CPU, swapped into a model from outside."""
 
-from gencore.layers.compat import Conv3x3, convolve_doubled
 from gencore.layers.cpu_kernels import is_tuned_for, swap_in_cpu_kernels
 
-__all__ = ["Conv3x3", "convolve_doubled", "is_tuned_for", "swap_in_cpu_kernels"]
+__all__ = ["is_tuned_for", "swap_in_cpu_kernels"]

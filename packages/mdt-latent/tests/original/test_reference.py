@@ -14,7 +14,7 @@ from gencore.runs import read_torch_file
 from gencore.testing import relative_error, replay_case
 from mdt_latent.commands.arguments import Export
 from mdt_latent.commands.export import export
-from mdt_latent.compat.checkpoints import read_checkpoint
+from mdt_latent.original.checkpoints import read_checkpoint
 
 HERE = Path(__file__).parents[1]
 FILES = {"tread": HERE / "checkpoints/step_000020.pt", "maskdit": HERE / "checkpoints/0000200.pt"}

@@ -39,7 +39,7 @@ def parse_jobs(argv: Sequence[str]) -> list[Config]:
     if not (args.overrides or args.folder or args.name or args.file):
         return [parse_training(Config, args.flags, layers=[launcher])]
 
-    from mdt_latent.compat.hydra import compose_jobs
+    from mdt_latent.original.hydra import compose_jobs
 
     flags = [flag for flag in args.flags if flag.replace("_", "-") != "--print-config"]
     names, configs = [], []

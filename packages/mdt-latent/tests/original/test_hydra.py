@@ -11,9 +11,9 @@ import pytest
 import mdt_latent
 from gencore import UserError
 from mdt_latent import cli
-from mdt_latent.compat.command_line import parse_jobs
+from mdt_latent.original.command_line import parse_jobs
 
-TREE = Path(mdt_latent.__file__).parent / "compat" / "configs"
+TREE = Path(mdt_latent.__file__).parent / "original" / "configs"
 
 
 def one(*argv):

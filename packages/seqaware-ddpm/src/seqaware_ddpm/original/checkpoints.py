@@ -13,8 +13,8 @@ from gencore.console import warn
 from gencore.files import write_text
 from gencore.runs import SavedModel, read_torch_file
 from gencore.settings import dump_yaml, flatten, read_yaml, to_plain, updated
-from seqaware_ddpm.compat.settings import DEAD_KEYS, find_config
 from seqaware_ddpm.config import Architecture, Config, DDPMConfig
+from seqaware_ddpm.original.settings import DEAD_KEYS, find_config
 
 CHECKPOINT_NAME = "ckpt.pth"
 TRAINING_ONLY = "augment_proj.weight"

@@ -8,14 +8,14 @@ from gencore.processes import World
 from gencore.runs import Run, load_weights, write_torch_file
 from gencore.settings import flatten, to_plain
 from gencore.training import EMA, Updater, shard_like
-from seqaware_ddpm.compat.checkpoints import (
+from seqaware_ddpm.config import Config
+from seqaware_ddpm.original.checkpoints import (
     CHECKPOINT_NAME,
     as_snapshot,
     read_checkpoint,
     read_settings,
     snapshot_name,
 )
-from seqaware_ddpm.config import Config
 from seqaware_ddpm.pipeline import Diffuser
 
 _MOMENTS = {

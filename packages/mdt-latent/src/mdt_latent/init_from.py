@@ -9,11 +9,11 @@ from torch import nn
 
 from gencore.console import say, warn
 from gencore.runs import Run, load_weights, read_model
-from mdt_latent.compat.checkpoints import Checkpoint, latest_in, read_checkpoint, usual_heads
 from mdt_latent.config import Config
 from mdt_latent.data.codecs import PREFIX
 from mdt_latent.data.conditions import CAPTION, Condition
 from mdt_latent.data.latent_space import LatentSpace
+from mdt_latent.original.checkpoints import Checkpoint, latest_in, read_checkpoint, usual_heads
 from mdt_latent.presets import SD_VAE
 
 GEOMETRY = ("input_size", "in_channels", "num_classes")

@@ -23,8 +23,8 @@ from omegaconf.errors import OmegaConfBaseException
 from gencore import UserError
 from gencore.files import decode_text
 from gencore.settings import flatten, read_yaml, suggest
-from mdt_latent.compat.command_line import Arguments
 from mdt_latent.config import Config
+from mdt_latent.original.command_line import Arguments
 
 MAX_JOBS = MAX_FILES = 1000
 _BUILT_IN = Path(__file__).with_name("configs")

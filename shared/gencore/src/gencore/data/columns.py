@@ -1,3 +1,0 @@
-from gencore.data.cache.columns import NpyColumn
-
-__all__ = ["NpyColumn"]

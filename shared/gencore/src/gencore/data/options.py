@@ -1,3 +1,0 @@
-from gencore.settings.data_options import DataOptions
-
-__all__ = ["DataOptions"]
