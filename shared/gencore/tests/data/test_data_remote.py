@@ -62,7 +62,7 @@ def test_retry_after_is_honoured(pauses, as_date):
     asked = formatdate(time.time() + 200, usegmt=True) if as_date else 200
     replies = [(429, {"Retry-After": asked}, b""), (200, {}, SHARD)]
     with serving(lambda _: replies.pop(0)) as address:
-        open_source(f"{address}/0.tar")
+        open_source(f"{address}/0.tar", quiet=True)
     assert pauses == [pytest.approx(200, abs=60 * as_date)]
 
 

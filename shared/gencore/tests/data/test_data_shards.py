@@ -93,7 +93,7 @@ def test_a_dropped_connection_goes_on_after_the_samples_given():
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
-            source = open_source(f"http://127.0.0.1:{server.server_port}/{{0..1}}.tar")
+            source = open_source(f"http://127.0.0.1:{server.server_port}/{{0..1}}.tar", quiet=True)
             assert [level(sample) for sample in source.read(0)] == [0, 1, 2, 3, 4]
             assert not cuts
             with pytest.raises(BrokenShard, match="404"):
@@ -117,7 +117,8 @@ def test_a_command_that_stalls_is_given_up():
 
 def test_a_command_has_its_own_session_and_is_reaped(tmp_path):
     write(tmp_path, {"a.tar": tar(pairs(range(40)))})
-    stream = open_source(f"pipe:echo $$ > {tmp_path}/pid; cat {tmp_path}/a.tar; sleep 60").read(0)
+    command = f"pipe:echo $$ > {tmp_path}/pid; cat {tmp_path}/a.tar; sleep 60"
+    stream = open_source(command, quiet=True).read(0)
     next(stream)
     pid = int((tmp_path / "pid").read_text())
     assert os.getsid(pid) == pid

@@ -20,7 +20,16 @@ PICTURE, PLANES = Image.fromarray(PIXELS), torch.from_numpy(PIXELS).permute(2, 0
 
 
 def opened(dataset, **options):
-    return open_source(with_dataset(Config.create(), dataset).data, **options)
+    config = with_dataset(Config.create(), dataset)
+    return open_source(config.data, config.source, **options)
+
+
+def test_each_config_carries_its_own_dataset_and_stores_none():
+    one, two = (with_dataset(Config.create(), [PICTURE] * n).resolved() for n in (1, 2))
+    assert [len(open_source(c.data, c.source)) for c in (one, two)] == [1, 2]
+    assert one == two and "source.dataset" not in one.flat()
+    with pytest.raises(UserError, match="given its dataset in Python"):
+        open_source(one.data)
 
 
 @pytest.mark.parametrize(

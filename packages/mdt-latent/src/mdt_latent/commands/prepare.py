@@ -72,7 +72,7 @@ class Shuffled(IndexedSource):
         self._source, self._order = source, np.random.RandomState(0).permutation(len(source))
         self.name, self.kind, self.fingerprint = source.name, source.kind, source.fingerprint
         self.classes, self.split = source.classes, source.split
-        self.inventory, self.announced = source.inventory, source.announced
+        self.inventory = source.inventory
 
     def __len__(self) -> int:
         return len(self._source)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gencore import UserError
 from gencore.console import say
-from gencore.data import Source, announce, open_source
+from gencore.data import Source, open_source
 from gencore.demo import Scenes
 from gencore.processes import World
 from gencore.training import augment
@@ -100,7 +100,6 @@ def open_data(config: Config, world: World, codec: Codec | None = None) -> Train
     else:
         manifest = find_manifest(config.data, config.source.split)
         source = open_source(config.data, config.source, need=())
-        announce(source)
         if "latent" in source.fields:
             data = _from_shards(source, manifest, config, world, codec)
         elif "image" in source.fields:

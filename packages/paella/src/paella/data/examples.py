@@ -20,6 +20,7 @@ from gencore.data import (
     Sample,
     Source,
     Transform,
+    announce,
     open_source,
     scan,
     write_cache,
@@ -53,7 +54,7 @@ def open_captioned(
     opening: dict[str, Any] = {"need": ("image", "caption"), "split": split}
     may_guess = not (options.image_column or options.caption_column)
     try:
-        source = open_source(data, options, **opening, blank_captions=blank_captions)
+        source = open_source(data, options, **opening, blank_captions=blank_captions, quiet=True)
         is_original = may_guess and "1600px" in source.fields and "caption" not in source.fields
     except UserError as error:  # its message lists the table's columns
         if not (is_original := may_guess and "1600px" in str(error)):
@@ -62,7 +63,7 @@ def open_captioned(
         return open_source(data, replace(options, **ORIGINAL_COLUMNS), **opening)  # type: ignore[arg-type]
     if isinstance(source, Cache):
         source.require(package="paella")
-    return source
+    return announce(source)
 
 
 def for_uncaptioned(config: Config, source: Source, *, keeps_encoders: bool = False) -> Config:

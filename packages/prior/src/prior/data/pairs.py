@@ -19,6 +19,7 @@ from gencore.data import (
     ImageTransform,
     Sample,
     Source,
+    announce,
     distinct,
     open_source,
     scan,
@@ -101,7 +102,7 @@ def open_pairs(
                 f"{data} holds embeddings of unit length, which need --normalize. They cannot "
                 "serve a model that was trained on raw embeddings, as the original's are."
             )
-        return StoredPairs(EmbeddingFolder(data), space, keep or None)
+        return StoredPairs(announce(EmbeddingFolder(data)), space, keep or None)
     source = open_source(data, options, need=("image", "caption"), split=split)
     if not isinstance(source, Cache):
         names = ("demo", "demo") if preset == "demo" else (SMALL_TEXT_ENCODER, SMALL_IMAGE_ENCODER)

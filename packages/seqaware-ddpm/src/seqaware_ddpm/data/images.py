@@ -20,6 +20,7 @@ from gencore.data import (
     Inventory,
     Sample,
     Source,
+    announce,
     decode_image,
     open_source,
 )
@@ -65,11 +66,11 @@ def open_images(
         return open_source(f"torchvision:CIFAR10:{root}", options, split=split)
     if {_CELEBA_IMAGES, _CELEBA_PARTITION} <= {*names}:
         part = options.split or ("valid" if held_out else "train")
-        return IndexedSelection(CelebA(root, part), data, options, ["image"])
+        return announce(IndexedSelection(CelebA(root, part), data, options, ["image"]))
     if _CELEBA_IMAGES in names and root.parts[-2:] == ("celeba", "celeba"):
         raise UserError(f"{root} lacks {_CELEBA_PARTITION}. Put CelebA's file of that name there.")
     if "data.mdb" in names:
-        return IndexedSelection(Lmdb(root), data, options, ["image"])
+        return announce(IndexedSelection(Lmdb(root), data, options, ["image"]))
     return open_source(data, options, split=split)
 
 

@@ -4,7 +4,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gencore import UserError
-from gencore.data import BadSample, DataOptions, IndexedSource, Source, is_cache, open_source
+from gencore.data import (
+    BadSample,
+    DataOptions,
+    IndexedSource,
+    Source,
+    announce,
+    is_cache,
+    open_source,
+)
 from gencore.data.formats import IndexedSelection, SplitChoice
 from gencore.demo import Scenes
 from vqvae_hpu.data.mask_datasets import Annotated, open_layout, recognise
@@ -48,7 +56,7 @@ def open_dataset(
             f"{source.name} ({source.kind}) has no masks, and this model's mask_mode needs them. "
             "Name their layout with --dataset-name, or train with --mask-mode none."
         )
-    dataset = Dataset(source, PairTransform(image_size, layout, masks))
+    dataset = Dataset(announce(source), PairTransform(image_size, layout, masks))
     if masks and layout in _MEASURED:
         _require_equal_sizes(dataset, _MEASURED[layout])
     return dataset
@@ -68,7 +76,7 @@ def _open(
     else:
         need = ("image", "annotations") if layout == "coco" and masks else ("image",)
         source = open_source(
-            data, options, need=need, split="held_out" if request.held_out else "train"
+            data, options, need=need, split="held_out" if request.held_out else "train", quiet=True
         )
         if layout == "auto" and masks and root.is_dir() and {"json"} <= source.fields:
             return _open("SA1B", None, request, masks) if _is_sa1b(source) else ("imagenet", source)

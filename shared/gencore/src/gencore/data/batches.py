@@ -13,7 +13,6 @@ from gencore.data.loader.preflight import probe
 from gencore.data.loader.streamed import StreamFeed
 from gencore.data.loader.workers import Workers
 from gencore.data.source import Filter, IndexedSource, Source, StreamSource, Transform
-from gencore.data.summary import announce
 from gencore.errors import UserError
 from gencore.processes.world import World
 
@@ -53,7 +52,6 @@ class Batches:
         self._resumed: Counter[str] = Counter()  # by all ranks, before this start
         self._tally = Tally()  # by this rank, since this start
 
-        announce(source)
         self._feed: IndexedFeed | StreamFeed
         share = (seed, world.rank, world.size, self._batch_size)
         if isinstance(source, StreamSource):

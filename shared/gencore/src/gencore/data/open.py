@@ -21,6 +21,7 @@ from gencore.data.formats.splits import (
 from gencore.data.formats.tar_streamed import TarStreams, open_remote
 from gencore.data.formats.torchvision_idx import open_torchvision
 from gencore.data.source import IndexedSource, StreamSource
+from gencore.data.summary import announce
 from gencore.errors import UserError
 from gencore.hub import is_repository
 from gencore.secrets import WITHHELD
@@ -34,14 +35,22 @@ def open_source(
     need: Sequence[str] = ("image",),
     split: Literal["train", "held_out"] = "train",
     blank_captions: bool = False,
+    quiet: bool = False,
 ) -> IndexedSource | StreamSource:
     """Open whatever `data` names: a path, a pattern, a URL, `pipe:`, `hf:` or `torchvision:`.
 
     `need` lists what every sample must have: "image", "caption", "label" or a member's name.
     `split` chooses where the data has splits, unless `options.split` names one.
     With `blank_captions`, data without any captions gives empty ones, and lacks the field.
+    A summary of the data is printed, unless `quiet`.
     """
-    data = os.fspath(data)
+    source = _select(os.fspath(data), options, need, split == "held_out", blank_captions)
+    return source if quiet else announce(source)
+
+
+def _select(
+    data: str, options: DataOptions, need: Sequence[str], held_out: bool, blank_captions: bool
+) -> AnySource:
     if not data.strip():
         raise UserError(f"The data path is empty. Give {KINDS}.")
     if data.startswith(WITHHELD):
@@ -51,7 +60,7 @@ def open_source(
         )
     local = os.path.expanduser(data.removeprefix("file://"))
     name = data if os.path.exists(local) else shown_address(data)
-    choice = SplitChoice(name, options, split == "held_out")
+    choice = SplitChoice(name, options, held_out)
     try:
         if is_cache(local):
             return Cache(Path(local))

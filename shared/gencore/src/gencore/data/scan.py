@@ -17,7 +17,6 @@ from gencore.data.loader.preflight import probe
 from gencore.data.loader.workers import Read, Workers
 from gencore.data.order import shuffled, spread, visit
 from gencore.data.source import Filter, IndexedSource, Sample, Source, StreamSource, Transform
-from gencore.data.summary import announce
 from gencore.errors import UserError
 from gencore.processes.world import World
 
@@ -58,7 +57,6 @@ def scan(
 
 def draw_samples(source: Source, count: int, seed: int) -> Iterator[Sample]:
     """At most `count` samples in an order that the seed decides; of a stream, early ones."""
-    announce(source)
     if isinstance(source, StreamSource):
         shards = shuffled(len(source.shards), seed, np.arange(min(len(source.shards), count)))
         records = (record for shard in shards for _, record in read_shard(source, shard, None))

@@ -62,8 +62,6 @@ class Source:
     """What samples were seen to hold: "image", "caption", "label", and members or columns."""
     inventory: "Inventory | None" = None
     """Where captions and classes came from, and the notes on what was left out."""
-    announced = False
-    """Whether the summary has been printed."""
     first_digest: str | None = None
     """Of remote shards, a hash of their names and first sample, which tells them at any address."""
 

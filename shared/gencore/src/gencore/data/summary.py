@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
 from functools import lru_cache
+from typing import TypeVar
 
 import numpy as np
 from PIL import Image
@@ -23,14 +24,14 @@ from gencore.files import decode_with_encoding
 _FEWEST_SAMPLES, _MOST_SAMPLES, _SECONDS = 64, 1000, 2.0
 _TEXTS = ("txt", "caption", "json")
 
+S = TypeVar("S", bound=Source)
 
-def announce(source: Source) -> None:
-    """Print the summary and the notes, once for each source."""
-    if source.inventory is None or source.announced:
-        return
-    source.announced = True
-    if is_heard():
+
+def announce(source: S) -> S:
+    """Print the summary and the notes. `open_source` does so itself, unless it is `quiet`."""
+    if source.inventory is not None and is_heard():
         say("\n".join([*summary_lines(source), *(f"note: {note}" for note in all_notes(source))]))
+    return source
 
 
 def all_notes(source: Source) -> list[str]:

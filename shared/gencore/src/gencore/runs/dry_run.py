@@ -16,7 +16,6 @@ from torch import nn
 from gencore.console import printable, size_text, warn
 from gencore.data.formats.selection import IndexedSelection
 from gencore.data.source import IndexedSource
-from gencore.data.summary import announce
 from gencore.errors import UserError
 from gencore.processes import World
 from gencore.processes.devices import peak_process_bytes
@@ -47,8 +46,6 @@ class DryRun:
         """Each rank encodes a few samples into its `folder`; the rest are estimated from them."""
         self.has_all_data = False
         few = IndexedSelection(source, source.name, DataOptions(max_samples=_CACHED_SAMPLES), ())
-        announce(source)
-        few.announced = True
         start, times = time.perf_counter(), len(source) / len(few)
         yield folder, self._world.alone(), few
         self._cache_seconds = times * (time.perf_counter() - start) / self._world.size

@@ -1,7 +1,10 @@
 """Settings for reading data. Trainers nest them as `--source.*`."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+import tyro
 
 from gencore.errors import UserError
 
@@ -34,6 +37,8 @@ class DataOptions:
     """The table of captions or labels in a folder of images. By default, found by its contents."""
     reader: int = READER
     """The rules by which files are listed. A run or cache keeps its own; version 0.1 used 1."""
+    dataset: Annotated[Any, tyro.conf.Suppress] = field(default=None, compare=False, repr=False)
+    """Not a setting, and never stored: the dataset from Python, which `with_dataset` puts here."""
 
     def __post_init__(self) -> None:
         if self.max_samples is not None and self.max_samples < 1:

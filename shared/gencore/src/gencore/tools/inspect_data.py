@@ -53,7 +53,7 @@ class _Findings:
 
 def inspect_data(args: Inspect) -> None:
     dump = _Dump(Path(args.dump).expanduser()) if args.dump else None
-    source = open_source(args.data, args.source, need=())
+    source = open_source(args.data, args.source, need=(), quiet=True)
     has_images = not isinstance(source, Cache) and "image" in source.fields
     limit = args.limit or (None if isinstance(source, IndexedSource) else _STREAM_LIMIT)
     found, looked_at = _Findings(), SampleNotes(source)

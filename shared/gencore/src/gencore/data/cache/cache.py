@@ -63,9 +63,7 @@ def write_cache(
         seed=seed,
         copies=copies,
     )
-    cache = Cache(out)
-    cache.announced = True  # by its source, a moment ago
-    return cache
+    return Cache(out)
 
 
 @contextmanager

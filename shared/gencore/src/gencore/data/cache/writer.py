@@ -27,7 +27,6 @@ from gencore.data.loader.preflight import probe
 from gencore.data.loader.workers import Workers
 from gencore.data.order import derive
 from gencore.data.source import Filter, IndexedSource, Source, Transform
-from gencore.data.summary import announce
 from gencore.errors import RunError, Stopped, UserError
 from gencore.files import sync, write_text
 from gencore.locks import LOCK_NAME, folder_lock
@@ -64,7 +63,6 @@ def write_parts(
 ) -> Manifest:
     """Write the parts that `out` lacks, and return its manifest. All ranks call it together."""
     job = _Job(out, source, layout, Pass(transform, keep, batch_size, seed, copies))
-    announce(source)
     manifest = world.on_main(lambda: manifests.new_manifest(source, recipe, seed, copies))
     with ExitStack() as lock:
         todo = world.on_main(lambda: job.begin(manifest, lock))

@@ -35,28 +35,25 @@ NAME = "python:dataset"
 _LOOKED_AT = 32
 # What float pixels may run between, narrowest first. Resampling overshoots a range a little.
 _RANGES, _OVERSHOOT = ((0, 1), (-1, 1), (0, 255)), 0.1
-_given: Any = None
 
 
 def with_dataset(config: C, dataset: Any) -> C:
-    """The settings with `data` naming `dataset`, which `open_source` finds until the next call."""
-    global _given
-    _given = dataset
+    """Settings that carry `dataset`, for `open_source(config.data, config.source)` to open."""
     if dataset is None:
         return config
     if config.data not in (None, NAME, type(config).create(preset=config.preset).data):
         raise UserError(f"The config names the data {config.data}, and data= others. Give one.")
-    return replace(config, data=NAME)
+    return replace(config, data=NAME, source=replace(config.source, dataset=dataset))
 
 
 def open_dataset(choice: SplitChoice) -> "PythonDataset":
-    if _given is None:
+    if (dataset := choice.options.dataset) is None:
         raise UserError(
             "This run was given its dataset in Python. Resume it there, with train(config, "
             "data=dataset). For other commands, name images with --data."
         )
-    split = choice.choose(_given) if isinstance(_given, Mapping) else None
-    source = PythonDataset(_given if split is None else _given[split], choice)
+    split = choice.choose(dataset) if isinstance(dataset, Mapping) else None
+    source = PythonDataset(dataset if split is None else dataset[split], choice)
     source.split = split
     return source
 

@@ -20,7 +20,6 @@ from gencore.data.loader.bad_samples import (
 from gencore.data.loader.collate import Row, RowMaker, fetch, read_shard
 from gencore.data.order import derive, visit
 from gencore.data.source import Filter, IndexedSource, Source, StreamSource, Transform
-from gencore.data.summary import announce
 
 _FEWEST_TRIED, _MOST_TRIED = 16, 256
 _MOST_SKIPPED, _MOST_BROKEN = 2_000, 3
@@ -35,7 +34,6 @@ def probe(
     kept: np.ndarray | None = None,
 ) -> None:
     """Raise a UserError if nothing is usable, or too much is bad. `kept` narrows the indices."""
-    announce(source)
     limits = AT_START
     if isinstance(source, IndexedSource):
         # A finite set can be searched to its end for a sample that the filter keeps.
