@@ -33,6 +33,7 @@ class Trainer:
         self.scripts = tomllib.loads((folder / "pyproject.toml").read_text())["project"]["scripts"]
         self.contract = tomllib.loads((folder / "tests" / "contract.toml").read_text())
         self.sampler = "sample" if f"{self.name}-sample" in self.scripts else "reconstruct"
+        self.presets = self.flags("presets")
 
     def flags(self, name):
         return self.contract.get(name, "").split()

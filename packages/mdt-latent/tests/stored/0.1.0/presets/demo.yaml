@@ -1,0 +1,116 @@
+preset: demo
+device: auto
+precision: fp32
+nproc: 1
+nnodes: 1
+node_rank: 0
+master_address: 127.0.0.1
+master_port: 29500
+collective_timeout: 1800
+workers: 0
+deterministic: true
+tf32: false
+data: null
+source:
+  split: null
+  image_column: null
+  caption_column: null
+  label_column: null
+  class_caption: '{}'
+  max_samples: null
+  fast_images: false
+  max_bad_share: 0.5
+  stream_timeout: 60.0
+run_dir: runs/mdt-latent
+init_from: null
+seed: 0
+max_steps: 2700
+global_batch_size: 96
+device_batch_size: null
+accumulation: 1
+compile: false
+activation_checkpointing: false
+peak_tflops: null
+fused_adamw: false
+sharding: ddp
+skip_nonfinite: 0
+save_every: 500
+keep_last: 3
+keep_every: 0
+post_hoc_ema: false
+post_hoc_every: null
+log_every: 100
+sample_every: 2700
+wandb_project: null
+wandb_entity: null
+wandb_name: null
+tensorboard: false
+dry_run: false
+model:
+  depth: 3
+  hidden_size: 192
+  num_heads: 8
+  patch_size: 8
+  mlp_ratio: 2.0
+  decoder_depth: 1
+  decoder_hidden_size: 96
+  decoder_num_heads: 4
+  zero_init: false
+eval:
+  every: 0
+  cfg_scales:
+  - 1.3
+  num_samples: 240
+  seeds: 100000-149999
+  class_idx: null
+  num_steps: 128
+  churn: 128.0
+  batch_size: 100
+  reference: null
+  reference_count: 1000
+  features: demo
+  feature_size: null
+  feature_batch_size: 64
+  save_images: false
+  subdirs: false
+mode: routed
+mask_ratio: null
+routes:
+- - 0.25
+  - 1
+  - 1
+mae_loss_coef: 0.1
+codec: null
+latent_scale: null
+image_size: 16
+input_size: null
+in_channels: null
+num_classes: null
+sigma_data: 0.15
+p_mean: 0.9
+p_std: 0.7
+sigma_min: 0.5
+sigma_max: 10.0
+class_drop_prob: 0.1
+bold_positions: true
+optimizer: muon
+lr: 0.0006
+warmup_steps: 50
+cooldown:
+- 800
+- 2700
+betas:
+- 0.9
+- 0.99
+eps: 1.0e-08
+weight_decay: 0.0
+max_grad_norm: 1.0
+ema_decay: 0.99
+ema_warmup: true
+max_epochs: null
+load_ckpt: false
+versions:
+  format: 1
+  mdt-latent: 0.1.0
+  gencore: 0.1.0
+  torch: 2.14.1

@@ -1,0 +1,132 @@
+preset: modern
+device: cpu
+cpu_kernels: true
+precision: auto
+nproc: 1
+nnodes: 1
+node_rank: 0
+master_address: 127.0.0.1
+master_port: 29500
+collective_timeout: 1800
+workers: 0
+deterministic: true
+tf32: true
+source:
+  split: null
+  image_column: null
+  caption_column: null
+  label_column: null
+  class_caption: '{}'
+  max_samples: null
+  fast_images: true
+  max_bad_share: 0.5
+  stream_timeout: 60.0
+  table: null
+  reader: 2
+data: /tmp/tmp_oro5ies/data
+run_dir: run
+init_from: null
+seed: 0
+max_steps: 206
+epochs: null
+time_budget: 15s
+global_batch_size: 32
+device_batch_size: null
+accumulation: 1
+compile: false
+activation_checkpointing: false
+peak_tflops: null
+fused_adamw: false
+sharding: ddp
+skip_nonfinite: 0
+save_every: 500
+keep_last: 1
+keep_every: 0
+post_hoc_ema: false
+post_hoc_every: null
+val_data: null
+val_share: 0.2
+val_samples: 256
+eval_every: null
+best_by: val_loss
+log_every: 1
+sample_every: 52
+wandb_project: null
+wandb_entity: null
+wandb_name: null
+tensorboard: false
+dry_run: false
+model:
+  architecture: conv_dit
+  depth: 2
+  hidden_size: 16
+  num_heads: 2
+  patch_size: 4
+  mlp_ratio: 1.0
+  decoder_depth: 1
+  decoder_hidden_size: 96
+  decoder_num_heads: 4
+  zero_init: false
+eval:
+  every: 0
+  cfg_scales:
+  - 3.0
+  num_samples: 1000
+  seeds: 100000-149999
+  class_idx: null
+  internal_guidance: 2.0
+  sampler: ipndm
+  num_steps: 3
+  churn: 0.0
+  batch_size: 100
+  reference: null
+  reference_count: 1000
+  features: dinov2
+  feature_size: null
+  feature_batch_size: 64
+  save_images: false
+  subdirs: false
+mode: null
+mask_ratio: null
+routes: []
+mae_loss_coef: 0.1
+condition: auto
+text_encoder: null
+image_encoder: null
+image_encoder_size: null
+cache: null
+codec: null
+latent_scale: 2.0
+image_size: 16
+input_size: 16
+in_channels: 3
+num_classes: 2
+sigma_data: 1.0
+p_mean: 0.4
+p_std: 1.0
+sigma_min: 0.2
+sigma_max: 40.0
+class_drop_prob: 0.1
+bold_positions: false
+optimizer: muon
+lr: 0.012
+warmup_steps: 1
+cooldown: null
+cooldown_share: 0.5
+betas:
+- 0.9
+- 0.99
+eps: 1.0e-08
+weight_decay: 0.0
+max_grad_norm: 1.0
+ema_decay: 0.757282
+ema_warmup: true
+augment: true
+repa: null
+max_epochs: null
+load_ckpt: false
+versions:
+  format: 1
+  mdt-latent: 0.1.0
+  gencore: 0.1.0
+  torch: 2.14.1

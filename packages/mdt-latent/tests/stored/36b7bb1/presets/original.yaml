@@ -1,0 +1,132 @@
+preset: original
+device: auto
+cpu_kernels: true
+precision: fp32
+nproc: 1
+nnodes: 1
+node_rank: 0
+master_address: 127.0.0.1
+master_port: 29500
+collective_timeout: 1800
+workers: 4
+deterministic: true
+tf32: false
+source:
+  split: null
+  image_column: null
+  caption_column: null
+  label_column: null
+  class_caption: '{}'
+  max_samples: null
+  fast_images: false
+  max_bad_share: 0.5
+  stream_timeout: 60.0
+  table: null
+  reader: 2
+data: null
+run_dir: runs/mdt-latent
+init_from: null
+seed: 42
+max_steps: 500400000
+epochs: null
+time_budget: null
+global_batch_size: 256
+device_batch_size: null
+accumulation: 1
+compile: false
+activation_checkpointing: false
+peak_tflops: null
+fused_adamw: false
+sharding: ddp
+skip_nonfinite: 0
+save_every: 50000
+keep_last: 0
+keep_every: 0
+post_hoc_ema: false
+post_hoc_every: null
+val_data: null
+val_share: 0.0
+val_samples: 256
+eval_every: null
+best_by: val_loss
+log_every: 100
+sample_every: 50000
+wandb_project: null
+wandb_entity: null
+wandb_name: null
+tensorboard: false
+dry_run: false
+model:
+  architecture: dit
+  depth: 12
+  hidden_size: 768
+  num_heads: 12
+  patch_size: 2
+  mlp_ratio: 4.0
+  decoder_depth: 8
+  decoder_hidden_size: 512
+  decoder_num_heads: 16
+  zero_init: true
+eval:
+  every: 50000
+  cfg_scales:
+  - null
+  num_samples: 5000
+  seeds: 100000-149999
+  class_idx: null
+  internal_guidance: 1.0
+  sampler: heun
+  num_steps: 40
+  churn: 0.0
+  batch_size: 100
+  reference: null
+  reference_count: null
+  features: inception
+  feature_size: null
+  feature_batch_size: 64
+  save_images: true
+  subdirs: false
+mode: null
+mask_ratio: null
+routes: []
+mae_loss_coef: 0.1
+condition: auto
+text_encoder: null
+image_encoder: null
+image_encoder_size: null
+cache: null
+codec: stabilityai/sd-vae-ft-ema
+latent_scale: null
+image_size: 256
+input_size: null
+in_channels: null
+num_classes: 1000
+sigma_data: 0.5
+p_mean: -1.2
+p_std: 1.2
+sigma_min: 0.0
+sigma_max: null
+class_drop_prob: 0.1
+bold_positions: false
+optimizer: adamw
+lr: 0.0001
+warmup_steps: 0
+cooldown: null
+cooldown_share: 0.0
+betas:
+- 0.9
+- 0.999
+eps: 1.0e-08
+weight_decay: 0.0
+max_grad_norm: null
+ema_decay: 0.9999
+ema_warmup: false
+augment: false
+repa: null
+max_epochs: 100000
+load_ckpt: false
+versions:
+  format: 1
+  mdt-latent: 0.1.0
+  gencore: 0.1.0
+  torch: 2.14.1

@@ -1,0 +1,133 @@
+preset: small
+device: auto
+cpu_kernels: true
+precision: auto
+nproc: 1
+nnodes: 1
+node_rank: 0
+master_address: 127.0.0.1
+master_port: 29500
+collective_timeout: 1800
+workers: 0
+deterministic: true
+tf32: true
+source:
+  split: null
+  image_column: null
+  caption_column: null
+  label_column: null
+  class_caption: '{}'
+  max_samples: null
+  fast_images: true
+  max_bad_share: 0.5
+  stream_timeout: 60.0
+  table: null
+  reader: 2
+data: null
+run_dir: runs/mdt-latent
+init_from: null
+seed: 0
+max_steps: 10000
+epochs: null
+time_budget: null
+global_batch_size: 32
+device_batch_size: null
+accumulation: 1
+compile: false
+activation_checkpointing: false
+peak_tflops: null
+fused_adamw: false
+sharding: ddp
+skip_nonfinite: 0
+save_every: 500
+keep_last: 3
+keep_every: 0
+post_hoc_ema: false
+post_hoc_every: null
+val_data: null
+val_share: 0.0
+val_samples: 256
+eval_every: null
+best_by: val_loss
+log_every: 50
+sample_every: 2000
+wandb_project: null
+wandb_entity: null
+wandb_name: null
+tensorboard: false
+dry_run: false
+model:
+  architecture: dit
+  depth: 6
+  hidden_size: 96
+  num_heads: 4
+  patch_size: 4
+  mlp_ratio: 2.0
+  decoder_depth: 1
+  decoder_hidden_size: 96
+  decoder_num_heads: 4
+  zero_init: true
+eval:
+  every: 0
+  cfg_scales:
+  - null
+  - 2.0
+  num_samples: 1000
+  seeds: 100000-149999
+  class_idx: null
+  internal_guidance: 1.0
+  sampler: heun
+  num_steps: 18
+  churn: 0.0
+  batch_size: 100
+  reference: null
+  reference_count: 1000
+  features: dinov2
+  feature_size: null
+  feature_batch_size: 64
+  save_images: false
+  subdirs: false
+mode: routed
+mask_ratio: null
+routes: []
+mae_loss_coef: 0.1
+condition: auto
+text_encoder: null
+image_encoder: null
+image_encoder_size: null
+cache: null
+codec: null
+latent_scale: null
+image_size: 32
+input_size: null
+in_channels: null
+num_classes: null
+sigma_data: 0.5
+p_mean: -0.2
+p_std: 1.2
+sigma_min: 0.0
+sigma_max: null
+class_drop_prob: 0.1
+bold_positions: true
+optimizer: muon
+lr: 0.0005
+warmup_steps: 50
+cooldown: null
+cooldown_share: 0.5
+betas:
+- 0.9
+- 0.99
+eps: 1.0e-08
+weight_decay: 0.0
+max_grad_norm: 1.0
+ema_decay: 0.99
+ema_warmup: true
+augment: false
+repa: null
+max_epochs: null
+load_ckpt: false
+versions:
+  format: 1
+  mdt-latent: 0.1.0
+  gencore: 0.1.0
+  torch: 2.14.1

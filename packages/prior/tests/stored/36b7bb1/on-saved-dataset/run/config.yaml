@@ -1,0 +1,92 @@
+preset: demo
+device: cpu
+cpu_kernels: true
+precision: fp32
+nproc: 1
+nnodes: 1
+node_rank: 0
+master_address: 127.0.0.1
+master_port: 29500
+collective_timeout: 1800
+workers: 0
+deterministic: true
+tf32: false
+source:
+  split: null
+  image_column: null
+  caption_column: null
+  label_column: null
+  class_caption: '{}'
+  max_samples: null
+  fast_images: false
+  max_bad_share: 0.5
+  stream_timeout: 60.0
+  table: null
+  reader: 2
+data: /tmp/tmp_sxkhx3t/data
+run_dir: run
+init_from: null
+seed: 0
+max_steps: 7
+epochs: null
+time_budget: null
+global_batch_size: 4
+device_batch_size: null
+accumulation: 1
+compile: false
+activation_checkpointing: false
+peak_tflops: null
+fused_adamw: false
+sharding: ddp
+skip_nonfinite: 0
+save_every: 500
+keep_last: 3
+keep_every: 0
+post_hoc_ema: false
+post_hoc_every: null
+val_data: null
+val_share: 0.0
+val_samples: 256
+eval_every: null
+best_by: val_loss
+log_every: 1
+sample_every: 0
+wandb_project: null
+wandb_entity: null
+wandb_name: null
+tensorboard: false
+dry_run: false
+model:
+  hidden_dim: 8
+  time_dim: 32
+  num_blocks: 1
+filter:
+  min_size: null
+  max_pwatermark: null
+  aesthetic_threshold: null
+  unsafe_threshold: null
+  min_words: 0
+  ascii_only: false
+  forbidden_words: []
+text_encoder: demo
+image_encoder: demo
+image_size: 32
+cache: false
+normalize: false
+embedding_scale: null
+lr: 0.002
+warmup_updates: 8
+betas:
+- 0.9
+- 0.999
+eps: 1.0e-08
+weight_decay: 0.01
+max_grad_norm: 5.0
+text_dropout: 0.1
+ema_decay: 0.99
+ema_start: 6
+versions:
+  format: 1
+  prior: 0.1.0
+  gencore: 0.1.0
+  torch: 2.14.1

@@ -1,0 +1,93 @@
+preset: small
+warmup_steps: 100
+device: auto
+cpu_kernels: true
+precision: auto
+nproc: 1
+nnodes: 1
+node_rank: 0
+master_address: 127.0.0.1
+master_port: 29500
+collective_timeout: 1800
+workers: 0
+deterministic: true
+tf32: true
+source:
+  split: null
+  image_column: null
+  caption_column: null
+  label_column: null
+  class_caption: '{}'
+  max_samples: null
+  fast_images: true
+  max_bad_share: 0.5
+  stream_timeout: 60.0
+  table: null
+  reader: 2
+data: null
+run_dir: runs/prior
+init_from: null
+seed: 0
+max_steps: 3000
+epochs: null
+time_budget: null
+global_batch_size: 128
+device_batch_size: null
+accumulation: 1
+compile: false
+activation_checkpointing: false
+peak_tflops: null
+fused_adamw: false
+sharding: ddp
+skip_nonfinite: 0
+save_every: 500
+keep_last: 3
+keep_every: 0
+post_hoc_ema: false
+post_hoc_every: null
+val_data: null
+val_share: 0.0
+val_samples: 256
+eval_every: null
+best_by: val_loss
+log_every: 50
+sample_every: 500
+wandb_project: null
+wandb_entity: null
+wandb_name: null
+tensorboard: false
+dry_run: false
+model:
+  hidden_dim: 448
+  time_dim: 64
+  num_blocks: 2
+filter:
+  min_size: null
+  max_pwatermark: null
+  aesthetic_threshold: null
+  unsafe_threshold: null
+  min_words: 0
+  ascii_only: false
+  forbidden_words: []
+text_encoder: null
+image_encoder: null
+image_size: null
+cache: true
+normalize: true
+embedding_scale: null
+lr: 0.002
+warmup_updates: 100
+betas:
+- 0.9
+- 0.999
+eps: 1.0e-08
+weight_decay: 0.1
+max_grad_norm: 5.0
+text_dropout: 0.1
+ema_decay: 0.997
+ema_start: 500
+versions:
+  format: 1
+  prior: 0.1.0
+  gencore: 0.1.0
+  torch: 2.14.1

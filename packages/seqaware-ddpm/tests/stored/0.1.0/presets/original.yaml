@@ -1,0 +1,114 @@
+preset: original
+device: auto
+precision: fp32
+nproc: 1
+nnodes: 1
+node_rank: 0
+master_address: 127.0.0.1
+master_port: 29500
+collective_timeout: 1800
+workers: 4
+deterministic: true
+tf32: false
+source:
+  split: null
+  image_column: null
+  caption_column: null
+  label_column: null
+  class_caption: '{}'
+  max_samples: null
+  fast_images: false
+  max_bad_share: 0.5
+  stream_timeout: 60.0
+run_dir: runs/seqaware-ddpm
+init_from: null
+seed: 1024
+max_steps: 468000
+global_batch_size: 128
+device_batch_size: 32
+accumulation: 1
+compile: false
+activation_checkpointing: false
+peak_tflops: null
+fused_adamw: false
+sharding: ddp
+skip_nonfinite: 0
+save_every: 2000
+keep_last: 3
+keep_every: 0
+post_hoc_ema: false
+post_hoc_every: null
+log_every: 50
+sample_every: 10000
+wandb_project: null
+wandb_entity: null
+wandb_name: null
+tensorboard: false
+dry_run: false
+model:
+  image_size: 32
+  channels: 3
+  ch: 128
+  ch_mult:
+  - 1
+  - 2
+  - 2
+  - 2
+  num_res_blocks: 2
+  attn_resolutions:
+  - 16
+  dropout: 0.1
+  resamp_with_conv: true
+  num_groups: 32
+diffusion:
+  beta_schedule: linear
+  beta_start: 0.0001
+  beta_end: 0.02
+  num_diffusion_timesteps: 1000
+  trained_betas: null
+  prediction_type: epsilon
+pixels:
+  rescaled: true
+  logit_transform: false
+  uniform_dequantization: false
+  gaussian_dequantization: false
+optim:
+  optimizer: Adam
+  lr: 0.0002
+  warmup_steps: 0
+  beta1: 0.9
+  beta2: 0.999
+  eps: 1.0e-08
+  amsgrad: false
+  weight_decay: 0.0
+  grad_clip: 1.0
+sampling:
+  sample_type: generalized
+  skip_type: uniform
+  timesteps: 1000
+  eta: 0.0
+  batch_size: 500
+evaluation:
+  every: 0
+  num: 50000
+  features: inception
+  feature_size: null
+  reference: null
+  reference_count: null
+num_consecutive_steps: 2
+lamda: 1.0
+ema: true
+ema_rate: 0.9999
+ema_warmup: false
+random_flip: false
+epochs: 1200
+snapshot_freq: 25
+dataset: CIFAR10
+category: null
+exp: exp
+resume_training: false
+versions:
+  format: 1
+  seqaware-ddpm: 0.1.0
+  gencore: 0.1.0
+  torch: 2.14.1

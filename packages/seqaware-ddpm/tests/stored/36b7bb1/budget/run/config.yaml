@@ -1,0 +1,128 @@
+preset: modern
+device: cpu
+cpu_kernels: true
+precision: auto
+nproc: 1
+nnodes: 1
+node_rank: 0
+master_address: 127.0.0.1
+master_port: 29500
+collective_timeout: 1800
+workers: 0
+deterministic: true
+tf32: true
+source:
+  split: null
+  image_column: null
+  caption_column: null
+  label_column: null
+  class_caption: '{}'
+  max_samples: null
+  fast_images: true
+  max_bad_share: 0.5
+  stream_timeout: 60.0
+  table: null
+  reader: 2
+data: /tmp/tmpx9023q09/data
+run_dir: run
+init_from: null
+seed: 0
+max_steps: 151
+epochs: null
+time_budget: 15s
+global_batch_size: 16
+device_batch_size: null
+accumulation: 1
+compile: false
+activation_checkpointing: false
+peak_tflops: null
+fused_adamw: false
+sharding: ddp
+skip_nonfinite: 0
+save_every: 500
+keep_last: 1
+keep_every: 0
+post_hoc_ema: false
+post_hoc_every: null
+val_data: null
+val_share: 0.2
+val_samples: 256
+eval_every: null
+best_by: val_loss
+log_every: 1
+sample_every: 151
+wandb_project: null
+wandb_entity: null
+wandb_name: null
+tensorboard: false
+dry_run: false
+model:
+  image_size: 16
+  channels: 3
+  ch: 8
+  ch_mult:
+  - 1
+  - 1
+  num_res_blocks: 1
+  attn_resolutions: []
+  dropout: 0.1
+  resamp_with_conv: true
+  num_groups: 4
+  architecture: light
+diffusion:
+  beta_schedule: quad
+  beta_start: 0.0001
+  beta_end: 0.02
+  num_diffusion_timesteps: 1000
+  trained_betas: null
+  prediction_type: v_prediction
+pixels:
+  rescaled: true
+  logit_transform: false
+  uniform_dequantization: false
+  gaussian_dequantization: false
+optim:
+  optimizer: Muon
+  lr: 0.003
+  warmup_steps: 1
+  cooldown_share: 0.5
+  beta1: 0.9
+  beta2: 0.99
+  eps: 1.0e-08
+  amsgrad: false
+  weight_decay: 0.0
+  grad_clip: 1.0
+sampling:
+  sample_type: ipndm
+  skip_type: uniform
+  timesteps: 4
+  eta: 0.0
+  batch_size: 64
+  sigma_min: 0.2
+  guidance: 2.0
+  guidance_sigma_max: 1.5
+evaluation:
+  every: 0
+  num: 1000
+  features: dinov2
+  feature_size: null
+  reference: null
+  reference_count: null
+num_consecutive_steps: 2
+lamda: 0.0
+snr_gamma: 5.0
+ema: true
+ema_rate: 0.668874
+ema_warmup: true
+random_flip: true
+augment: true
+snapshot_freq: 0
+dataset: null
+category: null
+exp: exp
+resume_training: false
+versions:
+  format: 1
+  seqaware-ddpm: 0.1.0
+  gencore: 0.1.0
+  torch: 2.14.1

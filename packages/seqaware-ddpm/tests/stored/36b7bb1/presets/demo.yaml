@@ -1,0 +1,134 @@
+preset: demo
+lr: 0.005
+image_size: 16
+warmup_steps: 20
+max_grad_norm: 1.0
+ema_decay: 0.995
+device: auto
+cpu_kernels: true
+precision: fp32
+nproc: 1
+nnodes: 1
+node_rank: 0
+master_address: 127.0.0.1
+master_port: 29500
+collective_timeout: 1800
+workers: 0
+deterministic: true
+tf32: false
+source:
+  split: null
+  image_column: null
+  caption_column: null
+  label_column: null
+  class_caption: '{}'
+  max_samples: null
+  fast_images: false
+  max_bad_share: 0.5
+  stream_timeout: 60.0
+  table: null
+  reader: 2
+data: null
+run_dir: runs/seqaware-ddpm
+init_from: null
+seed: 0
+max_steps: 2400
+epochs: null
+time_budget: null
+global_batch_size: 8
+device_batch_size: null
+accumulation: 1
+compile: false
+activation_checkpointing: false
+peak_tflops: null
+fused_adamw: false
+sharding: ddp
+skip_nonfinite: 0
+save_every: 500
+keep_last: 3
+keep_every: 0
+post_hoc_ema: false
+post_hoc_every: null
+val_data: null
+val_share: 0.0
+val_samples: 256
+eval_every: null
+best_by: val_loss
+log_every: 100
+sample_every: 1200
+wandb_project: null
+wandb_entity: null
+wandb_name: null
+tensorboard: false
+dry_run: false
+model:
+  image_size: 16
+  channels: 3
+  ch: 16
+  ch_mult:
+  - 1
+  - 2
+  - 2
+  num_res_blocks: 1
+  attn_resolutions: []
+  dropout: 0.0
+  resamp_with_conv: true
+  num_groups: 4
+  architecture: ddpm
+diffusion:
+  beta_schedule: linear
+  beta_start: 0.2
+  beta_end: 0.26
+  num_diffusion_timesteps: 12
+  trained_betas: null
+  prediction_type: sample
+pixels:
+  rescaled: true
+  logit_transform: false
+  uniform_dequantization: false
+  gaussian_dequantization: false
+optim:
+  optimizer: Muon
+  lr: 0.005
+  warmup_steps: 20
+  cooldown_share: 0.0
+  beta1: 0.9
+  beta2: 0.99
+  eps: 1.0e-08
+  amsgrad: false
+  weight_decay: 0.0
+  grad_clip: 1.0
+sampling:
+  sample_type: renoise
+  skip_type: uniform
+  timesteps: 48
+  eta: 0.0
+  batch_size: 64
+  sigma_min: 0.0
+  guidance: 1.0
+  guidance_sigma_max: null
+evaluation:
+  every: 0
+  num: 256
+  features: dinov2
+  feature_size: null
+  reference: null
+  reference_count: null
+num_consecutive_steps: 2
+lamda: 4.0
+snr_gamma: null
+ema: true
+ema_rate: 0.995
+ema_warmup: true
+random_flip: false
+augment: false
+snapshot_freq: 0
+dataset: null
+category: null
+exp: exp
+resume_training: false
+versions:
+  format: 1
+  seqaware-ddpm: 0.1.0
+  gencore: 0.1.0
+  torch: 2.14.1

@@ -1,0 +1,108 @@
+preset: demo
+device: auto
+precision: fp32
+nproc: 1
+nnodes: 1
+node_rank: 0
+master_address: 127.0.0.1
+master_port: 29500
+collective_timeout: 1800
+workers: 0
+deterministic: true
+tf32: false
+data: null
+source:
+  split: null
+  image_column: null
+  caption_column: null
+  label_column: null
+  class_caption: '{}'
+  max_samples: null
+  fast_images: false
+  max_bad_share: 0.5
+  stream_timeout: 60.0
+run_dir: runs/vqvae-hpu
+init_from: null
+seed: 0
+max_steps: 1200
+global_batch_size: 8
+device_batch_size: null
+accumulation: 1
+compile: false
+activation_checkpointing: false
+peak_tflops: null
+fused_adamw: false
+sharding: ddp
+skip_nonfinite: 0
+save_every: 300
+keep_last: 3
+keep_every: 0
+post_hoc_ema: false
+post_hoc_every: null
+log_every: 50
+sample_every: 300
+wandb_project: null
+wandb_entity: null
+wandb_name: null
+tensorboard: false
+dry_run: false
+output_dir: null
+run_name: null
+dataset_name: auto
+annotations: null
+image_size: 16
+v_patch_nums:
+- 1
+- 2
+- 4
+- 8
+single_scale: false
+mask_mode: none
+model:
+  ch: 64
+  ch_mult:
+  - 1
+  - 1
+  num_res_blocks: 1
+  vocab_size: 256
+  z_channels: 8
+  using_znorm: false
+  quant_resi: 0.5
+  share_quant_resi: 4
+  quant_conv_ks: 3
+code_std: 0.1
+identity_init: true
+revive_every: 25
+pixel_loss: l2
+pixel_weight: 4.0
+perceptual_weight: 0.0
+perceptual_net: vgg
+codebook_weight: 1.0
+beta: 0.25
+entropy_weight: 0.0
+disc_start: 0.75
+disc_weight: 0.1
+disc_factor: 1.0
+disc_loss: hinge
+disc_ndf: 16
+disc_num_layers: 2
+num_epochs: null
+optimizer: adamw
+lr: 0.0004
+lr_scheduler: linear
+lr_warmup_steps: 0.03
+betas:
+- 0.9
+- 0.95
+eps: 1.0e-08
+weight_decay: 0.0001
+max_grad_norm: 1.0
+save_each_epoch: false
+val_interval: 0.0
+val_data: null
+val_samples: 256
+versions:
+  format: 1
+  vqvae-hpu: 0.1.0
+  gencore: 0.1.0
+  torch: 2.14.1

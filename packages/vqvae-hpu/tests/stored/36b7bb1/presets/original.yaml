@@ -1,0 +1,133 @@
+preset: original
+warmup_steps: 0.03
+device: auto
+cpu_kernels: true
+precision: fp32
+nproc: 1
+nnodes: 1
+node_rank: 0
+master_address: 127.0.0.1
+master_port: 29500
+collective_timeout: 1800
+workers: 8
+deterministic: true
+tf32: false
+source:
+  split: null
+  image_column: null
+  caption_column: null
+  label_column: null
+  class_caption: '{}'
+  max_samples: null
+  fast_images: false
+  max_bad_share: 0.5
+  stream_timeout: 60.0
+  table: null
+  reader: 2
+data: null
+run_dir: runs/vqvae-hpu
+init_from: null
+seed: 42
+max_steps: 1000
+epochs: 1000
+time_budget: null
+global_batch_size: 32
+device_batch_size: 4
+accumulation: 1
+compile: false
+activation_checkpointing: false
+peak_tflops: null
+fused_adamw: false
+sharding: ddp
+skip_nonfinite: 0
+save_every: 5000
+keep_last: 3
+keep_every: 0
+post_hoc_ema: false
+post_hoc_every: null
+val_data: null
+val_share: 0.0
+val_samples: 256
+eval_every: null
+best_by: val_loss
+log_every: 5
+sample_every: 500
+wandb_project: null
+wandb_entity: null
+wandb_name: null
+tensorboard: false
+dry_run: false
+output_dir: null
+run_name: null
+dataset_name: auto
+annotations: null
+image_size: 256
+v_patch_nums:
+- 1
+- 2
+- 3
+- 4
+- 5
+- 6
+- 8
+- 10
+- 13
+- 16
+single_scale: false
+continuous: false
+mask_mode: residual
+augment: false
+model:
+  ch: 160
+  ch_mult:
+  - 1
+  - 1
+  - 2
+  - 2
+  - 4
+  num_res_blocks: 2
+  vocab_size: 4096
+  z_channels: 32
+  using_znorm: false
+  quant_resi: 0.5
+  share_quant_resi: 4
+  quant_conv_ks: 3
+  norm_groups: 32
+  light: false
+  levels: []
+code_std: 1.0
+identity_init: false
+revive_every: 0
+pixel_loss: l1
+pixel_weight: 1.0
+perceptual_weight: 1.0
+perceptual_net: vgg
+codebook_weight: 1.0
+kl_weight: 0.0001
+beta: 0.25
+entropy_weight: 0.0
+disc_start: 20000.0
+disc_weight: 0.8
+disc_factor: 1.0
+disc_loss: hinge
+disc_ndf: 64
+disc_num_layers: 3
+num_epochs: 1000
+optimizer: adamw
+lr: 0.0001
+lr_scheduler: linear
+lr_warmup_steps: 0.03
+betas:
+- 0.9
+- 0.999
+eps: 1.0e-08
+weight_decay: 0.0001
+max_grad_norm: null
+ema_decay: 0.0
+save_each_epoch: false
+val_interval: 1.0
+versions:
+  format: 1
+  vqvae-hpu: 0.1.0
+  gencore: 0.1.0
+  torch: 2.14.1
