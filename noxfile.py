@@ -37,7 +37,8 @@ def mypy(session: nox.Session) -> None:
     """Check the types of all source."""
     install_beside_torch(session, "mypy", "types-PyYAML", "types-tqdm", str(PROJECTS["gencore"]))
     session.run("mypy", *(str(folder / "src") for folder in PROJECTS.values()))
-    sources = os.pathsep.join(str(folder / "src") for folder in PROJECTS.values())
+    folders = [*(folder / "src" for folder in PROJECTS.values()), ROOT / "shared/testing"]
+    sources = os.pathsep.join(map(str, folders))
     benchmarks = [str(folder / "benchmarks") for folder in (ROOT, *PROJECTS.values())]
     session.run(
         "mypy", *filter(os.path.isdir, benchmarks), ".ci", "examples", env={"MYPYPATH": sources}

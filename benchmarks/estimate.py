@@ -13,7 +13,7 @@ import paella
 import prior
 import seqaware_ddpm
 import vqvae_hpu
-from gencore.testing import saved_activations
+from gencore_testing import saved_activations
 from mdt_latent.method.dit import DiT
 from mdt_latent.method.objective import edm_loss
 from mdt_latent.method.sizes import backbone_sizes

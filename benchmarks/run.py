@@ -21,14 +21,15 @@ from typing import Any
 ROOT = Path(__file__).resolve().parent.parent
 PROJECTS = [*sorted(ROOT.glob("packages/*/")), ROOT / "shared" / "gencore"]
 sys.path[1:1] = [str(project / part) for project in PROJECTS for part in ("src", "benchmarks")]
+sys.path.append(str(ROOT / "shared" / "testing"))
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # asking for a GPU must not spoil forking
 
 import torch  # noqa: E402
 from overhead import overhead  # noqa: E402
 from sides import LeftOut, Runner  # noqa: E402
 
-from gencore.benchmarking import Case  # noqa: E402
 from gencore.settings import RunConfig  # noqa: E402
+from gencore_benchmarking import Case  # noqa: E402
 
 OURS = ("ours", "ours compiled")
 

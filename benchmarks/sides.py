@@ -15,11 +15,11 @@ from typing import Any
 
 import torch
 
-from gencore.benchmarking import Bench, Side, Step
 from gencore.processes import World, open_world
 from gencore.processes.devices import peak_flops, peak_process_bytes
 from gencore.settings import RunConfig
 from gencore.training.flops import counting_flops
+from gencore_benchmarking import Bench, Side, Step
 
 
 def clock() -> float:

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from gencore.layers import is_tuned_for, swap_in_cpu_kernels
-from gencore.testing import relative_error
+from gencore_testing import relative_error
 
 
 @pytest.fixture

@@ -9,8 +9,8 @@ from mdt_latent_cases import SIZES, peer
 
 from gencore.processes import World
 from gencore.settings import RunConfig
-from gencore.testing import saved_activations
 from gencore.training import distribute
+from gencore_testing import saved_activations
 from mdt_latent import Config, DiT, choose_tokens, edm_loss, heun_sample
 from mdt_latent.method.token_dropping import TokenDropping
 

@@ -8,9 +8,9 @@ import paella
 from gencore.layers import swap_in_cpu_kernels
 from gencore.processes import World
 from gencore.settings import RunConfig
-from gencore.testing import relative_error, saved_activations
 from gencore.training import distribute
 from gencore.training.flops import counting_flops
+from gencore_testing import relative_error, saved_activations
 
 SIZES = {"num_labels": 24, "c_hidden": 128, "c_clip": 12, "c_r": 8, "context_dim": 10}
 SIZES |= {"down_levels": (1, 2, 1), "up_levels": (1, 1, 1), "num_heads": 2}

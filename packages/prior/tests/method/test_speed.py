@@ -7,8 +7,8 @@ import torch
 import prior
 from gencore.processes import World
 from gencore.settings import RunConfig
-from gencore.testing import assert_plain_torch, relative_error, saved_activations
 from gencore.training import distribute
+from gencore_testing import assert_plain_torch, relative_error, saved_activations
 
 SIZES = {"image_dim": 12, "hidden_dim": 16, "time_dim": 8, "num_blocks": 3}
 

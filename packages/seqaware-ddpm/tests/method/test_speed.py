@@ -10,8 +10,8 @@ from seqaware_ddpm_cases import original_unet, peer, settings
 from gencore.layers import swap_in_cpu_kernels
 from gencore.processes import World
 from gencore.settings import RunConfig
-from gencore.testing import relative_error, saved_activations
 from gencore.training import distribute
+from gencore_testing import relative_error, saved_activations
 from seqaware_ddpm import Config, beta_schedule, sample_images, sequence_aware_loss
 from seqaware_ddpm.original.diffusers import their_name
 from seqaware_ddpm.pipeline import DDPM

@@ -13,8 +13,8 @@ from vqvae_hpu_cases import SIZES, Peer, make_gan
 
 from gencore.processes import World
 from gencore.settings import RunConfig
-from gencore.testing import relative_error, saved_activations
 from gencore.training import distribute
+from gencore_testing import relative_error, saved_activations
 from vqvae_hpu import VQGAN, VQVAE, Config
 from vqvae_hpu.build import describe
 from vqvae_hpu.method.discriminator import DiscriminatorPass
