@@ -18,7 +18,7 @@ from mdt_latent.method.dit import DiT
 from mdt_latent.method.objective import edm_loss
 from mdt_latent.method.sizes import backbone_sizes
 from seqaware_ddpm.method.objective import sequence_aware_loss
-from seqaware_ddpm.pipeline import DDPM
+from seqaware_ddpm.pipeline import new_network
 from vqvae_hpu.method.layers import blocks_of
 
 GPUS = (8, 64, 512)
@@ -57,7 +57,7 @@ def vqvae_recipe() -> Recipe:
 
 
 def ddpm_recipe() -> Recipe:
-    model = DDPM(seqaware_ddpm.Config.from_layers({"preset": "original"}).design())
+    model = new_network(seqaware_ddpm.Config.from_layers({"preset": "original"}).design())
     noise = torch.empty(2, 32, 3, 32, 32)
     inputs = noise[0], integers(32), noise, torch.empty(1000)
     return Recipe(model, model.blocks(), 32, 1, lambda: sequence_aware_loss(model, *inputs))

@@ -21,8 +21,7 @@ from torch import Tensor
 
 from gencore.data import ImageTransform, open_source, scan
 from gencore.evaluation import frechet_distance, load_features
-from gencore.outputs import save_grid
-from gencore.pictures import to_uint8
+from gencore.pictures import save_grid, to_uint8
 from gencore.runs import read_model
 
 RECIPES = {

@@ -48,15 +48,14 @@ def test_a_folder_of_samples_replaces_only_its_own_files(trainer, finished, call
         assert_spared(call, command, path, tmp_path)
 
 
-def test_unmarked_samples_of_the_first_release_are_moved_aside(trainer, finished, call, tmp_path):
+def test_files_that_are_only_named_like_samples_stay_in_place(trainer, finished, call, tmp_path):
     command = sampling(trainer, finished, tmp_path)
     call(command)
-    ours = snapshot(tmp_path)
-    for name in ours:
+    for name in snapshot(tmp_path):
         make_foreign(tmp_path / name)
-    earlier = snapshot(tmp_path)
-    assert "earlier-1" in call(command).err
-    assert snapshot(tmp_path) == ours | {"earlier-1" / name: earlier[name] for name in earlier}
+    theirs = snapshot(tmp_path)
+    assert "--overwrite" in call(command, status=2).err
+    assert snapshot(tmp_path) == theirs
 
 
 def test_a_typed_file_is_replaced_only_if_it_is_of_that_kind(trainer, finished, call, tmp_path):

@@ -9,8 +9,8 @@ import mdt_latent_baseline as baseline
 import torch
 from torch import Tensor
 
-from gencore.benchmarking import Bench, Case, Scale, Side, Step
 from gencore.training import EMA, Updater, distribute
+from gencore_benchmarking import Bench, Case, Scale, Side, Step
 from mdt_latent import Config, DiT, edm_loss, heun_sample, sample_latents, training_sigmas
 from mdt_latent.build import make_optimizer
 from mdt_latent.method.sizes import default_route

@@ -10,9 +10,9 @@ import mdt_latent
 from gencore import UserError
 from gencore.settings import read_yaml, updated
 from mdt_latent import Config
-from mdt_latent.commands.arguments import Export
-from mdt_latent.commands.export import export
 from mdt_latent.data import open as opening
+from mdt_latent.export import export
+from mdt_latent.flags import Export
 from mdt_latent.method.conv_dit import ConvDiT
 
 SHARDS = Path(__file__).parent / "shards"
@@ -77,11 +77,11 @@ def test_the_loaded_model_decides_the_architecture_and_lowers_the_rate(modern, t
     first = modern("first", cooldown=None)
     tuned = modern("tuned", init_from=first, cooldown=None)
     assert column(tuned, "lr")[-1] == pytest.approx(column(first, "lr")[-1] / 5)
-    assert isinstance(mdt_latent.load(train("a", data=photos, init_from=first)), ConvDiT)
+    assert isinstance(mdt_latent.load(train("a", data=photos, init_from=first)).network, ConvDiT)
     dit = train("dit", data=photos)
     for steps in (1, 2):  # the second resumes
         model = mdt_latent.load(modern("b", init_from=dit, max_steps=steps, sample_every=2))
-        assert isinstance(model, mdt_latent.DiT) and model.space.sigma_min == 0.5
+        assert isinstance(model.network, mdt_latent.DiT) and model.space.sigma_min == 0.5
 
 
 def test_above_64_px_it_takes_the_pretrained_codec(photos, make_vae, monkeypatch, tmp_path, capsys):
@@ -127,6 +127,23 @@ def test_smalls_cooldown_follows_the_length_unless_it_is_typed():
     assert rates() == pytest.approx([1, 0.525, 0.05])
     assert rates(cooldown=(100, 300)) == pytest.approx([0.525, 0.05, 0.05])
     assert rates(cooldown=None) == [1, 1, 1]
+
+
+def test_edms_functions_refuse_it_and_take_a_loaded_dit(modern, train):
+    noise, labels = (
+        torch.randn(1, 3, 16, 16, generator=torch.Generator().manual_seed(4)),
+        torch.tensor([1]),
+    )
+    model = mdt_latent.load(modern())
+    for network in (model, model.network):
+        with pytest.raises(UserError, match="preset modern"):
+            mdt_latent.heun_sample(network, noise, labels)
+        with pytest.raises(UserError, match="preset modern"):
+            mdt_latent.denoise(network, noise, torch.ones(1), labels)
+    dit = mdt_latent.load(train("dit", **{"eval.churn": 0}))
+    space = {key: getattr(dit.space, key) for key in ("sigma_data", "sigma_min", "sigma_max")}
+    latents = mdt_latent.heun_sample(dit, noise, labels, num_steps=2, cfg_scale=2, **space)
+    assert torch.equal(latents, dit.generate(1, seed=4, decode=False))
 
 
 def test_both_samplers_solve_the_same_equation(train):

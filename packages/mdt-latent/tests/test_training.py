@@ -16,14 +16,14 @@ from gencore.data import open_source
 from gencore.processes import World
 from gencore.settings import read_yaml
 from mdt_latent import cli
-from mdt_latent.commands.arguments import Evaluate
-from mdt_latent.commands.evaluate import evaluate
 from mdt_latent.config import EvalConfig
-from mdt_latent.data.codecs import Codec
+from mdt_latent.data.conditions import Condition
 from mdt_latent.data.latent_space import LatentSpace
 from mdt_latent.data.transforms import CentreCrop
-from mdt_latent.scores.generator import ImageGenerator
-from mdt_latent.scores.linear_probe import LinearProbe
+from mdt_latent.evaluate import evaluate
+from mdt_latent.flags import Evaluate
+from mdt_latent.linear_probe import LinearProbe
+from mdt_latent.pipeline import Pipeline
 
 
 def lines(run):
@@ -110,9 +110,9 @@ def test_a_seed_draws_its_noise_then_its_class_then_its_churn():
     torch.manual_seed(0)
     model = mdt_latent.DiT(4, 2, 3, 8, 1, 2, num_classes=1500, zero_init=False)
     options = EvalConfig(num_steps=3, churn=1.0, batch_size=2)
-    *_, batch = ImageGenerator(LatentSpace(), None, options, World()).batches(
-        model, [1, 2, 2**32 + 7], None, 2
-    )
+    pipeline, seeds = Pipeline(model, LatentSpace(), Condition(), options), [1, 2, 2**32 + 7]
+    latents = pipeline.generate(seed=seeds, guidance=2, decode=False)
+    *_, (_, drawn) = pipeline.batches(seeds, None)
     generators = torch.Generator().manual_seed(7)
     noise, label = (
         torch.randn(1, 3, 4, 4, generator=generators),
@@ -124,13 +124,14 @@ def test_a_seed_draws_its_noise_then_its_class_then_its_churn():
     expected = mdt_latent.heun_sample(
         model, noise, label, num_steps=3, cfg_scale=2, churn=1, churn_noise=churn
     )
-    assert batch.labels == label and torch.equal(batch.latents, expected)
+    assert drawn == label and torch.equal(latents[2:], expected)
 
 
 def test_the_probe_tells_real_classes_apart(photos, train):
-    generator = ImageGenerator(LatentSpace(), Codec(), EvalConfig(), World())
+    network = mdt_latent.DiT(16, 2, 3, 8, 1, 2, num_classes=2)
+    model = Pipeline(network, LatentSpace("pixels"), Condition(), EvalConfig())
     source, crop = open_source(str(photos)), CentreCrop(16)
-    probe = LinearProbe(source, crop, 2, generator)
+    probe = LinearProbe(source, model, World())
     assert probe.held_out_accuracy == 1
     shades = torch.tensor(np.stack([crop(source[index], None)["image"] for index in (19, 0)]))
     assert probe.classify(shades).tolist() == [1, 0]
@@ -150,7 +151,7 @@ def test_data_without_classes_trains_an_unconditional_model(photos, train):
     model = mdt_latent.load(run)
     assert model.y_embedder is None and "fd_demo" in lines(run)[-1]
     with pytest.raises(UserError, match="no classes"):
-        model.sample([0])
+        model.generate([0])
     with pytest.raises(UserError, match="no classes to guide by"):
         model.generate(guidance=2)
 

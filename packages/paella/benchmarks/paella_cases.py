@@ -12,10 +12,10 @@ import paella_baseline as baseline
 import torch
 from torch import Tensor
 
-from gencore.benchmarking import Bench, Case, Scale, Step
 from gencore.encoders import TextFeatures
 from gencore.layers import swap_in_cpu_kernels
 from gencore.training import Updater, distribute, fast_optimizer
+from gencore_benchmarking import Bench, Case, Scale, Step
 from paella.data.vqgan import GumbelVQGAN
 from paella.method.objective import denoising_loss
 from paella.method.sampler import sample_tokens

@@ -11,10 +11,10 @@ import torch.nn.functional as F
 import paella
 from gencore import UserError
 from gencore.settings import read_yaml, updated
-from paella.commands.arguments import Evaluate, Prepare
-from paella.commands.evaluate import evaluate
-from paella.commands.prepare import prepare
 from paella.data.patches import PatchCodebook, SmoothPatchCodebook
+from paella.evaluate import evaluate
+from paella.flags import Evaluate, Prepare
+from paella.prepare import prepare
 
 
 def test_smooth_patches_are_the_same_tokens_and_nearer_to_unseen_images():

@@ -12,8 +12,8 @@ import prior_baseline as baseline
 import torch
 from torch import Tensor
 
-from gencore.benchmarking import Bench, Case, Scale, Step
 from gencore.training import EMA, Updater, distribute, fast_optimizer
+from gencore_benchmarking import Bench, Case, Scale, Step
 from prior.data.embedding_space import EmbeddingSpace
 from prior.method.model import PriorModel
 from prior.method.objective import prior_loss

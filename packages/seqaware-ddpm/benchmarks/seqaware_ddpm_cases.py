@@ -10,14 +10,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gencore.benchmarking import Bench, Case, Scale, Step
 from gencore.layers import swap_in_cpu_kernels
 from gencore.training import Updater, distribute
+from gencore_benchmarking import Bench, Case, Scale, Step
 from seqaware_ddpm import Config, antithetic_timesteps, beta_schedule, sample_images
 from seqaware_ddpm.build import make_average, make_optimizer
 from seqaware_ddpm.method.noise_schedule import alpha_bars
 from seqaware_ddpm.method.objective import sequence_losses
-from seqaware_ddpm.pipeline import DDPM
+from seqaware_ddpm.pipeline import new_network
+from seqaware_ddpm.process import Process
 
 _DDIM_STEPS = 5
 # Changes to the CIFAR-10 model, and the batch. cpu has a quarter of the widths and of the groups.
@@ -98,15 +99,16 @@ def _images(config: Config, bench: Bench) -> Tensor:
 
 def _ours(config: Config, passes: int, bench: Bench) -> Step:
     world = bench.world
-    model = swap_in_cpu_kernels(DDPM(config.design())).to(world.device)
+    model = swap_in_cpu_kernels(new_network(config.design())).to(world.device)
     ema = make_average(model, config)
     net = distribute(model, world, bench.config, blocks=model.blocks())
     optimizer = make_optimizer(model, config.optim, world)
     updater = Updater(net, optimizer, world, max_grad_norm=config.optim.grad_clip)
-    images, signals = _images(config, bench), alpha_bars(model.betas).to(world.device)
+    process = Process(config.design())
+    images, signals = _images(config, bench), alpha_bars(process.betas).to(world.device)
 
     def step() -> None:
-        x0 = model.from_bytes(images)
+        x0 = process.from_bytes(images)
         noise = torch.randn(passes, *x0.shape, device=world.device)
         draws = torch.randint(len(signals), (len(x0) // 2 + 1,), device=world.device)
         t = antithetic_timesteps(draws, len(x0), len(signals))
@@ -152,12 +154,13 @@ def _diffusers(config: Config, bench: Bench) -> Step:
 
 
 def _our_sampler(config: Config, bench: Bench) -> Step:
-    model = swap_in_cpu_kernels(DDPM(config.design())).to(bench.world.device).eval()
+    model = swap_in_cpu_kernels(new_network(config.design())).to(bench.world.device).eval()
+    betas = Process(config.design()).betas
 
     def step() -> Tensor:
         noise = torch.randn(_shape(config), device=bench.world.device)
         with bench.world.autocast():
-            return sample_images(model, noise, model.betas, steps=_DDIM_STEPS).cpu()
+            return sample_images(model, noise, betas, steps=_DDIM_STEPS).cpu()
 
     return step
 

@@ -8,12 +8,12 @@ from safetensors.torch import load_file
 
 from gencore import UserError
 from gencore.settings import read_yaml, updated
-from gencore.testing import assert_plain_torch
+from gencore_testing import assert_plain_torch
 from seqaware_ddpm import Config, beta_schedule, load
 from seqaware_ddpm.method.light_unet import LightUNet
 from seqaware_ddpm.method.noise_schedule import alpha_bars
 from seqaware_ddpm.method.objective import min_snr_weights, sequence_losses
-from seqaware_ddpm.pipeline import DDPM, new_model
+from seqaware_ddpm.pipeline import Pipeline, new_network
 
 
 def test_it_trains_with_the_sequence_term_and_exports_only_where_it_fits(train, command, photos):
@@ -47,7 +47,8 @@ def test_the_light_unet_is_plain_torch():
 
 @pytest.mark.parametrize("kind", ["epsilon", "sample", "v_prediction"])
 def test_min_snr_weighs_each_output_as_its_paper_does(kind):
-    model = DDPM(Config.create(diffusion={"prediction_type": kind}).design())
+    design = Config.create(diffusion={"prediction_type": kind}).design()
+    model = Pipeline(new_network(design), design)
     (x0, noise, output), t = torch.randn(3, 2, 3, 4, 4), torch.tensor([0, 9])
     alphas_cumprod = alpha_bars(model.betas)
     alpha_bar = alphas_cumprod[t][:, None, None, None]
@@ -74,24 +75,24 @@ def test_the_guide_is_the_model_of_a_tenth_of_the_run(train, command, run_dir, p
     first, second = (load(run / "checkpoints" / f"step-{step:08}") for step in (1, 2))
     model = load(run)
     assert first.guide is None
-    expected = second.with_guide(None).state_dict()
+    expected = second.state_dict()
     torch.testing.assert_close(model.guide.state_dict(), expected, rtol=0, atol=0)
-    assert torch.equal(model.generate(guidance=0), second.generate())
+    assert torch.equal(model.generate(guidance=0), second.generate(guidance=1))
     assert not torch.equal(model.generate(), model.generate(guidance=1))
     assert "no guide" in command("sample", f"{run_dir} --out a --guidance 2", status=2).err
 
 
 def test_the_sampler_makes_15_calls_and_guides_only_low_noise_levels():
     design = Config.create(preset="modern", data="x").design()
-    model = new_model(design).with_guide(new_model(design))
-    times = {model: [], model.guide: []}
+    model = Pipeline(new_network(design), design, new_network(design))
+    times = {model.network: [], model.guide: []}
     for network in times:
         network.register_forward_hook(lambda net, args, _: times[net].append(int(args[1])))
     model.generate()
     alpha_bar = alpha_bars(model.betas)
-    low = [t for t in times[model] if (1 - alpha_bar[t]) / alpha_bar[t] <= 1.5**2]
+    low = [t for t in times[model.network] if (1 - alpha_bar[t]) / alpha_bar[t] <= 1.5**2]
     assert times[model.guide] == low
-    assert (len(times[model]), len(low)) == (11, 4)
+    assert (len(times[model.network]), len(low)) == (11, 4)
 
 
 def test_fine_tuning_keeps_the_loss_and_lowest_noise_level_of_its_model(train, run_dir, photos):
@@ -105,14 +106,15 @@ def test_fine_tuning_keeps_the_loss_and_lowest_noise_level_of_its_model(train, r
 
 @pytest.mark.parametrize(("steps", "tolerance"), [(15, 0.04), (100, 0.005), (1000, 0.005)])
 def test_ipndm_gives_gaussian_data_its_spread(steps, tolerance):
-    model, spread = DDPM(Config.create(data="x", image_size=4).design()), 0.2
+    design, spread = Config.create(data="x", image_size=4).design(), 0.2
+    model = Pipeline(new_network(design), design)
     alphas_cumprod = alpha_bars(beta_schedule("linear"))
 
     def exact(x, t):
         alpha_bar = alphas_cumprod[t[0]]
         return x * (1 - alpha_bar).sqrt() / (alpha_bar * spread**2 + 1 - alpha_bar)
 
-    model.forward = exact
+    model.network.forward = exact
     noise = torch.randn(3, 4, 4, generator=torch.Generator().manual_seed(3))
     found = 2 * model.sample([3], sample_type="ipndm", timesteps=steps)[0] - 1
     torch.testing.assert_close(found, spread * noise, rtol=tolerance, atol=1e-5)
@@ -123,7 +125,7 @@ def test_each_rung_is_a_larger_network_unless_a_size_is_typed():
     for rung, _ in config.ladder():
         with torch.device("meta"):
             counts.append(
-                sum(p.numel() for p in new_model(updated(config, rung).design()).parameters())
+                sum(p.numel() for p in new_network(updated(config, rung).design()).parameters())
             )
     assert counts == sorted(set(counts)) and counts[0] < 2e6 < 1e8 < counts[-1]
     assert not Config.create(data="x", time_budget="1h", model={"ch": 64}).ladder()

@@ -9,8 +9,8 @@ import torch
 import vqvae_hpu_baseline as plain
 from torch import Tensor, nn
 
-from gencore.benchmarking import Bench, Case, Scale, Step
 from gencore.training import Updater, distribute, fast_optimizer
+from gencore_benchmarking import Bench, Case, Scale, Step
 from vqvae_hpu.method.code_revival import Codebooks
 from vqvae_hpu.method.discriminator import DiscriminatorPass
 from vqvae_hpu.method.layers import blocks_of

@@ -13,11 +13,11 @@ import vqvae_hpu
 from gencore import UserError
 from gencore.data import ImageTransform, open_source, scan
 from gencore.settings import read_yaml, updated
-from gencore.testing import assert_plain_torch, relative_error
+from gencore_testing import assert_plain_torch, relative_error
 from vqvae_hpu import Config
 from vqvae_hpu.build import describe
-from vqvae_hpu.commands.arguments import Export
-from vqvae_hpu.commands.export import export
+from vqvae_hpu.export import export
+from vqvae_hpu.flags import Export
 from vqvae_hpu.method.fsq import ScalarQuantizer
 
 

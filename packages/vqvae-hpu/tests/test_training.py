@@ -13,7 +13,7 @@ import vqvae_hpu
 from gencore.data import Batches, DataOptions
 from gencore.processes import World, on_every_rank, open_world
 from gencore.runs.checkpoints.rotation import Checkpoints, list_checkpoints
-from gencore.testing import relative_error
+from gencore_testing import relative_error
 from vqvae_hpu.build import describe
 from vqvae_hpu.data.open import open_dataset
 from vqvae_hpu.method.code_revival import Codebooks

@@ -1,4 +1,5 @@
 from .config import Config as Config
+from .evaluate import frechet_distance as frechet_distance
 from .method.dit import DiT as DiT
 from .method.objective import denoise as denoise
 from .method.objective import edm_loss as edm_loss
@@ -8,7 +9,6 @@ from .method.sampler import sigma_schedule as sigma_schedule
 from .method.token_dropping import choose_tokens as choose_tokens
 from .pipeline import heun_sample as heun_sample
 from .pipeline import load as load
-from .scores import frechet_distance as frechet_distance
 from .train import train as train
 
 __version__: str

@@ -33,7 +33,7 @@ from mdt_latent.method.flow import FlowObjective
 from mdt_latent.method.objective import EDMObjective
 from mdt_latent.method.token_dropping import TokenDropping
 from mdt_latent.original.checkpoints import Checkpoint
-from mdt_latent.scores.generator import Network
+from mdt_latent.pipeline import Network
 
 _ITERATIONS = 3  # the paper has 5; at these widths the other two cost more than they give
 # As multiples of the learning rate: the root mean square of a matrix's update, and the rate of

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, Self
 
 from gencore import UserError
+from gencore.commands import parse_seeds
 from gencore.settings import (
     BelowOne,
     Count,
@@ -15,7 +16,6 @@ from gencore.settings import (
     Positive,
     PositiveCount,
     RunConfig,
-    parse_seeds,
     updated,
 )
 from mdt_latent import presets

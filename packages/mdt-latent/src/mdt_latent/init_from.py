@@ -13,6 +13,7 @@ from mdt_latent.config import Config
 from mdt_latent.data.codecs import PREFIX
 from mdt_latent.data.conditions import CAPTION, Condition
 from mdt_latent.data.latent_space import LatentSpace
+from mdt_latent.migrations import upgraded_description
 from mdt_latent.original.checkpoints import Checkpoint, latest_in, read_checkpoint, usual_heads
 from mdt_latent.presets import SD_VAE
 
@@ -32,7 +33,8 @@ def find_start(run: Run[Config]) -> tuple[Checkpoint | None, str]:
     saved = read_model(origin, Config.PACKAGE)
     if saved is None:
         return replace(read_checkpoint(latest_in(origin)), updates=0, optimizer_state={}), origin
-    return Checkpoint(saved.tensors, saved.tensors, {}, 0, {}, saved.description), origin
+    description = upgraded_description(saved.description)
+    return Checkpoint(saved.tensors, saved.tensors, {}, 0, {}, description), origin
 
 
 def adopt_settings(config: Config, start: Checkpoint, origin: str) -> Config:
@@ -51,7 +53,7 @@ def adopt_settings(config: Config, start: Checkpoint, origin: str) -> Config:
         )
         sigma_data = space["sigma_data"]
     values = {f"model.{key}": sizes[key] for key in vars(config.model) if key in sizes}
-    architecture = (start.description or {}).get("architecture", "dit")
+    architecture = start.description["architecture"] if start.description else "dit"
     values["model.architecture"] = architecture
     if architecture == "conv_dit" and any(config.token_dropping()):
         values["mode"] = "plain"
@@ -69,7 +71,9 @@ def adopt_settings(config: Config, start: Checkpoint, origin: str) -> Config:
 
 
 def condition_of(start: Checkpoint) -> Condition:
-    return Condition.recorded_in(start.description or {"sizes": start.sizes})
+    if start.description:
+        return Condition(**start.description["condition"])
+    return Condition("class" if start.sizes["num_classes"] else "none")
 
 
 def settings_of(condition: Condition) -> dict[str, Any]:

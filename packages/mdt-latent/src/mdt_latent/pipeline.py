@@ -1,17 +1,27 @@
 """A trained model: load it from our files or the originals', and generate images from seeds."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from gencore import UserError
+from gencore.editing import Edit
 from gencore.processes import World
-from gencore.runs import SavedModel, load_into, read_model, without_commands
+from gencore.runs import (
+    BasePipeline,
+    SavedModel,
+    in_batches,
+    load_into,
+    read_model,
+    without_commands,
+)
+from gencore.sampling import ipndm_sample
 from gencore.settings import updated
 from mdt_latent.config import Config, EvalConfig
 from mdt_latent.data.codecs import Codec, codec_name, load_codec, stored_codec, without_codec
@@ -20,22 +30,36 @@ from mdt_latent.data.latent_space import LatentSpace
 from mdt_latent.method import sampler as heun
 from mdt_latent.method.conv_dit import ConvDiT
 from mdt_latent.method.dit import DiT
-from mdt_latent.original.checkpoints import guess_description, latest_in, read_checkpoint
-from mdt_latent.scores.generator import ImageGenerator, Labels, Network, precise_type
+from mdt_latent.method.flow import guided_denoise
+from mdt_latent.method.objective import denoise
+from mdt_latent.migrations import upgraded_description
+from mdt_latent.original.checkpoints import read_original
+
+Network = DiT | ConvDiT
 
 
-class Pipeline(nn.Module):
-    """What a loaded network can do beside `forward`: it knows its condition, and makes images."""
+class Pipeline(BasePipeline[Network]):
+    """The network with its codec and its condition's encoder, which load when first needed.
 
-    pos_embed: nn.Parameter
-    in_channels: int
-    num_classes: int
-    space = LatentSpace()
-    options = EvalConfig()
-    condition = Condition()
-    _codec: tuple[torch.device, Codec] | None = None
-    _conditioner: Conditioner | None = None
-    _stored_codec: SavedModel | None = None
+    Each image has its own random generator, so batches and ranks do not change it.
+    """
+
+    world: World | None = None
+    """Gives the network its precision. Without one, that is float32."""
+
+    def __init__(
+        self,
+        network: Network,
+        space: LatentSpace,
+        condition: Condition,
+        options: EvalConfig,
+        codec: Codec | None = None,
+        saved: SavedModel | None = None,
+    ) -> None:
+        super().__init__(network, saved)
+        self.space, self.condition, self.options = space, condition, options
+        self._codecs = {self.device: codec} if codec else {}
+        self._conditioner = Conditioner(condition, self.device)
 
     def generate(
         self,
@@ -45,47 +69,56 @@ class Pipeline(nn.Module):
         steps: int | None = None,
         guidance: float | None = None,
         sampler: str | None = None,
-        seed: int = 0,
+        seed: int | Sequence[int] = 0,
         negative_prompt: str | None = None,
+        labels: Tensor | None = None,
+        edit: Edit | None = None,
+        decode: bool = True,
     ) -> Tensor:
-        """uint8 (N, 3, H, W): `num` images for each of the `conditions`.
+        """uint8 (N, 3, H, W): `num` images for each of the `conditions`; or latents, undecoded.
 
         They are classes by name or number, prompts, image embeddings (N, width), or images
         (N, 3, H, W) to vary. Without any, `num` images of random classes or unconditional ones.
-        What is None is as the model was evaluated.
+        What is None is as the model was evaluated. `seed` is the first image's, or lists them all.
+        `labels` stand for the conditions, as the method of that name gives them.
         """
         if num < 1:
             raise UserError(f"`num` must be 1 or more, not {num}.")
-        labels = self.labels([conditions] if isinstance(conditions, int | str) else conditions, num)
-        negative = None if negative_prompt is None else self.vectors([negative_prompt])
-        world = World(device=self.pos_embed.device, kind=self.pos_embed.device.type)
+        if guidance is None:
+            guidance = self.options.scales()[-1]
+        elif not math.isfinite(guidance):
+            raise UserError("--guidance must be a finite number.")
+        elif guidance != 1 and not (self.network.num_classes or self.condition.encoder):
+            raise UserError("This model has no classes to guide by. Leave out --guidance.")
+        if labels is None:
+            listed = [conditions] if isinstance(conditions, int | str) else conditions
+            labels = self.labels(listed, num)
+        if not isinstance(seed, Sequence):
+            seed = range(seed, seed + (num if labels is None else len(labels)))
         options = self.options.changed(num_steps=steps, sampler=sampler)
-        generator = ImageGenerator(self.space, self.codec(), options, world, negative)
-        seeds = range(seed, seed + (num if labels is None else len(labels)))
-        return torch.cat(
-            [
-                batch.images
-                for batch in generator.batches(cast(Network, self), seeds, labels, guidance)
-            ]
-        )
+        guided = self._guided(guidance, negative_prompt)
+        solved = (self._solve(*part, guided, options, edit) for part in self.batches(seed, labels))
+        if decode:
+            solved = (self.codec().decode(self.space.to_codec(latents)) for latents in solved)
+        return torch.cat([batch.cpu() for batch in solved])
 
-    def sample(
-        self, classes: Sequence[int | str] | int, *, cfg_scale: float | None = None, seed: int = 0
-    ) -> Tensor:
-        """One image for each class in a list, or that many of random classes."""
-        cfg_scale = cfg_scale if self.num_classes or self.condition.encoder else None
-        if isinstance(classes, int):
-            return self.generate(num=classes, guidance=cfg_scale, seed=seed)
-        return self.generate(classes, guidance=cfg_scale, seed=seed)
+    def batches(
+        self, seeds: Sequence[int], labels: Tensor | None
+    ) -> Iterator[tuple[Sequence[int], Tensor | None]]:
+        """The seeds and their labels, batch by batch. Without `labels`, a seed draws its class."""
+        for rows in in_batches(range(len(seeds)), self.options.batch_size):
+            part = slice(rows.start, rows.stop)
+            yield seeds[part], self._draw(seeds[part])[1] if labels is None else labels[part]
 
-    def labels(self, conditions: Sequence[Any] | Tensor, repeats: int = 1) -> Labels:
-        """What the network reads for each condition, `repeats` times in a row."""
+    def labels(self, conditions: Sequence[Any] | Tensor, repeats: int = 1) -> Tensor | None:
+        """What the network reads for each condition, a class or a vector, `repeats` times."""
         if not len(conditions):
             return None
         if self.condition.encoder:
             return self.vectors(conditions).repeat_interleave(repeats, dim=0)
         named = conditions.tolist() if isinstance(conditions, Tensor) else conditions
-        return [self.space.label(name, self.num_classes) for name in named for _ in range(repeats)]
+        classes = [self.space.label(name, self.network.num_classes) for name in named]
+        return torch.tensor(classes).repeat_interleave(repeats)
 
     def vectors(self, conditions: Sequence[str] | Tensor) -> Tensor:
         """(N, width) for prompts, for images, or for embeddings."""
@@ -105,31 +138,93 @@ class Pipeline(nn.Module):
                 f"The model reads embeddings of width {width} from {self.condition.encoder}, but "
                 f"these have shape {tuple(conditions.shape)}."
             )
-        return self.conditioner().of_embeddings(conditions.to(self.pos_embed.device))
+        return self.conditioner().of_embeddings(conditions.to(self.device))
 
     def conditioner(self) -> Conditioner:
-        if self._conditioner is None or self._conditioner.device != self.pos_embed.device:
-            self._conditioner = Conditioner(self.condition, self.pos_embed.device)
+        if self._conditioner.device != self.device:
+            self._conditioner = Conditioner(self.condition, self.device)
         return self._conditioner
 
     def codec(self) -> Codec:
-        """Loaded on first use."""
-        device = self.pos_embed.device
-        if self.space.codec is None:
+        name, device = self.space.codec, self.device
+        if name is None:
             raise UserError("This model does not record its codec. Name it with --codec.")
-        if self._codec is None or self._codec[0] != device:
-            stored = self._stored_codec
-            own = stored and stored_codec(stored.description, stored.tensors, device)
-            self._codec = device, own or load_codec(self.space.codec, device, self.in_channels)
-        return self._codec[1]
+        if device not in self._codecs:
+            stored = stored_codec(self.saved.description, self.saved.tensors, device)
+            self._codecs = {device: stored or load_codec(name, device, self.network.in_channels)}
+        return self._codecs[device]
 
+    def side(self) -> int:
+        """Of a picture, in pixels."""
+        return self.network.input_size * self.codec().factor
 
-class TrainedDiT(DiT, Pipeline):
-    pass
+    def _guided(self, guidance: float, negative_prompt: str | None) -> Callable[..., Tensor]:
+        """The estimate of clean latents, from noisy ones, their noise level and their labels."""
+        internal = self.options.internal_guidance
+        guided: Callable[..., Tensor] = partial(guided_denoise, internal_scale=internal)
+        if isinstance(self.network, DiT):
+            if internal != 1:
+                raise UserError("Only a ConvDiT, as in the preset modern, has internal guidance.")
+            guided = denoise
+        guided = partial(guided, self.network, cfg_scale=guidance, sigma_data=self.space.sigma_data)
+        negative = None if negative_prompt is None else self.vectors([negative_prompt])
 
+        def estimate(x: Tensor, sigma: float, labels: Tensor | None) -> Tensor:
+            level = torch.full((len(x),), sigma, device=x.device)
+            against = None if negative is None else negative.expand(len(x), -1)
+            return guided(x.float(), level, labels, negative=against)
 
-class TrainedConvDiT(ConvDiT, Pipeline):
-    pass
+        return estimate
+
+    def _solve(
+        self,
+        seeds: Sequence[int],
+        labels: Tensor | None,
+        guided: Callable[..., Tensor],
+        options: EvalConfig,
+        edit: Edit | None,
+    ) -> Tensor:
+        device, steps, space = self.device, options.num_steps, self.space
+        noise, _, churn_noise = self._draw(seeds, steps if options.churn else 0)
+        first = edit.skipped_steps(steps) if edit else 0
+        sigmas = heun.sigma_schedule(steps, space.sigma_min, space.sigma_max).tolist()[first:]
+        x = noise.to(device, _precise_type(device)) * sigmas[0]
+        labels = None if labels is None else labels.to(device)
+        if edit:
+            pixels = edit.pixels(self.side(), self.side()).to(device)
+            known = space.to_model(self.codec().encode(pixels), x.shape[1], draw=False)
+            free = edit.region(*x.shape[2:]).to(device)
+            x = x + (known if first else known * ~free)
+
+        def denoiser(x: Tensor, sigma: float) -> Tensor:
+            estimate = guided(x, sigma, labels)
+            return torch.where(free, estimate, known) if edit else estimate
+
+        with (self.world or World(kind=device.type)).autocast():
+            if options.sampler == "ipndm":
+                return ipndm_sample(denoiser, x, sigmas).float()
+            churn = options.churn * (1 - first / steps)
+            fresh = torch.stack(churn_noise)[first:] if churn_noise else None
+            return heun.heun_solve(denoiser, x, sigmas, churn, fresh).float()
+
+    def _draw(
+        self, seeds: Sequence[int], churn_steps: int = 0
+    ) -> tuple[Tensor, Tensor | None, list[Tensor]]:
+        """In the original's order: the noise, a class, then the churn noise of each step."""
+        network, device = self.network, self.device if self.device.type == "cuda" else "cpu"
+        generators = [torch.Generator(device).manual_seed(seed % 2**32) for seed in seeds]
+        shape = network.in_channels, network.input_size, network.input_size
+
+        def normal(dtype: torch.dtype) -> Tensor:
+            rows = [torch.randn(shape, generator=g, dtype=dtype, device=device) for g in generators]
+            return torch.stack(rows)
+
+        noise, classes = normal(torch.float32), None
+        if network.num_classes:
+            count = len(self.space.classes) or network.num_classes  # spare rows were never trained
+            drawn = [torch.randint(count, (1,), generator=g, device=device) for g in generators]
+            classes = torch.cat(drawn).cpu()
+        return noise, classes, [normal(torch.float64) for _ in range(churn_steps)]
 
 
 def load(
@@ -142,66 +237,41 @@ def load(
     sigma_data: float | None = None,
     ema_width: float | None = None,
     encoder: str | None = None,
-) -> TrainedDiT | TrainedConvDiT:
+) -> Pipeline:
     """The averaged weights of a run, an export, a Hub repository, or a file of TREAD or MaskDiT.
 
     The first four keywords supply what those files do not record, where it is not the usual.
     `encoder` is where the condition's encoder is, if it has moved.
     """
-    saved = read(model, codec, num_heads, decoder_num_heads, sigma_data, ema_width, encoder)
-    return build(saved, model, device)
-
-
-def read(
-    model: str | Path,
-    codec: str | None = None,
-    num_heads: int | None = None,
-    decoder_num_heads: int | None = None,
-    sigma_data: float | None = None,
-    ema_width: float | None = None,
-    encoder: str | None = None,
-) -> SavedModel:
-    saved = read_model(model, Config.PACKAGE, ema_width)
-    if saved is None:
-        found = read_checkpoint(latest_in(model))
-        description = found.description or guess_description(
-            found, model, num_heads, decoder_num_heads
-        )
-        saved = SavedModel(Config.PACKAGE, found.average, description, step=found.updates)
-    for key, heads in {"num_heads": num_heads, "decoder_num_heads": decoder_num_heads}.items():
-        if heads and heads != (own := saved.description["sizes"].get(key, heads)):
-            raise UserError(f"{model} records {own} as its `{key}`, not {heads}. Leave that out.")
+    heads = {"num_heads": num_heads, "decoder_num_heads": decoder_num_heads}
+    saved = read_model(model, Config.PACKAGE, ema_width) or read_original(model, heads)
+    about = upgraded_description(saved.description)
+    for key, count in heads.items():
+        if count and count != (own := about["sizes"].get(key, count)):
+            raise UserError(f"{model} records {own} as its `{key}`, not {count}. Leave that out.")
     named = {"codec": codec and codec_name(codec), "sigma_data": sigma_data}
-    space = saved.description["space"] | {key: value for key, value in named.items() if value}
-    images = without_commands(saved.description["images"])
-    description = saved.description | {"space": space, "images": images}
+    about["space"] |= {key: value for key, value in named.items() if value}
+    about["images"] = without_commands(about["images"])
     if encoder:
-        if not description.get("condition", {}).get("encoder"):
+        if not about["condition"].get("encoder"):
             raise UserError(f"The condition of {model} has no encoder. Leave that out.")
-        description["condition"] = description["condition"] | {"encoder": encoder_name(encoder)}
-    tensors = without_codec(saved.tensors) if codec else saved.tensors
-    return replace(saved, description=description, tensors=tensors)
-
-
-def build(
-    saved: SavedModel, origin: str | Path, device: str | torch.device
-) -> TrainedDiT | TrainedConvDiT:
-    kind: Any = (
-        TrainedConvDiT if saved.description.get("architecture") == "conv_dit" else TrainedDiT
-    )
+        about["condition"] |= {"encoder": encoder_name(encoder)}
     weights = without_codec(saved.tensors)
-    model = load_into(lambda: kind(**saved.description["sizes"]), weights, origin, device)
-    model._stored_codec = replace(
-        saved, tensors={k: v for k, v in saved.tensors.items() if k not in weights}
+    kind: Any = ConvDiT if about["architecture"] == "conv_dit" else DiT
+    return Pipeline(
+        load_into(lambda: kind(**about["sizes"]), weights, model, device),
+        LatentSpace(**about["space"]),
+        Condition(**about["condition"]),
+        updated(EvalConfig(), saved.config.get("eval", Config.PRESETS["original"]["eval"])),
+        saved=replace(saved, description=about, tensors=weights if codec else saved.tensors),
     )
-    model.condition = Condition.recorded_in(saved.description)
-    model.space = LatentSpace(**saved.description["space"])
-    original = Config.PRESETS["original"]["eval"]
-    model.options = updated(EvalConfig(), saved.config.get("eval", original))
-    return model
 
 
 @wraps(heun.heun_sample)
 def heun_sample(model: Any, noise: Tensor, labels: Tensor | None, **options: Any) -> Tensor:
-    options.setdefault("dtype", precise_type(noise.device))
+    options.setdefault("dtype", _precise_type(noise.device))
     return heun.heun_sample(model, noise, labels, **options)
+
+
+def _precise_type(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type in ("mps", "hpu") else torch.float64

@@ -9,7 +9,7 @@ from gencore.runs import Run, within_budget
 from gencore.training import EMA, Updater
 from mdt_latent.build import make_optimizer, set_up
 from mdt_latent.config import Config
-from mdt_latent.scores.monitor import Monitor
+from mdt_latent.preview import Monitor
 from mdt_latent.scores.validation import make_validation
 
 
@@ -56,7 +56,7 @@ def train(config: Config, data: Any = None) -> Path:
                     monitor.show(ema.module(), step, run.log)
             if run.is_due(step, config.eval.every):
                 with run.stop.cutting_short():
-                    monitor.evaluate(ema.module(), step, run.log)
+                    monitor.score(ema.module(), step, run.log)
             validation.update(step, ema)
             run.end_step(step)  # logs and saves when due, and stops after a signal
         return run.finish()

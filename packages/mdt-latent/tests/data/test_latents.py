@@ -17,12 +17,12 @@ from gencore import UserError
 from gencore.data import BadSample, Sample, open_source
 from gencore.errors import Stopped
 from gencore.processes import World
-from mdt_latent.commands.arguments import Prepare
-from mdt_latent.commands.prepare import prepare
 from mdt_latent.data.codecs import Codec, load_codec
 from mdt_latent.data.latent_shards import read_latent
 from mdt_latent.data.open import open_data
 from mdt_latent.data.transforms import CentreCrop
+from mdt_latent.flags import Prepare
+from mdt_latent.prepare import prepare
 
 SHARDS = Path(__file__).parents[1] / "shards"
 MOMENTS = np.random.default_rng(0).normal(size=(8, 8, 8)).astype(np.float32)
@@ -152,7 +152,7 @@ def test_prepared_pixels_are_the_images_mixed(photos, tmp_path, train):
     assert stored.space == direct.space and stored.images == str(photos)
     run = train(data=tmp_path / "out", **{"eval.every": 3})
     assert last_line(run)["reference_count"] == 20
-    assert mdt_latent.load(run).sample(["Dark night", 1]).shape == (2, 3, 16, 16)
+    assert mdt_latent.load(run).generate(["Dark night", 1]).shape == (2, 3, 16, 16)
 
     next((tmp_path / "out").glob("*.tar")).write_bytes(b"")
     with pytest.raises(UserError, match="cut short"):
@@ -175,7 +175,7 @@ def test_a_vae_prepares_what_it_gives_directly(photos, tmp_path, train, make_vae
     torch.testing.assert_close(latents, 0.5 * (drawn - 0.25))
     torch.testing.assert_close(stored.space.to_codec(latents), drawn)
     for run, data in (("a", {"data": photos, "codec": name}), ("b", {"data": tmp_path / "out"})):
-        assert mdt_latent.load(train(run, **data)).sample(2).shape == (2, 3, 16, 16)
+        assert mdt_latent.load(train(run, **data)).generate(num=2).shape == (2, 3, 16, 16)
 
     moved = shutil.move(name, tmp_path / "moved")
     assert opened(tmp_path / "out", codec=moved).space.codec == str(moved)

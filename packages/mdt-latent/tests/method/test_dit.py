@@ -7,7 +7,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from gencore import UserError
 from gencore.processes import World
-from gencore.testing import assert_plain_torch
+from gencore_testing import assert_plain_torch
 from mdt_latent import Config, DiT, denoise, edm_loss, heun_sample
 from mdt_latent.build import make_optimizer
 from mdt_latent.method.sizes import Route, backbone_sizes, default_route

@@ -5,8 +5,8 @@ import torch
 
 from gencore.processes import World
 from gencore.settings import RunConfig
-from gencore.testing import assert_plain_torch
 from gencore.training import distribute
+from gencore_testing import assert_plain_torch
 from mdt_latent.method.conv_dit import ConvDiT, Prediction
 from mdt_latent.method.flow import FlowObjective, alignment_loss, estimate_clean, guided_denoise
 

@@ -11,9 +11,9 @@ import torch
 import mdt_latent
 from gencore import UserError
 from gencore.runs import read_torch_file
-from gencore.testing import relative_error, replay_case
-from mdt_latent.commands.arguments import Export
-from mdt_latent.commands.export import export
+from gencore_testing import relative_error, replay_case
+from mdt_latent.export import export
+from mdt_latent.flags import Export
 from mdt_latent.original.checkpoints import read_checkpoint
 
 HERE = Path(__file__).parents[1]

@@ -130,6 +130,8 @@ class Config(RunConfig):
     ema_decay: Fraction = 0.99
     """Decay of the weights' exponential moving average (EMA), which samples and is exported.
     0 keeps no EMA."""
+    eval_features: str = "dinov2"
+    """The features in which paella-eval measures distances, unless it is given --features."""
     log_captions: bool = True
     """Also draw --prompts whenever pictures are made."""
     prompts: tuple[str, ...] = ("a furry cat", "a red ball", "a horse", "a river bank at sunset")

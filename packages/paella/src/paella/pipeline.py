@@ -13,29 +13,33 @@ from gencore.encoders import TextFeatures
 from gencore.layers import swap_in_cpu_kernels
 from gencore.pictures import to_uint8
 from gencore.processes import mark_each_call
-from gencore.runs import SavedModel, load_into, read_model
+from gencore.runs import BasePipeline, SavedModel, in_batches, load_into, read_model
 from gencore.settings import updated
 from paella.config import Config, Sampling
 from paella.data.text import NO_TEXT, TextReader, TextRecipe
 from paella.data.tokenizer import PREFIX, Tokenizer, open_tokenizer
 from paella.method.sampler import sample_tokens
 from paella.method.unet import DenoiseUNet
+from paella.migrations import upgraded_model_config
 from paella.original.checkpoints import read_original
 
 
-class TrainedPaella(DenoiseUNet):
-    """The U-Net, whose state dict it keeps. The frozen parts are loaded when first needed."""
+class Pipeline(BasePipeline[DenoiseUNet]):
+    """The U-Net that `describe` gave `description` for. Frozen parts load when first needed."""
 
-    image_size: int | None
-    """The side that it was trained on; the original's files do not say."""
-    sampling: Sampling
-    text_recipe: TextRecipe
-    _tokenizer: Tokenizer | None = None
-    _reader: TextReader | None = None
-
-    @property
-    def device(self) -> torch.device:
-        return self.clf.weight.device
+    def __init__(
+        self,
+        network: DenoiseUNet,
+        description: Mapping[str, Any],
+        tokenizer: Tokenizer | None,
+        reader: TextReader | None = None,
+        saved: SavedModel | None = None,
+    ) -> None:
+        super().__init__(network, saved)
+        self.image_size: int | None = description["image_size"]  # the original's files do not say
+        self.sampling = updated(Sampling(), description["sampling"])
+        self.text_recipe = TextRecipe(**description["text"])
+        self._tokenizer, self._reader = tokenizer, reader
 
     @property
     def is_unconditional(self) -> bool:
@@ -43,13 +47,13 @@ class TrainedPaella(DenoiseUNet):
 
     def tokenizer(self) -> Tokenizer:
         if self._tokenizer is None:
-            if self.num_labels != 8192:
+            if self.network.num_labels != 8192:
                 raise UserError("This model does not hold its tokenizer. Give it with --tokenizer.")
             self._tokenizer = open_tokenizer("rudalle")
-        if self._tokenizer.vocabulary != self.num_labels:
+        if self._tokenizer.vocabulary != self.network.num_labels:
             raise UserError(
                 f"The tokenizer has {self._tokenizer.vocabulary} tokens, but the model "
-                f"{self.num_labels}. Give the tokenizer that it was trained with."
+                f"{self.network.num_labels}. Give the tokenizer that it was trained with."
             )
         return self._tokenizer.to(self.device)
 
@@ -58,7 +62,7 @@ class TrainedPaella(DenoiseUNet):
             raise UserError("This model does not record its text encoders. Give --text-encoders.")
         if self._reader is None or self._reader.device != self.device:
             reader = TextReader(self.text_recipe, self.device)
-            require_text_widths(self.sizes, reader)
+            require_text_widths(self.network.sizes, reader)
             self._reader = reader
         return self._reader
 
@@ -68,8 +72,8 @@ class TrainedPaella(DenoiseUNet):
             raise UserError("This model was trained without captions. Leave out the prompt.")
         if any(prompt is not None for prompt in prompts):
             return self.text_reader()([prompt or "" for prompt in prompts])
-        zeros = self.clf.weight.new_zeros
-        count, sizes = len(prompts), self.sizes
+        zeros = self.network.clf.weight.new_zeros
+        count, sizes = len(prompts), self.network.sizes
         return TextFeatures(zeros(count, sizes["c_clip"]), zeros(count, 1, sizes["context_dim"]))
 
     def side(self) -> int:
@@ -82,7 +86,7 @@ class TrainedPaella(DenoiseUNet):
         side = self.side() // tokenizer.stride
         defaults = {"size": (side, side), "generator": seeded(seed, self.device)}
         options = {**asdict(self.sampling), **defaults, **options}
-        return tokenizer.decode(sample_tokens(self, *self.conditions(prompts), **options))
+        return tokenizer.decode(sample_tokens(self.network, *self.conditions(prompts), **options))
 
     def generate(
         self,
@@ -91,21 +95,25 @@ class TrainedPaella(DenoiseUNet):
         num: int = 1,
         steps: int | None = None,
         guidance: float | None = None,
-        seed: int = 0,
+        seed: int | torch.Generator = 0,
         batch_size: int = 16,
+        floats: bool = False,
+        **options: Any,
     ) -> Tensor:
-        """`num` images for each prompt, uint8 (N, 3, H, W) on the CPU, as paella-sample draws.
+        """`num` images for each prompt, (N, 3, H, W) on the CPU: uint8, or `floats` in [0, 1].
 
-        `steps` and `guidance` default to the model's own. A guidance of 1 is none.
+        `steps` and `guidance` default to the model's own. A guidance of 1 is none. Other `options`
+        go to `sample_tokens`.
         """
         prompts = [prompts] if prompts is None or isinstance(prompts, str) else prompts
         if not prompts or min(num, batch_size, 1 if steps is None else steps) < 1:
             raise UserError("Give a prompt or None, and a num, steps and batch_size of 1 or more.")
-        each = [prompt for prompt in prompts for _ in range(num)]
-        given = {"steps": steps, "guidance": guidance, "generator": seeded(seed, self.device)}
-        options: dict[str, Any] = {name: x for name, x in given.items() if x is not None}
-        batches = (each[start : start + batch_size] for start in range(0, len(each), batch_size))
-        return torch.cat([to_uint8(self.sample(batch, **options)).cpu() for batch in batches])
+        generator = seed if isinstance(seed, torch.Generator) else seeded(seed, self.device)
+        given = {"steps": steps, "guidance": guidance, "generator": generator}
+        options |= {name: value for name, value in given.items() if value is not None}
+        batches = in_batches([prompt for prompt in prompts for _ in range(num)], batch_size)
+        drawn = (self.sample(batch, **options) for batch in batches)
+        return torch.cat([(images if floats else to_uint8(images)).cpu() for images in drawn])
 
 
 def load(
@@ -116,42 +124,28 @@ def load(
     text_encoders: Sequence[str] = (),
     ema_width: float | None = None,
     cpu_kernels: bool = True,
-) -> TrainedPaella:
+) -> Pipeline:
     """A run, an export, a Hub repository, or the original's model.pt with its frozen parts."""
-    return build(
-        read_paella(model, tokenizer, text_encoders, ema_width), model, device, cpu_kernels
-    )
+    saved = read_paella(model, ema_width)
+    about, weights, tensors = dict(saved.description), unet_weights(saved), saved.tensors
+    if tokenizer is not None:
+        named = open_tokenizer(tokenizer)
+        about["tokenizer"], tensors = named.description, weights | named.tensors()
+    if text_encoders:
+        about["text"] = {**about["text"], "text_encoders": list(text_encoders)}
+    saved = replace(saved, description=about, tensors=tensors)
+    unet = load_into(lambda: DenoiseUNet(**about["sizes"]), weights, model, device)
+    mark_each_call(unet.clf)  # the sampler calls the U-Net in two parts, and this ends it
+    if cpu_kernels and unet.clf.weight.device.type == "cpu":
+        swap_in_cpu_kernels(unet)
+    return Pipeline(unet, about, Tokenizer.from_saved(saved, model), saved=saved)
 
 
-def read_paella(
-    model: str | Path,
-    tokenizer: str | None = None,
-    text_encoders: Sequence[str] = (),
-    ema_width: float | None = None,
-) -> SavedModel:
+def read_paella(model: str | Path, ema_width: float | None = None) -> SavedModel:
     saved = read_model(model, "paella", ema_width) or read_original(Path(model).expanduser())
     if "sizes" not in saved.description:
         raise UserError(f"{model} holds only a tokenizer. Give a trained model.")
-    description, tensors = dict(saved.description), saved.tensors
-    if tokenizer is not None:
-        named = open_tokenizer(tokenizer)
-        description["tokenizer"], tensors = named.description, unet_weights(saved) | named.tensors()
-    if text_encoders:
-        description["text"] = {**description["text"], "text_encoders": list(text_encoders)}
-    return replace(saved, description=description, tensors=tensors)
-
-
-def build(
-    saved: SavedModel, origin: str | Path, device: str | torch.device, cpu_kernels: bool = True
-) -> TrainedPaella:
-    sizes = saved.description["sizes"]
-    paella = load_into(lambda: TrainedPaella(**sizes), unet_weights(saved), origin, device)
-    mark_each_call(paella.clf)  # the sampler calls the U-Net in two parts, and this ends it
-    paella.image_size = saved.description["image_size"]
-    paella.sampling = updated(Sampling(), saved.description["sampling"])
-    paella.text_recipe = TextRecipe(**saved.description["text"])
-    paella._tokenizer = Tokenizer.from_saved(saved, origin)
-    return swap_in_cpu_kernels(paella) if cpu_kernels and paella.device.type == "cpu" else paella
+    return replace(saved, config=upgraded_model_config(saved.config))
 
 
 def describe(unet: DenoiseUNet, tokenizer: Tokenizer, config: Config) -> dict[str, Any]:

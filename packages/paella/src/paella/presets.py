@@ -60,6 +60,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "sampling": {"temperature": (1.3, 0.7), "guidance": 3.0, "typical_mass": None},
     },
     "original": {
+        "eval_features": "inception",
         "unet": {
             "c_hidden": 1280,
             "c_r": 64,

@@ -15,7 +15,7 @@ from paella.config import Config
 from paella.data.tokenizer import PREFIX
 from paella.method.objective import cooldown, denoising_loss, one_cycle
 from paella.pipeline import describe
-from paella.scores.preview import Preview
+from paella.preview import Preview
 from paella.scores.validation import make_validation
 
 

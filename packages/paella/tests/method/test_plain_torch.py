@@ -5,7 +5,7 @@ import torch
 
 import paella
 from gencore.layers import swap_in_cpu_kernels
-from gencore.testing import assert_plain_torch
+from gencore_testing import assert_plain_torch
 
 
 @pytest.fixture(params=["plain", "with CPU kernels"])

@@ -8,9 +8,9 @@ import torch
 
 import paella
 from gencore import UserError
-from gencore.testing import relative_error, replay_case
-from paella.commands.arguments import Export
-from paella.commands.export import export
+from gencore_testing import relative_error, replay_case
+from paella.export import export
+from paella.flags import Export
 
 HERE = Path(__file__).parents[1]
 MODEL, VQGAN = (str(HERE / "checkpoints" / name) for name in ("model.pt", "vqgan.model.ckpt"))

@@ -1,48 +1,11 @@
-"""The five commands. Each parses its arguments before it imports torch."""
+"""The commands. Each parses its arguments before it imports torch."""
 
-import sys
-
-from gencore.command import command, print_scores
-from gencore.settings import parse_flags, parse_training
-from prior.commands import arguments
+from gencore.commands import entry_point, training_entry_point
+from prior import flags
 from prior.config import Config
 
-
-@command
-def train() -> None:
-    config = parse_training(Config)
-    from prior.train import train
-
-    train(config)
-
-
-@command
-def sample() -> None:
-    args = parse_flags(arguments.Sample, "prior-sample")
-    from prior.commands.sample import sample
-
-    sample(args)
-
-
-@command
-def evaluate() -> None:
-    args = parse_flags(arguments.Evaluate, "prior-eval")
-    from prior.commands.evaluate import evaluate
-
-    print_scores(lambda: evaluate(args))
-
-
-@command
-def export() -> None:
-    args = parse_flags(arguments.Export, "prior-export")
-    from prior.commands.export import export
-
-    export(args)
-
-
-@command
-def prepare() -> None:
-    args = arguments.parse_prepare(sys.argv[1:])
-    from prior.commands.prepare import prepare
-
-    prepare(args)
+train = training_entry_point(Config, "prior.train:train")
+sample = entry_point(flags.Sample, "prior.sample:sample")
+evaluate = entry_point(flags.Evaluate, "prior.evaluate:evaluate")
+export = entry_point(flags.Export, "prior.export:export")
+prepare = entry_point(flags.Prepare, "prior.prepare:prepare")

@@ -1,7 +1,7 @@
 """A trained prior with its embedding space, read from our files or the original's."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -9,18 +9,22 @@ import torch
 from torch import Tensor
 
 from gencore import UserError
-from gencore.encoders import load_text_encoder
-from gencore.runs import SavedModel, load_into, read_model
+from gencore.encoders import TextEncoder, load_text_encoder
+from gencore.runs import BasePipeline, SavedModel, load_into, read_model
 from prior.data.embedding_space import EmbeddingSpace
 from prior.method.model import PriorModel
 from prior.method.sampler import sample_embeddings
 from prior.original.checkpoints import read_original
 
 
-class TrainedPrior(PriorModel):
-    """The network, which also knows how to read a prompt."""
+class Pipeline(BasePipeline[PriorModel]):
+    """The network with its embedding space, in which it reads prompts."""
 
-    space = EmbeddingSpace()
+    def __init__(
+        self, network: PriorModel, space: EmbeddingSpace, saved: SavedModel | None = None
+    ) -> None:
+        super().__init__(network, saved)
+        self.space, self._encoders = space, dict[torch.device, TextEncoder]()
 
     def encode(self, prompts: Sequence[str]) -> Tensor:
         """The text encoder's embeddings, not yet scaled. Loads the encoder on first use."""
@@ -30,10 +34,9 @@ class TrainedPrior(PriorModel):
                 "This model does not record its text encoder. Name it with --text-encoder, "
                 "or give --text-embeddings."
             )
-        device = next(self.parameters()).device
-        if getattr(self, "_encoder_key", None) != (name, device):
-            self._encoder, self._encoder_key = load_text_encoder(name, device), (name, device)
-        return self._encoder.pooled(prompts)
+        if self.device not in self._encoders:
+            self._encoders = {self.device: load_text_encoder(name, self.device)}
+        return self._encoders[self.device].pooled(prompts)
 
     def generate(
         self,
@@ -43,49 +46,54 @@ class TrainedPrior(PriorModel):
         steps: int = 60,
         guidance: float = 3.0,
         seed: int = 0,
+        negative_prompt: str | None = None,
+        batch_size: int | None = None,
         **options: Any,
     ) -> Tensor:
-        """(prompts × num, image_dim) embeddings, with each prompt's in adjacent rows."""
-        listed = [prompts] if isinstance(prompts, str) else prompts
-        text = listed if isinstance(listed, Tensor) else self.encode(listed)
-        each = text.repeat_interleave(num, dim=0)
-        return self.sample(each, steps=steps, guidance=guidance, seed=seed, **options)
+        """(prompts × num, image_dim) for prompts or text embeddings, each one's in adjacent rows.
 
-    def sample(self, prompts: Sequence[str] | Tensor, *, seed: int = 0, **options: Any) -> Tensor:
-        """An image embedding for each prompt or text embedding; `options` go to the sampler."""
-        text = self.scaled_text(prompts)
-        generator = torch.Generator().manual_seed(seed)
-        noise = torch.randn(len(text), self.image_dim, generator=generator).to(text.device)
-        samples = sample_embeddings(self, text, noise, generator=generator, **options)
-        return self.space.from_model(samples)
+        Without a `batch_size`, all are drawn at once. Other `options` go to `sample_embeddings`.
+        """
+        text, generator = self._scaled(prompts), torch.Generator().manual_seed(seed)
+        options |= {"steps": steps, "guidance": guidance, "generator": generator}
+        samples = []
+        for rows in text.repeat_interleave(num, dim=0).split(batch_size or len(text) * num):
+            if negative_prompt is not None:
+                options["negative_text"] = self._scaled(negative_prompt).expand_as(rows)
+            noise = torch.randn(len(rows), self.network.image_dim, generator=generator)
+            samples.append(sample_embeddings(self.network, rows, noise.to(self.device), **options))
+        return self.space.from_model(torch.cat(samples))
 
-    def scaled_text(self, prompts: Sequence[str] | Tensor) -> Tensor:
+    def _scaled(self, prompts: str | Sequence[str] | Tensor) -> Tensor:
         """Prompts or text embeddings as the network reads them."""
-        text = prompts if isinstance(prompts, Tensor) else self.encode(prompts)
-        if text.ndim != 2 or text.shape[1] != self.text_dim:
+        listed, width = [prompts] if isinstance(prompts, str) else prompts, self.network.text_dim
+        text = listed if isinstance(listed, Tensor) else self.encode(listed)
+        if text.shape[1:] != (width,):
             raise UserError(
-                f"The model reads text embeddings of width {self.text_dim}, but these have shape "
+                f"The model reads text embeddings of width {width}, but these have shape "
                 f"{tuple(text.shape)}. Use the text encoder that it was trained with."
             )
-        return self.space.to_model(text.to(next(self.parameters()).device))
+        return self.space.to_model(text.to(self.device))
 
 
 def load(
-    model: str | Path, device: str | torch.device = "cpu", *, ema_width: float | None = None
-) -> TrainedPrior:
-    """The averaged weights of a run, an export, a Hub repository or a file of the original."""
-    return build(read_prior(model, ema_width), model, device)
+    model: str | Path,
+    device: str | torch.device = "cpu",
+    *,
+    ema_width: float | None = None,
+    text_encoder: str | None = None,
+    image_encoder: str | None = None,
+) -> Pipeline:
+    """The averaged weights of a run, an export, a Hub repository or a file of the original.
 
-
-def build(
-    saved: SavedModel, origin: str | Path, device: str | torch.device, **encoders: str | None
-) -> TrainedPrior:
-    """`encoders` name the `text_encoder` and `image_encoder` where they differ from the record."""
-    sizes = saved.description["sizes"]
-    prior = load_into(lambda: TrainedPrior(**sizes), saved.tensors, origin, device)
-    named: dict[str, Any] = {key: name for key, name in encoders.items() if name}
-    prior.space = replace(EmbeddingSpace(**saved.description["space"]), **named)
-    return prior
+    Name the encoders where they differ from the model's record, or it has none.
+    """
+    saved = read_prior(model, ema_width)
+    sizes, space = saved.description["sizes"], saved.description["space"]
+    named = {"text_encoder": text_encoder, "image_encoder": image_encoder}
+    space = space | {key: name for key, name in named.items() if name}
+    network = load_into(lambda: PriorModel(**sizes), saved.tensors, model, device)
+    return Pipeline(network, EmbeddingSpace(**space), saved)
 
 
 def describe(sizes: Mapping[str, int], space: EmbeddingSpace) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from prior.build import model_and_pairs
 from prior.config import Config
 from prior.method.objective import learning_rate, prior_loss
 from prior.pipeline import describe
-from prior.scores.preview import Preview
+from prior.preview import Preview
 from prior.scores.validation import make_validation
 
 

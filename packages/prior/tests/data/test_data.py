@@ -15,14 +15,14 @@ from gencore import UserError
 from gencore.data import BadSample, Cache, DataOptions, Sample
 from gencore.demo import Scenes
 from gencore.processes import World
-from prior.commands import arguments
-from prior.commands.evaluate import evaluate
-from prior.commands.prepare import prepare
-from prior.commands.sample import sample
+from prior import flags as arguments
 from prior.data.embedding_space import EmbeddingSpace
 from prior.data.filters import Filter
 from prior.data.pairs import open_pairs
-from prior.scores.gallery import Gallery
+from prior.evaluate import evaluate
+from prior.gallery import Gallery
+from prior.prepare import prepare
+from prior.sample import sample
 
 DEMO = EmbeddingSpace("demo", "demo")
 

@@ -8,9 +8,9 @@ import torch
 
 import prior
 from gencore import UserError
-from gencore.testing import relative_error, replay_case
-from prior.commands.arguments import Export
-from prior.commands.export import export
+from gencore_testing import relative_error, replay_case
+from prior.export import export
+from prior.flags import Export
 
 HERE = Path(__file__).parents[1]
 CHECKPOINT = HERE / "checkpoints" / "prior_v1.pt"
@@ -46,7 +46,7 @@ def test_both_exports_keep_the_weights(tmp_path):
 
 def test_a_model_without_a_known_encoder_asks_for_it():
     with pytest.raises(UserError, match="--text-encoder"):
-        prior.load(CHECKPOINT).sample(["a cat"])
+        prior.load(CHECKPOINT).generate(["a cat"])
 
 
 def test_the_first_layer_of_each_block_starts_small():

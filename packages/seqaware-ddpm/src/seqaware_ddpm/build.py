@@ -15,7 +15,7 @@ from gencore.layers import swap_in_cpu_kernels
 from gencore.processes import World
 from gencore.runs import Run, load_weights
 from gencore.settings import flatten, to_plain
-from gencore.training import EMA, Muon, augment, fast_optimizer, may_overfit
+from gencore.training import AUGMENT_LABEL_COUNT, EMA, Muon, augment, fast_optimizer, may_overfit
 from seqaware_ddpm.config import Architecture, Config, Optim
 from seqaware_ddpm.data.images import open_images
 from seqaware_ddpm.method.autoguidance import Guide
@@ -24,13 +24,14 @@ from seqaware_ddpm.method.noise_schedule import alpha_bars
 from seqaware_ddpm.method.objective import SequenceObjective, min_snr_weights
 from seqaware_ddpm.method.unet import UNet
 from seqaware_ddpm.original.settings import data_folder
-from seqaware_ddpm.pipeline import Diffuser, design_of, new_model, read_ddpm, split_weights
+from seqaware_ddpm.pipeline import Network, design_of, new_network, read_ddpm, split_weights
+from seqaware_ddpm.process import Process
 
 _MAX_IMAGE_CHANNELS = 3
 _NOT_HIDDEN = "temb|modulation|augment_proj|linear_out"
 
 
-def model_and_images(run: Run[Config], world: World) -> tuple[Diffuser, Source, Config]:
+def model_and_images(run: Run[Config], world: World) -> tuple[Network, Source, Config]:
     """Also returns the settings, with what came from `init_from` or the data filled in."""
     config = replace(run.config, resume_training=False)  # not a setting to repeat elsewhere
     start = read_ddpm(config.init_from) if config.init_from and run.is_new else None
@@ -52,7 +53,7 @@ def model_and_images(run: Run[Config], world: World) -> tuple[Diffuser, Source, 
     source = _training_images(config, world)
     config = _against_overfitting(config, source)
     world.seed(config.seed)
-    model = new_model(config.design())
+    model = new_network(config.design())
     if start is not None:
         load_weights(model, split_weights(start)[0], str(config.init_from))
     elif (
@@ -63,7 +64,7 @@ def model_and_images(run: Run[Config], world: World) -> tuple[Diffuser, Source, 
             "blocks with one channel in a norm group cannot see the time. Lower --model.num-groups."
         )
     if config.augment:
-        model.read_augment_labels()
+        model.read_augment_labels(AUGMENT_LABEL_COUNT)
     say(f"{sum(p.numel() for p in model.parameters()):,} parameters.")
     if config.cpu_kernels:
         swap_in_cpu_kernels(model)
@@ -107,8 +108,8 @@ def epoch_steps(config: Config, sample_count: int | None) -> int:
     return config.steps_per_epoch(sample_count)
 
 
-def make_objective(model: Diffuser, config: Config, world: World) -> SequenceObjective:
-    alphas_cumprod, weights = alpha_bars(model.betas).to(world.device), None
+def make_objective(process: Process, config: Config, world: World) -> SequenceObjective:
+    alphas_cumprod, weights = alpha_bars(process.betas).to(world.device), None
     if config.snr_gamma:
         weights = min_snr_weights(alphas_cumprod, config.snr_gamma)
     return SequenceObjective(
@@ -120,14 +121,15 @@ def make_objective(model: Diffuser, config: Config, world: World) -> SequenceObj
     )
 
 
-def make_average(model: Diffuser, config: Config) -> EMA[Diffuser]:
+def make_average(model: Network, config: Config) -> EMA[Network]:
     """It equals the weights after the first update, and for ever if `ema` is off."""
     start = 2 if config.ema else sys.maxsize
     return EMA(model, config.ema_rate, start=start, warmup=config.ema_warmup)
 
 
 def make_guide(config: Config, world: World) -> Guide:
-    network = None if config.sampling.guidance == 1 else new_model(config.design()).to(world.device)
+    is_guided = config.sampling.guidance != 1
+    network = new_network(config.design()).to(world.device) if is_guided else None
     return Guide(network, step=math.ceil(config.max_steps / 10))
 
 

@@ -12,7 +12,8 @@ from seqaware_ddpm import build
 from seqaware_ddpm.config import Config
 from seqaware_ddpm.data.images import Squares
 from seqaware_ddpm.original import log_folder
-from seqaware_ddpm.scores.monitor import Monitor
+from seqaware_ddpm.preview import Monitor
+from seqaware_ddpm.process import Process
 from seqaware_ddpm.scores.validation import make_validation
 
 
@@ -25,14 +26,15 @@ def train(config: Config, data: Any = None) -> Path:
         inherited = log_folder.checkpoint_to_take_over(run)
         model, source, config = build.model_and_images(run, world)
         squares = Squares(model.image_size, flip=config.random_flip, channels=model.in_channels)
-        validation = make_validation(run, world, model, source)
+        process = Process(config.design())
+        validation = make_validation(run, world, process, source)
         batches = run.batches(source, squares, val_share=validation.share)
         config = config.with_length(batches.samples_per_epoch)
         epoch_steps = build.epoch_steps(config, batches.samples_per_epoch)
-        monitor = Monitor(model, source, config, world)
 
         ema = build.make_average(model, config)
         guide = build.make_guide(config, world)
+        monitor = Monitor(model, source, config, world, guide.network)
         post_hoc = run.post_hoc_ema(model)
         net = distribute(model, world, config, blocks=model.blocks(), half_blocks=model.blocks())
         optimizer = build.make_optimizer(model, config.optim, world)
@@ -42,18 +44,18 @@ def train(config: Config, data: Any = None) -> Path:
             done = log_folder.take_over(inherited, model, updater, ema, config, epoch_steps)
         run.resume(
             {"model": model, "updater": updater, "ema": ema, "data": batches, **guide.parts},
-            description=to_plain(model.design),
+            description=to_plain(process.design),
             export={"ema": "", **guide.prefixes},
             config=config,
             done=done,
         )
 
-        objective = build.make_objective(model, config, world)
-        predictor = model.noise_predictor(net)  # `net` itself, if it puts out the noise
+        objective = build.make_objective(process, config, world)
+        predictor = process.noise_predictor(net, world.device)  # `net`, if it puts out the noise
         for step in run.steps():
             world.seed(config.seed, step, world.rank)  # so a resumed run draws the same noise
             for batch in updater.accumulate(next(batches)):
-                x0 = model.from_bytes(batch["image"])  # (B, C, S, S)
+                x0 = process.from_bytes(batch["image"])  # (B, C, S, S)
                 with world.autocast():
                     losses = objective(predictor, x0)  # in method/objective.py
                 updater.backward(losses["loss"])
@@ -72,10 +74,10 @@ def train(config: Config, data: Any = None) -> Path:
                     log_folder.save_snapshot(ema.module(), run.folder, epoch, world)
             if run.is_due(step, config.sample_every):
                 with run.stop.cutting_short():
-                    monitor.show(ema.module().with_guide(guide.network), step, run.log)
+                    monitor.show(ema.module(), step, run.log)
             if run.is_due(step, config.evaluation.every):
                 with run.stop.cutting_short():
-                    monitor.score(ema.module().with_guide(guide.network), run.log)
+                    monitor.score(ema.module(), step, run.log)
             validation.update(step, ema)
             run.end_step(step)  # logs and saves when due, and stops after a signal
         return run.finish()

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from gencore import UserError
-from gencore.testing import assert_plain_torch
+from gencore_testing import assert_plain_torch
 from seqaware_ddpm import (
     UNet,
     beta_schedule,

@@ -14,7 +14,7 @@ from gencore.training import distribute
 from gencore_testing import relative_error, saved_activations
 from seqaware_ddpm import Config, beta_schedule, sample_images, sequence_aware_loss
 from seqaware_ddpm.original.diffusers import their_name
-from seqaware_ddpm.pipeline import DDPM
+from seqaware_ddpm.pipeline import new_network
 
 BETAS, TIMES = beta_schedule("linear"), torch.tensor([0, 1, 500, 999])
 
@@ -26,7 +26,10 @@ def tiny(dropout=0.0):
 
 def twins(dropout=0.0):
     torch.manual_seed(0)
-    ours, plain = swap_in_cpu_kernels(DDPM(tiny(dropout).design())), original_unet(tiny(dropout))
+    ours, plain = (
+        swap_in_cpu_kernels(new_network(tiny(dropout).design())),
+        original_unet(tiny(dropout)),
+    )
     ours.load_state_dict(plain.state_dict())
     return ours, plain
 
@@ -110,9 +113,9 @@ def test_activation_checkpointing_saves_less_for_the_same_gradients():
 
 def test_the_original_preset_steps_at_full_size():
     with torch.device("meta"):
-        model = DDPM(Config.from_layers({"preset": "original"}).design())
+        model = new_network(Config.from_layers({"preset": "original"}).design())
         noise, t = torch.empty(2, 32, 3, 32, 32), torch.empty(32, dtype=torch.int64)
-    sequence_aware_loss(model, noise[0], t, noise, model.betas.to("meta")).loss.backward()
+    sequence_aware_loss(model, noise[0], t, noise, torch.empty(1000, device="meta")).loss.backward()
     assert sum(p.numel() for p in model.parameters()) == 35_746_307
     assert all(p.grad.shape == p.shape for p in model.parameters())
 

@@ -10,7 +10,7 @@ from diffusers import DDIMScheduler, DDPMPipeline, DDPMScheduler, UNet2DModel
 from PIL import Image
 
 from gencore import UserError
-from gencore.testing import relative_error
+from gencore_testing import relative_error
 from seqaware_ddpm import load, sample_images
 
 CIFAR = "google/ddpm-cifar10-32"

@@ -13,7 +13,7 @@ from gencore import UserError
 from gencore.runs import read_torch_file
 from gencore.runs.checkpoints.format import read_part
 from gencore.settings import parse_training
-from gencore.testing import relative_error, replay_case
+from gencore_testing import relative_error, replay_case
 from seqaware_ddpm import Config, load
 
 HERE = Path(__file__).parents[1]

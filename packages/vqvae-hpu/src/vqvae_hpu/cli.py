@@ -1,46 +1,11 @@
-"""The five commands. Each parses its arguments before it imports torch."""
+"""The commands. Each parses its arguments before it imports torch."""
 
-from gencore.command import command, print_scores
-from gencore.settings import parse_flags, parse_training
-from vqvae_hpu.commands import arguments
+from gencore.commands import entry_point, training_entry_point
+from vqvae_hpu import flags
 from vqvae_hpu.config import Config
 
-
-@command
-def train() -> None:
-    config = parse_training(Config)
-    from vqvae_hpu.train import train
-
-    train(config)
-
-
-@command
-def reconstruct() -> None:
-    args = parse_flags(arguments.Reconstruct, "vqvae-hpu-reconstruct")
-    from vqvae_hpu.commands.reconstruct import reconstruct
-
-    reconstruct(args)
-
-
-@command
-def evaluate() -> None:
-    args = parse_flags(arguments.Evaluate, "vqvae-hpu-eval")
-    from vqvae_hpu.commands.evaluate import evaluate
-
-    print_scores(lambda: evaluate(args))
-
-
-@command
-def export() -> None:
-    args = parse_flags(arguments.Export, "vqvae-hpu-export")
-    from vqvae_hpu.commands.export import export
-
-    export(args)
-
-
-@command
-def prepare() -> None:
-    args = parse_flags(arguments.Prepare, "vqvae-hpu-prepare")
-    from vqvae_hpu.commands.prepare import prepare
-
-    prepare(args)
+train = training_entry_point(Config, "vqvae_hpu.train:train")
+reconstruct = entry_point(flags.Reconstruct, "vqvae_hpu.reconstruct:reconstruct")
+evaluate = entry_point(flags.Evaluate, "vqvae_hpu.evaluate:evaluate")
+export = entry_point(flags.Export, "vqvae_hpu.export:export")
+prepare = entry_point(flags.Prepare, "vqvae_hpu.prepare:prepare")

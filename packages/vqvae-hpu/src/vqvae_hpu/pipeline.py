@@ -6,16 +6,44 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from gencore import UserError
-from gencore.runs import SavedModel, load_weights, read_model
+from gencore.pictures import to_uint8
+from gencore.runs import BasePipeline, SavedModel, load_weights, read_model
 from vqvae_hpu.method.scales import fit_scales
-from vqvae_hpu.method.vqvae import VQVAE
+from vqvae_hpu.method.vqvae import VQVAE, Tokens
+from vqvae_hpu.migrations import upgraded_description
 from vqvae_hpu.original.checkpoints import DISCRIMINATOR, HITS, read_original
 
 PACKAGE = "vqvae-hpu"
 AS_IN_VAR: dict[str, Any] = {"norm_groups": 32, "light": False, "levels": [], "continuous": False}
 """Arguments of `VQVAE` that a description leaves out when they have these values."""
+
+
+class Pipeline(BasePipeline[VQVAE]):
+    """The tokenizer, whose `encode`, `decode` and `decode_scales` it offers too."""
+
+    @torch.no_grad()
+    def generate(
+        self, images: Tensor | Tokens, masks: Tensor | None = None, *, by_scale: bool = False
+    ) -> Tensor:
+        """uint8 (N, 3, S, S): the reconstructions of images, or of what `encode` gave for them.
+
+        Images and masks are uint8, or floats in [-1, 1]. `by_scale` gives (N, scales, 3, S, S).
+        """
+        if isinstance(images, Tensor):
+            images = self.network.encode(self._signed(images), self._signed(masks))
+        if by_scale:
+            decoded = torch.stack(self.network.decode_scales(*images), 1)
+        else:
+            decoded = self.network.decode(*images)
+        return to_uint8((decoded.float() + 1) / 2)
+
+    def _signed(self, pixels: Any) -> Any:
+        if pixels is None:
+            return None
+        return (pixels / 127.5 - 1 if pixels.dtype == torch.uint8 else pixels).to(self.device)
 
 
 def load(
@@ -25,20 +53,23 @@ def load(
     image_size: int | None = None,
     v_patch_nums: Sequence[int] | None = None,
     ema_width: float | None = None,
-) -> VQVAE:
+) -> Pipeline:
     """The tokenizer in a run, an export, a Hub repository, or a checkpoint of VAR or ControlVAR.
 
     The weights also serve other resolutions: give the image size, or the scales themselves.
     """
     saved = with_scales(read_tokenizer(model, ema_width), model, image_size, v_patch_nums)
-    return build(saved, model).to(device)
+    with torch.random.fork_rng(devices=[]):
+        vqvae = VQVAE(**saved.description)
+    weights = {k: v for k, v in saved.tensors.items() if not k.startswith(DISCRIMINATOR)}
+    load_weights(vqvae, weights, model)
+    return Pipeline(vqvae.eval().requires_grad_(False).to(device), saved)
 
 
 def read_tokenizer(model: str | Path, ema_width: float | None = None) -> SavedModel:
     """Its `description` holds the arguments of `VQVAE`, where `v_patch_nums` may be None."""
     saved = read_model(model, PACKAGE, ema_width) or read_original(model)
-    saved.description.setdefault("quant_conv_ks", 3)  # the first files of format 1 lack it
-    return saved
+    return replace(saved, description=upgraded_description(saved.description))
 
 
 def with_scales(
@@ -62,11 +93,3 @@ def with_scales(
         fresh = {name for name in tensors if name.endswith(HITS)}
         tensors |= {name: torch.zeros(len(scales), shape["vocab_size"]) for name in fresh}
     return replace(saved, tensors=tensors, description={**shape, "v_patch_nums": list(scales)})
-
-
-def build(saved: SavedModel, origin: str | Path) -> VQVAE:
-    with torch.random.fork_rng(devices=[]):
-        vqvae = VQVAE(**saved.description)
-    weights = {k: v for k, v in saved.tensors.items() if not k.startswith(DISCRIMINATOR)}
-    load_weights(vqvae, weights, origin)
-    return vqvae.eval().requires_grad_(False)

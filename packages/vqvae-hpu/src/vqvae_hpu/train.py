@@ -17,7 +17,7 @@ from vqvae_hpu.method.layers import blocks_of
 from vqvae_hpu.method.lr_schedule import in_steps, lr_factor
 from vqvae_hpu.method.objective import reals_and_fakes
 from vqvae_hpu.original.checkpoints import DISCRIMINATOR
-from vqvae_hpu.scores.monitor import Monitor
+from vqvae_hpu.preview import Monitor
 from vqvae_hpu.scores.validation import make_validation
 
 
@@ -97,7 +97,12 @@ def train(config: Config, data: Any = None) -> Path:
             if config.revive_every and step % config.revive_every == 0:
                 run.log.record(revived=codebooks.revive(config.seed, step))
             run.log.record(lr=lr, grad_norm=g_updater.grad_norm, **codebooks.usage(len(images)))
-            monitor.run_if_due(ema, run, step)
+            if run.is_due(step, config.sample_every):
+                with run.stop.cutting_short():
+                    monitor.show(ema.module(), step, run.log)
+            elif run.is_due(step, monitor.every):
+                with run.stop.cutting_short():
+                    monitor.score(ema.module(), step, run.log)
             validation.update(step, ema)
             run.end_step(step)  # logs and saves when due, and stops after a signal
         return run.finish()

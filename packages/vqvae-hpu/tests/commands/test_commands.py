@@ -9,10 +9,10 @@ from tiny import TINY, save_image
 import vqvae_hpu
 from gencore import UserError
 from gencore.data import Cache, decode_image, square_image
-from vqvae_hpu.commands.arguments import Evaluate, Prepare, Reconstruct
-from vqvae_hpu.commands.evaluate import evaluate
-from vqvae_hpu.commands.prepare import prepare
-from vqvae_hpu.commands.reconstruct import reconstruct
+from vqvae_hpu.evaluate import evaluate
+from vqvae_hpu.flags import Evaluate, Prepare, Reconstruct
+from vqvae_hpu.prepare import prepare
+from vqvae_hpu.reconstruct import reconstruct
 
 
 @pytest.fixture(scope="module")

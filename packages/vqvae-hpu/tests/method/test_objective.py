@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from tiny import SHAPE
 
 from gencore import UserError
-from gencore.testing import relative_error
+from gencore_testing import relative_error
 from vqvae_hpu import VQGAN, VQVAE, MultiScaleQuantizer
 from vqvae_hpu.data.perceptual import Perceptual
 from vqvae_hpu.method.quantizer import Resize

@@ -4,7 +4,7 @@ import pytest
 import torch
 from tiny import SHAPE
 
-from gencore.testing import assert_plain_torch
+from gencore_testing import assert_plain_torch
 from vqvae_hpu import VQVAE, PatchDiscriminator
 
 

@@ -8,9 +8,9 @@ from tiny import SHAPE
 import vqvae_hpu
 from gencore import UserError
 from gencore.runs import SavedModel, write_model
-from gencore.testing import relative_error
-from vqvae_hpu.commands.arguments import Export
-from vqvae_hpu.commands.export import export
+from gencore_testing import relative_error
+from vqvae_hpu.export import export
+from vqvae_hpu.flags import Export
 
 SINGLE = {**SHAPE, "v_patch_nums": (4,), "ch_mult": (1, 3, 2), "num_res_blocks": 2}
 SINGLE |= {"quant_resi": 0, "quant_conv_ks": 1, "using_znorm": False, "mask_mode": "none"}

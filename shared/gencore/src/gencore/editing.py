@@ -17,7 +17,6 @@ from gencore.console import warn
 from gencore.data import BadSample, decode_image
 from gencore.errors import UserError
 from gencore.pictures import to_picture
-from gencore.settings import EditFlags
 
 __all__ = ["Edit", "as_tensor", "open_picture"]
 
@@ -32,21 +31,23 @@ class Edit:
     strength: float
 
     @classmethod
-    def open(cls, flags: EditFlags, shown: int = 1) -> Self | None:
-        """None without `--init-image`. `shown` results are to stand in one grid."""
-        if flags.init_image is None:
-            if flags.mask is not None or flags.strength is not None:
+    def open(
+        cls, image: str | None, mask_name: str | None, strength: float | None, shown: int = 1
+    ) -> Self | None:
+        """None without an `image`. `shown` results are to stand in one grid."""
+        if image is None:
+            if mask_name is not None or strength is not None:
                 raise UserError("--mask and --strength need --init-image, the picture to change.")
             return None
-        picture = open_picture(flags.init_image)
-        mask = None if flags.mask is None else _open_mask(flags.mask, picture.size)
+        picture = open_picture(image)
+        mask = None if mask_name is None else _open_mask(mask_name, picture.size)
         if mask and shown * picture.width * picture.height > _MAX_PIXELS_IN_GRID:
             raise UserError(
                 f"{shown} pictures of {picture.width} × {picture.height} are too large for a grid. "
                 "Give a folder as --out, or lower --num."
             )
         usual = 1 if mask else 2 / 3
-        return cls(picture, mask, usual if flags.strength is None else flags.strength)
+        return cls(picture, mask, usual if strength is None else strength)
 
     def pixels(self, height: int, width: int) -> Tensor:
         """uint8 (1, 3, height, width). For inpainting none is cropped away, as the mask may be."""

@@ -5,12 +5,22 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from gencore.errors import UserError
 from gencore.files import write_text
 
-__all__ = ["is_record", "read_record", "write_record"]
+__all__ = ["is_record", "read_record", "read_rows", "write_record"]
 
 _FORMAT_KEY, FORMAT = "gencore_embeddings_format", 1
+
+
+def read_rows(path: Path) -> np.ndarray:
+    """The embeddings in a .npy file, as float32 rows."""
+    try:
+        return np.atleast_2d(np.load(path)).astype(np.float32)
+    except (ValueError, TypeError, EOFError):
+        raise UserError(f"{path} must be a .npy file of numbers.") from None
 
 
 def write_record(array: Path, record: Mapping[str, Any]) -> None:

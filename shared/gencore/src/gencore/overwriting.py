@@ -6,7 +6,6 @@ repeated command knows its own files without any record beside them.
 
 import itertools
 import os
-import re
 import zipfile
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -14,21 +13,17 @@ from typing import Literal
 
 from PIL import Image
 
-from gencore.console import say
 from gencore.embedding_files import is_record
 from gencore.errors import UserError
 from gencore.picture_files import is_our_picture, read_captions
 from gencore.run_folder import run_that_owns
 
-__all__ = ["claim_chosen", "claim_samples", "claim_typed"]
+__all__ = ["claim_chosen", "claim_typed"]
 
 Kind = Literal["picture", "array", "model file", "torch file"]
 
 ARRAY_MARK = b"written by gencore"
 """A second array at the end of a .npy file, where `np.load` never looks."""
-_SAMPLE_NAME = re.compile(
-    r"\d{6,}(-class\d+)?\.(png|txt)|embeddings\.(npy|json)|(nearest|reconstructions)\.png"
-)
 
 
 def claim_typed(
@@ -66,37 +61,22 @@ def claim_samples(
     for path, name in itertools.product(paths, filter(None, inputs)):
         if _is_read_through(path, name):
             raise _refusal(path, "is being read, as an input of this command")
-    if all(map(_is_our_sample, paths)):
-        return
-    others = sorted(name for name in present if not re.fullmatch(r"\..*|earlier-\d+", name))
-    is_read = any(_is_read_through(folder / name, one) for name in others for one in inputs if one)
-    if is_read or not all(_SAMPLE_NAME.fullmatch(name) for name in others):
-        claim_chosen(paths, overwrite)
-    # 0.1.0 marked nothing, so these may be its samples or may be someone's photographs.
-    unmarked = [folder / name for name in others if not _is_our_sample(folder / name)]
-    asides = (folder / f"earlier-{number}" for number in itertools.count(1))
-    (aside := next(path for path in asides if not path.exists())).mkdir()
-    for path in unmarked:
-        path.rename(aside / path.name)
-    say(f"Moved {len(unmarked):,} file(s) that this version did not write aside, to {aside}.")
+    claim_chosen(paths, overwrite)
 
 
 def _is_our_sample(path: Path) -> bool:
-    picture = path.with_suffix(".png")
     if not path.is_file():
         return False
     if path.suffix == ".txt":  # the picture beside it holds the caption that we wrote
-        return [path.read_bytes()] == [f"{text}\n".encode() for text in read_captions(picture)]
+        captions = read_captions(path.with_suffix(".png"))
+        return [path.read_bytes()] == [f"{text}\n".encode() for text in captions]
     if path.suffix == ".json":
         return is_record(path)
     if path.suffix == ".npy":
         with path.open("rb") as file:
             file.seek(max(path.stat().st_size - len(ARRAY_MARK), 0))
-            # 0.1.0 wrote an array beside each picture that has captions but no mark.
-            return file.read() == ARRAY_MARK or (
-                bool(read_captions(picture)) and not is_our_picture(picture)
-            )
-    return is_our_picture(path) or bool(read_captions(path))
+            return file.read() == ARRAY_MARK
+    return is_our_picture(path)
 
 
 def _is_read_through(path: Path, name: str | Path) -> bool:

@@ -4,13 +4,15 @@ import json
 import math
 import textwrap
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 from PIL import Image, ImageDraw, ImageFont
 
+from gencore.files import write_text
 from gencore.picture_files import CAPTIONS, save_picture
 
-__all__ = ["grid", "save_picture", "to_picture", "to_uint8"]
+__all__ = ["grid", "save_grid", "save_image", "save_picture", "to_picture", "to_uint8"]
 
 _GAP = 2
 _MIN_TILE = 64
@@ -61,3 +63,27 @@ def grid(
     if row_labels:  # the drawn ones are cut short, and their font has few alphabets
         canvas.info[CAPTIONS] = json.dumps([label[:1000] for label in row_labels])
     return canvas
+
+
+def save_grid(
+    images: torch.Tensor, path: Path, labels: Sequence[str] = (), *, framed: bool = True
+) -> None:
+    """(N, C, H, W) images in a square or, given several `labels`, in an equal row for each.
+
+    Unless `framed`, a single image is saved as it is.
+    """
+    if len(images) == 1 and not framed:
+        save_image(images[0], path)
+    elif len(labels) > 1:
+        save_picture(grid(images, columns=len(images) // len(labels), row_labels=labels), path)
+    else:
+        save_picture(grid(images), path)
+
+
+def save_image(image: torch.Tensor, path: Path, caption: str | None = None) -> None:
+    """One (C, H, W) image of a folder, with its caption in a .txt file beside it."""
+    picture = to_picture(image)
+    picture.info |= {} if caption is None else {CAPTIONS: json.dumps([caption])}
+    save_picture(picture, path)
+    if caption is not None:
+        write_text(path.with_suffix(".txt"), f"{caption}\n")

@@ -20,3 +20,8 @@ def without_secrets(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     return WITHHELD if "pipe:" in value else _QUERY.sub(r"\1", _LOGIN.sub("", value))
+
+
+def may_run_command(data: str) -> bool:
+    """After `::`, braces can spell `pipe:` too."""
+    return "pipe:" in data or ("://" in data and "::" in data)

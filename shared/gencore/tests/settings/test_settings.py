@@ -6,7 +6,7 @@ import pytest
 from toy_trainer import ToyConfig
 
 from gencore.errors import UserError
-from gencore.settings import PositiveCount, parse_flags, parse_seeds, parse_training
+from gencore.settings import PositiveCount, parse_flags, parse_training
 
 
 def parse(*words):
@@ -216,10 +216,3 @@ def test_epochs_set_the_length_unless_only_steps_are_typed(from_file):
     assert from_file("epochs: 3", "--max-steps", "50").with_length(20).max_steps == 50
     with pytest.raises(UserError, match="stream"):
         parse("--epochs", "3").with_length(None)
-
-
-def test_seeds_are_read_as_people_list_them():
-    assert parse_seeds(" 7, 4 – 5,") == [range(7, 8), range(4, 6)]
-    for listed in ("5-1", "1,,2", "a"):
-        with pytest.raises(UserError, match="rising"):
-            parse_seeds(listed)

@@ -36,6 +36,9 @@ class Prediction(NamedTuple):
 
 
 class ConvDiT(nn.Module):
+    predicts_velocity = True
+    """So EDM's `denoise` refuses it."""
+
     def __init__(
         self,
         input_size: int = 32,

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from gencore import UserError
 from mdt_latent.method.layers import drop_condition
 from mdt_latent.method.token_dropping import TokenDropping, to_patches
 
@@ -48,6 +49,11 @@ def denoise(
 
     Guidance steers away from the `negative` labels, or else from no condition.
     """
+    if getattr(model, "predicts_velocity", False):
+        raise UserError(
+            "This is EDM's denoiser, and a ConvDiT, the network of the preset modern, is trained "
+            "by flow matching. Use the `generate` of `load`, or `method.flow.guided_denoise`."
+        )
     sigma = sigma.to(x.dtype).reshape(-1, 1, 1, 1).expand(len(x), 1, 1, 1)
     variance = sigma**2 + sigma_data**2
     scaled, t = x * variance.rsqrt(), sigma.log().flatten() / 4

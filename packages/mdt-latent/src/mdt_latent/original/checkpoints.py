@@ -14,6 +14,7 @@ from gencore import UserError
 from gencore.runs import SavedModel, read_torch_file
 from mdt_latent.data.latent_space import LatentSpace
 from mdt_latent.method.sizes import SIZES
+from mdt_latent.migrations import upgraded_description
 from mdt_latent.presets import SD_VAE
 
 Weights = dict[str, Tensor]
@@ -66,8 +67,8 @@ def _parse(content: dict[str, Any], path: Path) -> Checkpoint:
     notes = json.loads(content.get(_NOTES, "{}"))
     if notes.get("version", _NOTES_VERSION) > _NOTES_VERSION:
         raise UserError(f"{path} was written by a newer mdt-latent. Upgrade to read it.")
-    sizes = _sizes(found[-1])
-    return Checkpoint(found[0], found[-1], sizes, updates, moments, notes.get("description"))
+    description = upgraded_description(notes["description"]) if notes else None
+    return Checkpoint(found[0], found[-1], _sizes(found[-1]), updates, moments, description)
 
 
 def _our_weights(stored: Mapping[str, Tensor], is_maskdit: bool | None, path: Path) -> Weights:
@@ -132,10 +133,16 @@ def usual_heads(sizes: Mapping[str, Any]) -> dict[str, int | None]:
     return heads
 
 
-def guess_description(
-    found: Checkpoint, path: str | Path, num_heads: int | None, decoder_num_heads: int | None
+def read_original(model: str | Path, given_heads: Mapping[str, int | None]) -> SavedModel:
+    """The averaged weights in a checkpoint, or in a run folder of the original."""
+    found = read_checkpoint(latest_in(model))
+    description = found.description or _guess_description(found, model, given_heads)
+    return SavedModel("mdt-latent", found.average, description, step=found.updates)
+
+
+def _guess_description(
+    found: Checkpoint, path: str | Path, given: Mapping[str, int | None]
 ) -> dict[str, Any]:
-    given = {"num_heads": num_heads, "decoder_num_heads": decoder_num_heads}
     heads = {key: given[key] or usual for key, usual in usual_heads(found.sizes).items()}
     if unknown := [f"--{key.replace('_', '-')}" for key, count in heads.items() if count is None]:
         raise UserError(
@@ -143,7 +150,8 @@ def guess_description(
             f"sizes. Give {' and '.join(unknown)} (in Python, as keywords of `load`)."
         )
     space = LatentSpace(SD_VAE if found.sizes["in_channels"] == 4 else None)
-    return space.describe(found.sizes | heads)
+    condition = {"kind": "class" if found.sizes["num_classes"] else "none"}
+    return space.describe(found.sizes | heads) | {"architecture": "dit", "condition": condition}
 
 
 def as_checkpoint(saved: SavedModel, weights: Weights, *, maskdit: bool) -> dict[str, Any]:

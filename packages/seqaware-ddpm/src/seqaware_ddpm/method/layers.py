@@ -15,6 +15,21 @@ def time_features(t: Tensor, width: int) -> Tensor:
     return F.pad(torch.cat([angles.sin(), angles.cos()], dim=1), (0, width % 2))
 
 
+class Denoiser(nn.Module):
+    """What both UNets share: in training, they may be told how each image was augmented."""
+
+    time_features: int
+
+    def read_augment_labels(self, count: int) -> None:
+        """Add the layer for `count` such labels. Sampling does without it."""
+        self.augment_proj = nn.Linear(count, self.time_features, bias=False)
+        nn.init.zeros_(self.augment_proj.weight)
+
+    def time_offset(self, augment_labels: Tensor | None) -> Tensor | int:
+        """What is added to the sines and cosines of the time."""
+        return 0 if augment_labels is None else self.augment_proj(augment_labels)
+
+
 def group_norm(groups: int, width: int) -> nn.GroupNorm:
     return nn.GroupNorm(groups, width, eps=1e-6)
 

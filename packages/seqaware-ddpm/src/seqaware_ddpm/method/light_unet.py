@@ -12,12 +12,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from seqaware_ddpm.method.checks import check_images, check_levels
+from seqaware_ddpm.method.layers import Denoiser
 
 PATCH_SIZE = 2
 _TIME_FEATURES, _HEAD_WIDTH = 32, 32
 
 
-class LightUNet(nn.Module):
+class LightUNet(Denoiser):
     """Levels below the first have twice `num_res_blocks` each way. The lowest always attends."""
 
     def __init__(
@@ -59,12 +60,12 @@ class LightUNet(nn.Module):
         self.modulation = _zero(nn.Linear(time, 2 * widths[0]))
         self.linear_out = _zero(nn.Linear(widths[0], patch))
 
-    def forward(self, x: Tensor, t: Tensor, time_offset: Tensor | int = 0) -> Tensor:
+    def forward(self, x: Tensor, t: Tensor, augment_labels: Tensor | None = None) -> Tensor:
         """As `UNet.forward`."""
         check_images(x.shape, self.in_channels, self.image_size)
         rates = 10 ** torch.linspace(-0.2, 1.5, _TIME_FEATURES // 2, device=t.device)
         angles = (t / self.num_timesteps)[:, None] * rates
-        features = torch.cat([angles.cos(), angles.sin()], dim=1) + time_offset
+        features = torch.cat([angles.cos(), angles.sin()], dim=1) + self.time_offset(augment_labels)
         time = self.temb(features)[:, None, None]
 
         def through(blocks: nn.Module, h: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 from seqaware_ddpm.method.checks import check_architecture, check_images
 from seqaware_ddpm.method.layers import (
     Attention,
+    Denoiser,
     Downsample,
     Residual,
     TimeEmbedding,
@@ -47,7 +48,7 @@ class Middle(nn.Module):
         return self.block_2(self.attn_1(self.block_1(x, time)), time)
 
 
-class UNet(nn.Module):
+class UNet(Denoiser):
     """Predicts the noise in an image. The defaults are the CIFAR-10 model."""
 
     def __init__(
@@ -98,13 +99,10 @@ class UNet(nn.Module):
         self.norm_out = group_norm(num_groups, widths[0])
         self.conv_out = conv3x3(widths[0], out_ch)
 
-    def forward(self, x: Tensor, t: Tensor, time_offset: Tensor | int = 0) -> Tensor:
-        """The noise in images x (B, C, S, S) at times t (B,), which may be fractional.
-
-        `time_offset` (B, `time_features`) is added to the sines and cosines of the time.
-        """
+    def forward(self, x: Tensor, t: Tensor, augment_labels: Tensor | None = None) -> Tensor:
+        """The noise in images x (B, C, S, S) at times t (B,), which may be fractional."""
         check_images(x.shape, self.in_channels, self.image_size)
-        time = self.temb(t, time_offset)
+        time = self.temb(t, self.time_offset(augment_labels))
         h = self.conv_in(x)
         skips = [h]
         for level in cast(Sequence[Level], self.down):

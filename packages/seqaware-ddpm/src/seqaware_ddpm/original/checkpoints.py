@@ -84,6 +84,8 @@ def read_original(path: Path, config: str | None) -> SavedModel:
     else:
         recorded = read_settings(file)
         design, settings = recorded.design(), to_plain(recorded)
+        if recorded.data is None and file.name != "config.yaml":  # only our runs have a demo
+            del settings["data"]
     return SavedModel(
         Config.PACKAGE, checkpoint.average, to_plain(design), settings, checkpoint.step
     )

@@ -16,7 +16,7 @@ from seqaware_ddpm.original.checkpoints import (
     read_settings,
     snapshot_name,
 )
-from seqaware_ddpm.pipeline import Diffuser
+from seqaware_ddpm.pipeline import Network
 
 _MOMENTS = {
     "Adam": {"step", "exp_avg", "exp_avg_sq"},
@@ -41,9 +41,9 @@ def checkpoint_to_take_over(run: Run[Config]) -> Path | None:
 
 def take_over(
     path: Path,
-    model: Diffuser,
+    model: Network,
     updater: Updater,
-    ema: EMA[Diffuser],
+    ema: EMA[Network],
     config: Config,
     epoch_steps: int,
 ) -> int:
@@ -86,7 +86,7 @@ def _require_same_settings(record: Path, config: Config) -> None:
         )
 
 
-def save_snapshot(model: Diffuser, folder: Path, epoch: int, world: World) -> None:
+def save_snapshot(model: Network, folder: Path, epoch: int, world: World) -> None:
     path = folder / snapshot_name(epoch)
 
     def write() -> None:

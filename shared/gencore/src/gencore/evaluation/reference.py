@@ -14,13 +14,13 @@ import torch
 from gencore.console import say, warn
 from gencore.data import DataOptions, ImageTransform, open_source, scan
 from gencore.data.cache.freshness import content_digest
-from gencore.data.formats.file_lists import stamp
 from gencore.data.order import spread
 from gencore.data.source import IndexedSource, Source
 from gencore.errors import UserError
 from gencore.evaluation.features import Features
 from gencore.evaluation.statistics import Statistics, summarise
 from gencore.files import replacing
+from gencore.migrations.models import content_of_statistics
 from gencore.processes.world import World
 
 _VERSION = 1
@@ -80,7 +80,7 @@ def from_source(
     indices = (
         spread(len(source), count).tolist() if count and isinstance(source, IndexedSource) else None
     )
-    content = content_digest(source, indices) if path else None
+    content = (path and content_digest(source, indices)) or ""
     cached = None
     if path and path.exists() and _is_current(path, content, source.files(indices)):
         cached = _load(path, probe)
@@ -101,13 +101,12 @@ def _read(path: Path, *names: str) -> list[torch.Tensor]:
         return [torch.from_numpy(arrays[name]) for name in names]
 
 
-def _is_current(path: Path, content: str | None, files: Iterable[Path]) -> bool:
+def _is_current(path: Path, content: str, files: Iterable[Path]) -> bool:
     """Whether the images are still those that were measured. A damaged file is left to `_load`."""
     with suppress(*_UNREADABLE), path.open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
         if "content" in arrays:
-            return str(arrays["content"]) == (content or "")
-        written = path.stat().st_mtime_ns  # by version 0.1, which kept no hash
-        return all(max(stamp(file)[1:]) <= written for file in files)
+            return str(arrays["content"]) == content
+        return content_of_statistics(path, files, content) == content
     return True
 
 
@@ -123,9 +122,9 @@ def _load(path: Path, probe: torch.Tensor) -> Statistics | None:
     return Statistics(mu, sigma, int(count), rows)
 
 
-def _save(path: Path, statistics: Statistics, probe: torch.Tensor, content: str | None) -> None:
+def _save(path: Path, statistics: Statistics, probe: torch.Tensor, content: str) -> None:
     try:
         with replacing(path) as aside, aside.open("wb") as file:
-            np.savez(file, version=_VERSION, probe=probe, content=content or "", **vars(statistics))
+            np.savez(file, version=_VERSION, probe=probe, content=content, **vars(statistics))
     except OSError as error:
         warn(f"The reference statistics could not be cached in {path.parent}: {error}")

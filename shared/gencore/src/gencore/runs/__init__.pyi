@@ -1,15 +1,7 @@
 from .budget import within_budget as within_budget
-from .evaluations import copy_scores as copy_scores
-from .evaluations import record_evaluation as record_evaluation
 from .logs.log import Log as Log
-from .models.export import export_diffusers as export_diffusers
-from .models.export import export_model as export_model
-from .models.export import export_path as export_path
-from .models.export import export_torch as export_torch
-from .models.export import write_card as write_card
-from .models.held_out import check_held_out as check_held_out
-from .models.held_out import evaluation_data as evaluation_data
-from .models.held_out import recorded_options as recorded_options
+from .models.pipeline import BasePipeline as BasePipeline
+from .models.pipeline import in_batches as in_batches
 from .models.saved_model import MODEL_NAME as MODEL_NAME
 from .models.saved_model import SavedModel as SavedModel
 from .models.saved_model import load_into as load_into

@@ -3,14 +3,7 @@ from .common import DeviceChoice as DeviceChoice
 from .common import Implied as Implied
 from .common import MachineConfig as MachineConfig
 from .common import RunConfig as RunConfig
-from .flags import CopySearching as CopySearching
-from .flags import EditFlags as EditFlags
-from .flags import ExportFlags as ExportFlags
-from .flags import ModelChoice as ModelChoice
-from .flags import Overwriting as Overwriting
-from .flags import PrepareFlags as PrepareFlags
 from .flags import parse_flags as parse_flags
-from .flags import parse_seeds as parse_seeds
 from .flags import parse_training as parse_training
 from .flags import print_configs as print_configs
 from .schema import BelowOne as BelowOne

@@ -11,8 +11,8 @@ from typing import Annotated, Any, NoReturn, TypeVar
 import tyro
 
 from gencore.errors import UserError
-from gencore.settings.common import CONFIG_FORMAT, DataReading, MachineConfig, RunConfig
-from gencore.settings.schema import EmaWidth, Fraction, checked, flatten, suggest, updated
+from gencore.settings.common import CONFIG_FORMAT, RunConfig
+from gencore.settings.schema import checked, flatten, suggest, updated
 from gencore.settings.short_help import short_help
 from gencore.settings.yaml_file import read_yaml
 
@@ -28,66 +28,6 @@ class _FileFlags:
     """A YAML or JSON file of settings, such as a run's config.yaml. Flags win over it."""
     print_config: bool = False
     """Print the resolved settings and exit."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class ModelChoice:
-    """For the commands that read a trained model."""
-
-    model: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="MODEL")]
-    """A run folder, an export, owner/name on the Hugging Face Hub, or a file of the original."""
-    ema_width: EmaWidth | None = None
-    """Use an EMA of this length, a share of the run such as 0.1, mixed from the snapshots of a
-    run with --post-hoc-ema. Unset: the weights that the run itself gives."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class Overwriting:
-    """For the commands that write to `--out`."""
-
-    overwrite: bool = False
-    """Also replace files that this command did not write."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class EditFlags:
-    """For the `-sample` commands of models that draw images."""
-
-    init_image: str | None = None
-    """A picture to redraw, or with --mask to inpaint."""
-    mask: str | None = None
-    """A picture of the same shape, white where --init-image is to be repainted. The result has the
-    size of --init-image, and equals it everywhere else."""
-    strength: Fraction | None = None
-    """The share of the sampler's steps through which --init-image is redrawn, from 0 to 1.
-    Unset: 2/3, or 1 with --mask."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class CopySearching:
-    """For the `-eval` commands of models that draw images."""
-
-    copies: bool = True
-    """Report `copied_share`, which takes one pass over the training images."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class ExportFlags(Overwriting, ModelChoice):
-    """For the `-export` commands."""
-
-    out: str
-    """The file to write, with its model card beside it; or a folder, as in my-model/, for
-    model.safetensors and README.md."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class PrepareFlags(DataReading, MachineConfig):
-    """For the `-prepare` commands."""
-
-    data: str
-    """Path or address of the data to encode."""
-    out: str
-    """The folder to write. Run the command again to go on after a stop."""
 
 
 def parse_flags(cls: type[T], prog: str, argv: Sequence[str] | None = None) -> T:
@@ -154,19 +94,6 @@ def print_configs(configs: Sequence[RunConfig]) -> NoReturn:
         sys.stdout.reconfigure(encoding="utf-8")  # as --config reads it, whatever the locale
     print("---\n".join(config.to_yaml(shared_names=True) for config in configs), end="")
     raise SystemExit(0)
-
-
-def parse_seeds(listed: str) -> list[range]:
-    """Seeds as people list them, such as `1,2,5-10`. Ranges may be huge, so they stay ranges."""
-    ranges = []
-    for part in listed.strip().removesuffix(",").split(","):
-        found = re.fullmatch(r"\s*(\d{1,20})\s*(?:[-–]\s*(\d{1,20})\s*)?", part)
-        if not found or int(found[2] or found[1]) < int(found[1]):
-            raise UserError(
-                f"`seeds` cannot hold {part!r}. Give numbers and rising ranges, as in 1,2,5-10."
-            )
-        ranges.append(range(int(found[1]), int(found[2] or found[1]) + 1))
-    return ranges
 
 
 def _read_layer(cls: type[RunConfig], path: Path) -> dict[str, Any]:

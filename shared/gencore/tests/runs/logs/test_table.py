@@ -6,7 +6,9 @@ import sys
 import pytest
 from toy_trainer import train
 
-from gencore.runs import read_model, record_evaluation
+from gencore.commands import record_evaluation
+from gencore.processes import World
+from gencore.runs import read_model
 from gencore.runs.history import History
 from gencore.runs.logs.verdict import verdict
 from gencore.tools.cli import main
@@ -25,7 +27,7 @@ def test_seeds_are_averaged_and_unlike_scores_are_kept_apart(finished, tmp_path,
         (run / "config.yaml").write_text(settings.replace("lr: 0.01", f"lr: {lr}"))
         for steps, value in results:
             scores = {"fd": value, "sample_count": 9}
-            record_evaluation(str(run), read_model(run, "toy"), scores, {"steps": steps})
+            record_evaluation(str(run), read_model(run, "toy"), scores, {"steps": steps}, World())
         return str(run)
 
     runs = [

@@ -6,10 +6,10 @@ import torch
 from safetensors.torch import save_file
 from toy_trainer import Crash, assert_same, crash_at, toy_model, train
 
+from gencore.commands import ExportFlags, write_export
 from gencore.errors import UserError
 from gencore.runs import (
     SavedModel,
-    export_path,
     load_weights,
     read_model,
     read_torch_file,
@@ -58,11 +58,11 @@ def test_wrong_model_files_are_refused(export, monkeypatch):
 
 
 def test_an_export_never_replaces_its_origin(export):
-    folder = export.parent
+    folder, saved, before = export.parent, read_model(export, "toy"), export.read_bytes()
     for out, origin in ((export, export), (folder / "model.safetensors", folder), (folder, export)):
         with pytest.raises(UserError, match="--out"):
-            export_path(out, origin)
-    assert export_path(folder / "new", export) == folder / "new"
+            write_export(ExportFlags(model=str(origin), out=str(out)), saved, saved.tensors)
+    assert export.read_bytes() == before
 
 
 def test_weights_that_do_not_fit_are_named():

@@ -10,11 +10,6 @@ _BETWEEN_WORDS = re.compile(r"[\s'\"=&?:;@/|]+")
 _VALUE = re.compile(r"(?:[=:]|(?:bearer|token|password|key) )['\"]?([^\s'\"=&?:;@/|]+)", re.I)
 
 
-def may_run_command(data: str) -> bool:
-    """After `::`, braces can spell `pipe:` too."""
-    return "pipe:" in data or ("://" in data and "::" in data)
-
-
 def shard_file_name(address: str) -> str:
     """000.tar or {000..099}.tar, from a URL or a command; empty if it names no tar."""
     names = _TAR_NAME.findall(re.sub(r"\?\S*", "", address))

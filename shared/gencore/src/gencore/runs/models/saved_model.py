@@ -10,16 +10,16 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
-from gencore.data.formats.addresses import may_run_command
 from gencore.errors import UserError
 from gencore.hub import fetch_file, is_repository
+from gencore.migrations.models import upgraded_model_config
 from gencore.processes import mark_each_call
 from gencore.run_folder import CONFIG_NAME, METRICS_NAME, MODEL_NAME, is_run
 from gencore.runs.checkpoints import format as disk
 from gencore.runs.checkpoints.ema_snapshots import mix
 from gencore.runs.checkpoints.rotation import list_checkpoints, newest_whole
 from gencore.runs.tensor_files import is_safetensors, write_tensors
-from gencore.secrets import WITHHELD, without_secrets
+from gencore.secrets import WITHHELD, may_run_command, without_secrets
 from gencore.settings import read_yaml
 
 M = TypeVar("M", bound=nn.Module)
@@ -44,6 +44,10 @@ class SavedModel:
     def about(self) -> dict[str, Any]:
         """Which weights these are, to stand beside their scores."""
         return {"step": self.step} | ({"ema_width": self.ema_width} if self.ema_width else {})
+
+    def is_demo(self) -> bool:
+        """Whether it was trained on the demo's scenes."""
+        return self.config.get("data", "") is None
 
 
 def write_model(model: SavedModel, path: Path) -> None:
@@ -83,7 +87,7 @@ def read_model(
             raise _not_a_run(path)
         step, mixed = mix(run_of(path), ema_width, until=model.step)
         model = replace(model, tensors=model.tensors | mixed, step=step, ema_width=ema_width)
-    return model and replace(model, config=without_commands(model.config))
+    return model and replace(model, config=without_commands(upgraded_model_config(model.config)))
 
 
 def _not_a_run(path: str | Path) -> UserError:

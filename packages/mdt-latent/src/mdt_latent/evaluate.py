@@ -1,0 +1,200 @@
+"""Scores for each guidance scale: distances to real images, and whether the condition shows."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from gencore import UserError
+from gencore.commands import (
+    copy_scores,
+    gathered,
+    opened,
+    record_evaluation,
+    recorded_options,
+    score_images,
+)
+from gencore.data import DataOptions, Source, open_source
+from gencore.demo import Scenes, judge, oracle_accuracy
+from gencore.evaluation import CopySearch, ImageScorer, open_reference
+from gencore.evaluation import frechet_distance as frechet_distance  # published by this package
+from gencore.pictures import grid, save_image, save_picture
+from gencore.processes import World, on_every_rank
+from mdt_latent.data.open import DEMO_SCENES
+from mdt_latent.data.transforms import CentreCrop
+from mdt_latent.flags import Evaluate
+from mdt_latent.linear_probe import LinearProbe
+from mdt_latent.pipeline import Pipeline, load
+from mdt_latent.prompts import Prompts, demo_prompts, read_prompts
+
+_GRID_IMAGES = 16
+# These settings of an evaluation make its scores no less comparable.
+_INCIDENTAL = ("every", "seeds", "batch_size", "feature_batch_size", "save_images", "subdirs")
+
+
+class Evaluator:
+    """Made before training, so that whatever is missing shows at once. All ranks work together.
+
+    Images are scored as they are generated, and never read from a folder. A model whose condition
+    has an encoder needs `prompts`; the oracle also judges its pictures for the `unseen` ones.
+    """
+
+    def __init__(
+        self,
+        model: Pipeline,
+        world: World,
+        reference: Source | Path | None,
+        *,
+        oracle: bool = False,
+        probe: bool = False,
+        cache_dir: Path | None = None,
+        prompts: Prompts | None = None,
+        unseen: Prompts | None = None,
+    ) -> None:
+        self._world, self._oracle, self._unseen, options = world, oracle, unseen, model.options
+        self._seeds = options.seed_list()[world.rank :: world.size]
+        own = prompts and prompts.cycled(range(world.rank, options.num_samples, world.size))
+        self._labels: Tensor | None = own.vectors if own else None
+        self._captions = own.captions if own else []
+        if options.class_idx is not None:
+            label = model.space.label(options.class_idx, model.network.num_classes)
+            self._labels = torch.full((len(self._seeds),), label)
+        self._scorer = self._probe = None
+        if reference is None:
+            return
+        if options.num_samples < 2:
+            raise UserError("A distance needs `num_samples` of 2 or more.")
+        self._scorer = ImageScorer(
+            options.features,
+            reference,
+            world,
+            image_size=model.side(),
+            reference_count=options.reference_count,
+            cache_dir=cache_dir,
+            feature_size=options.feature_size,
+            batch_size=options.feature_batch_size,
+            transform=CentreCrop(model.side()),
+        )
+        self._probe = LinearProbe(reference, model, world) if probe else None
+
+    def score(
+        self,
+        model: Pipeline,
+        scale: float,
+        folder: Path | None = None,
+        search: CopySearch | None = None,
+    ) -> tuple[dict[str, float], Image.Image]:
+        """The scores, named by their scale if it guides, and a grid of the first seeds' images."""
+        world, shown = self._world, list[Tensor]()
+
+        def judged() -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
+            captions = iter(self._captions)
+            for seeds, labels in model.batches(self._seeds, self._labels):
+                images, hits = model.generate(seed=seeds, labels=labels, guidance=scale), {}
+                classes = labels if model.network.num_classes else None
+                if self._oracle:
+                    asked = list(islice(captions, len(images))) or None
+                    hits["oracle"] = judge(images, labels=classes, captions=asked)
+                if self._probe and classes is not None:
+                    hits["probe_accuracy"] = self._probe.classify(images) == classes
+                for seed, image in zip(seeds, images, strict=True) if folder else ():
+                    thousand = f"{seed - seed % 1000:06d}" if model.options.subdirs else ""
+                    save_image(image, Path(str(folder), thousand, f"{seed:06d}.png"))
+                shown.extend(images[: _GRID_IMAGES - len(shown), None])
+                yield images, hits
+
+        scores = score_images(judged(), world, self._scorer, search)
+        oracle, name = scores.pop("oracle", None), scale_name(scale)
+        suffix = "" if scale == 1 else f"_{name}"
+        named = {k if k.endswith("_count") else k + suffix: v for k, v in scores.items()}
+        named |= {"probe_accuracy_real": self._probe.held_out_accuracy} if self._probe else {}
+        if oracle is not None:  # the plain name ends up with the last scale's, which sampling uses
+            named |= {f"oracle_accuracy_{name}": oracle, "oracle_accuracy": oracle}
+        if self._unseen:
+            images = model.generate(labels=self._unseen.vectors, guidance=scale)
+            accuracy = oracle_accuracy(images, captions=self._unseen.captions)
+            named["oracle_accuracy_unseen"] = accuracy
+        places = world.concatenate(torch.arange(len(shown)) * world.size + world.rank)
+        return named, grid(gathered(shown, world)[places.argsort()[:_GRID_IMAGES]])
+
+
+def scale_name(scale: float) -> str:
+    return "unguided" if scale == 1 else f"cfg{scale:g}"
+
+
+def real_images(
+    reference: str | None, options: DataOptions, *, is_demo: bool, side: int, flag: str
+) -> Source | Path:
+    if reference is not None:
+        return open_reference(reference, options)
+    if is_demo:
+        return Scenes(side, split="held_out", count=720)
+    raise UserError(
+        f"A distance needs real images or their statistics (.npz). Name them with {flag}."
+    )
+
+
+@on_every_rank
+def evaluate(args: Evaluate) -> dict[str, Any]:
+    """`mdt-latent-eval`: the evaluation of the training loop, on its own."""
+    out = Path(args.out).expanduser() if args.out else None
+    with opened(args, load) as (model, world):
+        world.on_main(lambda: _require_unused(out))
+        model.options, model.world = args.options(model.options), world
+        data = args.data or model.options.reference or model.saved.description["images"]
+        evaluator, scores = _evaluator(args, data, model, world), dict[str, Any]()
+        is_guided = model.condition.kind != "none" or args.guidance
+        for scale in model.options.scales() if is_guided else [1.0]:
+            search = CopySearch(world)  # the last scale's counts, which sampling uses
+            found, picture = evaluator.score(model, scale, out and out / scale_name(scale), search)
+            scores |= found
+            if out and world.is_main:
+                save_picture(picture, out / f"{scale_name(scale)}.png")
+        if args.copies:
+            scores |= _copy_scores(search, model, args.model, world)
+    how = {k: v for k, v in vars(model.options).items() if k not in _INCIDENTAL}
+    how["reference"] = data or "demo"
+    return record_evaluation(args.model, model.saved, scores, how, world)
+
+
+def _evaluator(args: Evaluate, data: str | None, model: Pipeline, world: World) -> Evaluator:
+    saved, options, count = model.saved, args.source, model.options.num_samples
+    if options == DataOptions() and data is not None and data == saved.config.get("data"):
+        options = replace(recorded_options(saved, options), max_samples=None)
+    is_demo, prompts, unseen = saved.is_demo(), None, None
+    real = real_images(data, options, is_demo=is_demo, side=model.side(), flag="--data")
+    if model.condition.encoder and is_demo and args.data is None:
+        prompts, unseen = demo_prompts(model.conditioner(), count)
+    elif model.condition.encoder:  # of the real images' held-out split, or else of the model's data
+        own = saved.description["images"] or saved.config.get("data")
+        if (name := data if data and isinstance(real, Source) else own) is None:
+            raise UserError("This model needs images or captions to draw for. Give --data.")
+        held_out = open_source(name, options, need=(), split="held_out")
+        prompts = read_prompts(held_out, model.conditioner(), count)
+    oracle = is_demo and (not prompts or bool(unseen))
+    return Evaluator(
+        model, world, real, oracle=oracle, probe=args.probe, prompts=prompts, unseen=unseen
+    )
+
+
+def _copy_scores(search: CopySearch, model: Pipeline, name: str, world: World) -> dict[str, float]:
+    def open_images(data: str | None, options: DataOptions, held_out: bool) -> Source:
+        split: Any = "held_out" if held_out else "train"
+        if data is None:
+            return Scenes(model.side(), count=DEMO_SCENES, split=split)
+        return open_source(data, options, split=split)
+
+    saved, images = model.saved, model.saved.description["images"]
+    if saved.config and images and "://" not in images:  # the data itself may be their latents
+        saved = replace(saved, config=saved.config | {"data": images})
+    return copy_scores(search, saved, name, open_images, CentreCrop(model.side()), world)
+
+
+def _require_unused(out: Path | None) -> None:
+    if out and out.exists() and (out.is_file() or any(out.iterdir())):
+        raise UserError(f"--out {out} is in use. Give a new folder, so that no old image is in it.")

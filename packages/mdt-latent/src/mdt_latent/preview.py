@@ -1,0 +1,113 @@
+"""Pictures and scores during training."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from gencore import UserError
+from gencore.console import warn
+from gencore.data import DataOptions
+from gencore.pictures import grid
+from gencore.processes import World
+from gencore.runs import Log
+from mdt_latent.config import Config
+from mdt_latent.data.codecs import Codec, load_codec
+from mdt_latent.data.open import TrainingData
+from mdt_latent.evaluate import Evaluator, real_images, scale_name
+from mdt_latent.pipeline import Network, Pipeline
+from mdt_latent.prompts import demo_prompts, read_prompts
+
+_ROWS, _COLUMNS = 10, 6
+
+
+class Monitor:
+    """Loads the codec, the feature network and the reference now, not hours into the run."""
+
+    def __init__(
+        self, model: Network, data: TrainingData, config: Config, world: World, folder: Path
+    ) -> None:
+        self._config, self._data, self._world, self._folder = config, data, world, folder
+        self._scales = config.eval.scales() if model.num_classes or model.condition_width else [1.0]
+        is_demo, reference = config.data is None, None
+        if config.eval.every:
+            own = config.eval.reference is None and data.images == config.data
+            reference = real_images(
+                config.eval.reference or data.images,
+                replace(config.source, max_samples=None) if own else DataOptions(),
+                is_demo=is_demo,
+                side=data.input_size * (data.codec.factor if data.codec else 1),
+                flag="--eval.reference or dataset.ref_path=, or turn it off with --eval.every 0",
+            )
+        is_drawn = config.sample_every or config.eval.every
+        self.codec = _codec(data, config, world) if is_drawn else None
+        self._shown = prompts = unseen = None
+        if model.condition_width and is_drawn:
+            self._shown = read_prompts(data.source, data.conditioner, _ROWS)
+            if is_demo:
+                prompts, unseen = demo_prompts(data.conditioner, config.eval.num_samples)
+            elif config.eval.every:
+                prompts = read_prompts(data.source, data.conditioner, config.eval.num_samples)
+        evaluator = partial(Evaluator, self._pipeline(model), world, prompts=prompts)
+        self._oracle = evaluator(None, oracle=True, unseen=unseen) if is_demo else None
+        self._distances = evaluator(reference, cache_dir=folder / "cache")
+
+    def show(self, network: Network, step: int, log: Log) -> None:
+        """For each scale a grid with a class or a prompt in each row, and the demo's score."""
+        model, (labels, names) = self._pipeline(network), self._rows(network)
+        for scale in self._scales:
+            if self._world.is_main:
+                images = model.generate(
+                    num=_COLUMNS**2, labels=labels, guidance=scale, decode=bool(self.codec)
+                )
+                if not self.codec:
+                    images = Codec().decode(images[:, torch.arange(3) % images.shape[1]] / 2)
+                picture = grid(images, columns=_COLUMNS, row_labels=names)
+                log.picture(step, picture, scale_name(scale))
+            if self._oracle:
+                log.scores(self._oracle.score(model, scale)[0])
+        self._world.barrier()  # FSDP's next gather would time out behind a slow grid
+
+    def score(self, network: Network, step: int, log: Log) -> None:
+        """For each scale the distances to the real images."""
+        for scale in self._scales:
+            name = scale_name(scale)
+            folder = self._folder / "fid" / f"step-{step:08d}-{name}"
+            kept = folder if self._config.eval.save_images else None
+            scores, picture = self._distances.score(self._pipeline(network), scale, kept)
+            log.scores(scores)
+            if self._config.sample_every:
+                log.picture(step, picture, f"fid-{name}")
+
+    def _pipeline(self, network: Network) -> Pipeline:
+        space, condition = self._data.space, self._data.conditioner.condition
+        model = Pipeline(network, space, condition, self._config.eval, self.codec)
+        model.world = self._world
+        return model
+
+    def _rows(self, network: Network) -> tuple[Tensor | None, list[str]]:
+        """The labels of all pictures in a grid, and the names of its rows."""
+        if self._shown:
+            return self._shown.vectors.repeat_interleave(_COLUMNS, dim=0), self._shown.captions
+        if not network.num_classes:
+            return None, []
+        count = len(self._data.space.classes) or network.num_classes
+        classes = [row * count // min(count, _ROWS) for row in range(min(count, _ROWS))]
+        names = list(map(self._data.space.class_name, classes))
+        return torch.tensor(classes).repeat_interleave(_COLUMNS), names
+
+
+def _codec(data: TrainingData, config: Config, world: World) -> Codec | None:
+    """A codec that was only assumed, and that only pictures need, may be missing."""
+    try:
+        if data.space.codec is None:
+            raise UserError(f"{config.data} does not record its codec. Name it with --codec.")
+        return data.codec or load_codec(data.space.codec, world.device, data.in_channels)
+    except UserError as error:
+        if config.codec or config.eval.every:
+            way_out = "To train without it, give --sample-every 0 --eval.every 0."
+            raise UserError(f"{error} {way_out}") from None
+        warn(f"{error} Until then, pictures show the first channels of the latents.")
+        return None

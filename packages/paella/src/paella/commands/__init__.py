@@ -1,1 +1,0 @@
-"""Sampling, evaluating, exporting and preparing."""

@@ -1,1 +1,0 @@
-"""Every command but training."""

@@ -1,0 +1,77 @@
+"""`prior-sample`: embeddings for prompts, and a picture of the nearest real images."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from gencore import UserError
+from gencore.commands import Output, opened, save_array
+from gencore.console import say, warn
+from gencore.embedding_files import read_rows, write_record
+from gencore.overwriting import claim_chosen, claim_typed
+from gencore.pictures import save_picture
+from prior.flags import Sample
+from prior.gallery import Gallery, gallery_for
+from prior.pipeline import Pipeline, load
+
+_MAX_ROWS_SHOWN = 64
+
+
+def sample(args: Sample) -> None:
+    with opened(args, load) as (prior, world):
+        has_images = bool(args.data) or prior.saved.is_demo()  # the demo draws its own
+        array_path, picture_path = _claim_outputs(args, has_images)
+        text, labels = _conditions(prior, args)
+        how = args.given("num", "seed", "steps", "guidance", "sampler", "negative_prompt")
+        embeddings = prior.generate(text, **how).cpu()
+        save_array(embeddings, array_path)
+        labels = [label for label in labels for _ in range(args.num)]
+        write_record(array_path, {**asdict(prior.space), "rows": labels})
+        say(f"Wrote {array_path}: {len(embeddings)} × {embeddings.shape[1]}.")
+        if has_images:
+            found, _ = gallery_for(prior, args.data, args.source, world, args.search, args.workers)
+            _show_nearest(found, embeddings, labels, args, picture_path)
+
+
+def _claim_outputs(args: Sample, has_images: bool) -> tuple[Path, Path]:
+    """Where the embeddings go, and the picture of their nearest images."""
+    output = Output(args, inputs=[args.data, args.text_embeddings], arrays=True)
+    out, names = output.path, ["embeddings.npy", "embeddings.json", "nearest.png"]
+    if output.kind == "grid" and not has_images:
+        raise UserError("A picture shows the nearest real images, so it needs --data.")
+    output.claim(names[: 2 + has_images])
+    if output.kind == "folder":
+        return out / names[0], out / names[2]
+    array, picture, record = map(out.with_suffix, (".npy", ".png", ".json"))
+    if output.kind == "array":
+        claim_chosen([record, picture][: 1 + has_images], args.overwrite)
+        return out, picture
+    claim_typed(array, "array", args.overwrite, output.inputs)
+    claim_chosen([record, array], args.overwrite)
+    return array, out
+
+
+def _conditions(prior: Pipeline, args: Sample) -> tuple[Tensor, list[str]]:
+    if args.text_embeddings is None:
+        if not args.prompt:
+            return torch.zeros(1, prior.network.text_dim), ["(no prompt)"]
+        return prior.encode(args.prompt), list(args.prompt)
+    if args.prompt:
+        raise UserError("Give either --prompt or --text-embeddings, not both.")
+    text = torch.from_numpy(read_rows(Path(args.text_embeddings).expanduser()))
+    return text, [f"row {row}" for row in range(len(text))]
+
+
+def _show_nearest(
+    gallery: Gallery, embeddings: Tensor, labels: list[str], args: Sample, path: Path
+) -> None:
+    nearest = gallery.nearest(embeddings[:_MAX_ROWS_SHOWN], args.neighbours)
+    for label, index in zip(labels, nearest[:, 0].tolist(), strict=False):
+        say(f"{label!r} is nearest to {gallery.keys[index]}: {gallery.captions[index]!r}")
+    if picture := gallery.picture(nearest, labels[:_MAX_ROWS_SHOWN]):
+        save_picture(picture, path)
+        say(f"Wrote {path}: the nearest of {len(gallery.keys):,} images.")
+    else:
+        warn(f"{args.data} holds no pictures. Give the images themselves as --data to see them.")

@@ -1,0 +1,134 @@
+"""Judging samples: by their distance from real images, or by the demo's oracle."""
+
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from tqdm import tqdm
+
+from gencore import UserError
+from gencore.commands import (
+    copy_scores,
+    opened,
+    record_evaluation,
+    recorded_options,
+    score_images,
+    share_of,
+)
+from gencore.data import DataOptions, Source, cache_folder
+from gencore.demo import judge
+from gencore.editing import Edit
+from gencore.evaluation import CopySearch, ImageScorer, open_reference
+from gencore.processes import World, on_every_rank
+from gencore.runs import SavedModel, in_batches
+from gencore.settings import updated
+from seqaware_ddpm.config import Architecture, Evaluation, Sampling
+from seqaware_ddpm.data.images import Squares, open_images
+from seqaware_ddpm.flags import Evaluate, choose_seeds
+from seqaware_ddpm.original.pickled_statistics import read_pickled_statistics
+from seqaware_ddpm.pipeline import Pipeline, load
+from seqaware_ddpm.presets import PRESETS
+
+
+def own_batches(
+    model: Pipeline, seeds: Sequence[int], how: Sampling, world: World, edit: Edit | None = None
+) -> Iterator[Tensor]:
+    """The images of this rank's share of the seeds, batch by batch."""
+    batches = in_batches(share_of(seeds, world), how.batch_size)
+    hidden = None if world.is_main else True
+    for batch in tqdm(batches, "Sampling", unit="batch", delay=2, leave=False, disable=hidden):
+        with world.autocast():
+            images = model.generate(seed=batch, floats=True, edit=edit, **asdict(how))
+        yield images
+
+
+def judged(batches: Iterable[Tensor]) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
+    """Each batch, with whether its images are well-formed scenes."""
+    return ((one, {"oracle_accuracy": judge(one.expand(-1, 3, -1, -1))}) for one in batches)
+
+
+def real_images(name: str, options: DataOptions, size: int) -> Source | Path:
+    """Or the path of their statistics."""
+    return open_reference(name, options, partial(open_images, size=size))
+
+
+def make_scorer(
+    reference: Source | Path, settings: Evaluation, sizes: Architecture, world: World
+) -> ImageScorer:
+    """Loads the features and the reference now, so that what is missing shows before sampling."""
+    if isinstance(reference, Path) and reference.suffix.lower() == ".npy":
+        with tempfile.TemporaryDirectory() as folder:
+            plain = Path(folder, f"{reference.stem}.npz")
+            np.savez(plain, **read_pickled_statistics(reference))
+            return make_scorer(plain, settings, sizes, world)
+    return ImageScorer(
+        settings.features,
+        reference,
+        world,
+        image_size=sizes.image_size,
+        reference_count=settings.reference_count or settings.num,
+        cache_dir=cache_folder() / "statistics",
+        feature_size=settings.feature_size,
+        transform=Squares(sizes.image_size, channels=sizes.channels),
+    )
+
+
+@on_every_rank
+def evaluate(args: Evaluate) -> dict[str, Any]:
+    """`seqaware-ddpm-eval`: FID, KID, precision and recall, or the demo's oracle."""
+    with opened(args, load) as (model, world):
+        saved, sizes, search = model.saved, model.design.model, CopySearch(world)
+        sampling, settings = args.sampling(model.design), _settings(saved, args)
+        model.check_sampler(sampling)
+        how = {name: value for name, value in asdict(sampling).items() if name != "batch_size"}
+        batches = own_batches(model, choose_seeds(args.seed or 0, settings.num), sampling, world)
+        if (reference := _reference(saved, args, settings, sizes.image_size)) is None:
+            scores = score_images(judged(batches), world, search=search)
+        else:
+            scorer = make_scorer(reference, settings, sizes, world)
+            scores = score_images(((images, {}) for images in batches), world, scorer, search)
+            how |= {"reference": str(reference), "feature_size": settings.feature_size}
+            if isinstance(reference, Source):
+                how |= {"reference": reference.name, "split": reference.split}
+
+        def opener(data: str | None, options: DataOptions, held_out: bool) -> Source:
+            return open_images(data, options, sizes.image_size, held_out)
+
+        if args.copies:
+            squares = Squares(sizes.image_size, channels=sizes.channels)
+            scores |= copy_scores(search, saved, args.model, opener, squares, world)
+    return record_evaluation(args.model, saved, scores, how, world)
+
+
+def _settings(saved: SavedModel, args: Evaluate) -> Evaluation:
+    recorded = saved.config.get("evaluation", PRESETS["original"]["evaluation"])
+    settings = updated(Evaluation(), recorded)
+    # A recorded size or count belongs to the features or the number of samples beside it.
+    if args.features:
+        settings = replace(settings, features=args.features, feature_size=None)
+    if args.num:
+        settings = replace(settings, num=args.num, reference_count=None)
+    return updated(settings, args.given("feature_size", "reference_count"))
+
+
+def _reference(
+    saved: SavedModel, args: Evaluate, settings: Evaluation, size: int
+) -> Source | Path | None:
+    """None for a model of the demo's scenes."""
+    if name := args.data or settings.reference:
+        return real_images(name, args.source, size)
+    if name := saved.config.get("data"):
+        return real_images(name, recorded_options(saved, args.source), size)
+    if not saved.is_demo():
+        raise UserError(
+            f"{args.model} does not record its data. Give real images, or an .npz file with their "
+            "mu and sigma, with --data."
+        )
+    if args.given("features", "feature_size", "reference_count"):
+        raise UserError("The demo is scored by its oracle. For a distance, give --data.")
+    return None

@@ -1,1 +1,0 @@
-"""Reconstructing, evaluating, exporting and preparing."""

@@ -1,0 +1,88 @@
+"""`vqvae-hpu-export`: the weights as one file, or as a folder for diffusers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from PIL import Image
+
+from gencore import UserError
+from gencore.commands import DiffusersFolder, load_model, write_export
+from gencore.console import say, warn
+from gencore.data import ImageTransform, scan
+from gencore.demo import Scenes
+from gencore.pictures import grid
+from vqvae_hpu.config import beyond_single_scale
+from vqvae_hpu.flags import Export
+from vqvae_hpu.method.scales import PUBLISHED
+from vqvae_hpu.original.diffusers import for_diffusers
+from vqvae_hpu.pipeline import AS_IN_VAR, Pipeline, load
+
+# What VAR's class has no argument for.
+_FIXED_IN_VAR = {"ch_mult": [1, 1, 2, 2, 4], "num_res_blocks": 2, "mask_mode": "none"}
+# What the shapes of bare weights cannot tell, and what `load` then assumes.
+_UNRECORDED = {"v_patch_nums": list(PUBLISHED), "using_znorm": False, "quant_resi": 0.5}
+_EXAMPLE = """import torch
+from diffusers import {kind}
+
+model = {kind}.from_pretrained(".")  # this folder, or its repository's name on the Hub
+images = torch.rand(1, 3, {size}, {size}) * 2 - 1  # pixels in [-1, 1]
+latents = model.encode(images).{latents}
+images = model.decode(latents).sample"""
+
+
+def export(args: Export) -> None:
+    model = load_model(args, load)
+    if args.format == "safetensors":
+        write_export(args, model.saved)
+    else:
+        (_for_diffusers if args.format == "diffusers" else _for_var)(model, args)
+
+
+def _for_var(model: Pipeline, args: Export) -> None:
+    shape = model.saved.description
+    if foreign := _differences(AS_IN_VAR | shape, AS_IN_VAR):
+        raise UserError(
+            f"The code of VAR and ControlVAR has no layers for a model with {foreign}. Use "
+            "--format safetensors or diffusers."
+        )
+    misfits = _differences(shape, _FIXED_IN_VAR)
+    if misfits and args.format == "var":
+        raise UserError(
+            f"VAR's class cannot hold a model with {misfits}. Train with --preset original "
+            "--mask-mode none, or from VAR's weights; or use --format original or safetensors."
+        )
+    write_export(args, model.saved, model.state_dict())
+    if unrecorded := _differences(shape, _UNRECORDED):
+        warn(f"this format cannot record {unrecorded}. Whoever loads it must be told.")
+    arguments = ", ".join(f"{k}={v}" for k, v in shape.items() if k not in _FIXED_IN_VAR)
+    say(f"VAR's class cannot hold {misfits}." if misfits else f"In VAR: VQVAE({arguments}).")
+
+
+def _for_diffusers(model: Pipeline, args: Export) -> None:
+    shape = model.saved.description
+    if misfits := beyond_single_scale(shape):
+        raise UserError(
+            f"diffusers' VQModel cannot hold a model with {misfits}. Train one that it can with "
+            "vqvae-hpu-train --single-scale, or use --format safetensors."
+        )
+    config, weights = for_diffusers(model.network, shape)
+    files = {"config.json": config, "diffusion_pytorch_model.safetensors": weights}
+    kind, is_continuous = config["_class_name"], shape.get("continuous")
+    latents = "latent_dist.sample()" if is_continuous else "latents"
+    example = _EXAMPLE.format(kind=kind, size=model.network.image_size, latents=latents)
+    write_export(args, model.saved, DiffusersFolder(files, example, lambda: _scenes(model)))
+    paella = "" if is_continuous else ", to paella-train as --tokenizer"
+    say(f"Give it to mdt-latent-train as --codec{paella}, or to {kind}.from_pretrained.")
+
+
+def _scenes(model: Pipeline) -> Image.Image:
+    """The demo's scenes, since a card is public and the training images may not be."""
+    squares = ImageTransform(model.network.image_size)
+    images = next(scan(Scenes(count=6), squares, batch_size=6))["image"]
+    rows = torch.cat([images, model.generate(images)])
+    return grid(rows, columns=6, row_labels=["a synthetic scene", "its reconstruction"])
+
+
+def _differences(shape: Mapping[str, Any], usual: Mapping[str, Any]) -> str:
+    return ", ".join(f"{key} {shape[key]}" for key in usual if shape[key] != usual[key])

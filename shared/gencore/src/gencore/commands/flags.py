@@ -1,0 +1,140 @@
+"""The groups of flags from which each package composes its commands other than `-train`.
+
+A field that is declared again keeps its help text, unless it is given another.
+"""
+
+import re
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+import tyro
+
+from gencore.errors import UserError
+from gencore.settings import Count, DataReading, DeviceChoice, MachineConfig, PositiveCount
+from gencore.settings.schema import EmaWidth, Fraction
+
+
+class Flags:
+    """The base of every group."""
+
+    @classmethod
+    def in_our_words(cls, argv: list[str]) -> list[str]:
+        """The command line to parse. A command with other spellings translates them here."""
+        return argv
+
+    def given(self, *names: str, **renamed: str) -> dict[str, Any]:
+        """The values of those flags that are set. `key="flag"` gives a flag's under that key."""
+        flags = {name: name for name in names} | renamed
+        values = {key: getattr(self, flag) for key, flag in flags.items()}
+        return {key: value for key, value in values.items() if value is not None}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelChoice(Flags):
+    model: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="MODEL")]
+    """A run folder, an export, owner/name on the Hugging Face Hub, or a file of the original."""
+    ema_width: EmaWidth | None = None
+    """Use an EMA of this length, a share of the run such as 0.1, mixed from the snapshots of a
+    run with --post-hoc-ema. Unset: the weights that the run itself gives."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Solving(ModelChoice):
+    steps: PositiveCount | None = None
+    """Steps of the sampler. Unset: the model's own."""
+    seed: Count = 0
+    """Decides the noise."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Guiding(Solving):
+    guidance: float | None = None
+    """Classifier-free guidance: 1 is none, and 0 ignores the condition. Unset: the model's own."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Writing(Flags):
+    out: str
+    """x.png for one grid, or a folder for a file per image."""
+    overwrite: bool = False
+    """Also replace files that this command did not write."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class SampleFlags(Writing, DeviceChoice, Solving):
+    """Generate images."""
+
+    num: PositiveCount = 16
+    """Images to draw."""
+    batch_size: PositiveCount = 16
+    """Images drawn at once."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EditFlags(Flags):
+    init_image: str | None = None
+    """A picture to redraw, or with --mask to inpaint."""
+    mask: str | None = None
+    """A picture of the same shape, white where --init-image is to be repainted. The result has the
+    size of --init-image, and equals it everywhere else."""
+    strength: Fraction | None = None
+    """The share of the sampler's steps through which --init-image is redrawn, from 0 to 1.
+    Unset: 2/3, or 1 with --mask."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvalFlags(DataReading, ModelChoice):
+    data: str | None = None
+    """By default the held-out split of the training data, or fresh demo scenes."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class FeatureChoice(Flags):
+    features: str | None = None
+    """For distances: inception, inception:PATH, dinov2, or another image encoder."""
+    feature_size: PositiveCount | None = None
+    """Side of that encoder's input, if not its own. Smaller is faster."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class CopySearching(EvalFlags):
+    copies: bool = True
+    """Report `copied_share`, which takes one pass over the training images."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportFlags(Writing, ModelChoice):
+    out: str
+    """The file to write, with its model card beside it; or a folder, as in my-model/, for
+    model.safetensors and README.md."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlainExport(ExportFlags):
+    """Write a model's EMA weights to one file."""
+
+    format: Literal["safetensors"] = "safetensors"
+    """safetensors carries the settings."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrepareFlags(DataReading, MachineConfig, Flags):
+    data: str
+    """Path or address of the data to encode."""
+    out: str
+    """The folder to write. Run the command again to go on after a stop."""
+    batch_size: PositiveCount = 32
+    """Images encoded at once on each device."""
+
+
+def parse_seeds(listed: str) -> list[range]:
+    """Seeds as people list them, such as `1,2,5-10`. Ranges may be huge, so they stay ranges."""
+    ranges = []
+    for part in listed.strip().removesuffix(",").split(","):
+        found = re.fullmatch(r"\s*(\d{1,20})\s*(?:[-–]\s*(\d{1,20})\s*)?", part)
+        if not found or int(found[2] or found[1]) < int(found[1]):
+            raise UserError(
+                f"`seeds` cannot hold {part!r}. Give numbers and rising ranges, as in 1,2,5-10."
+            )
+        ranges.append(range(int(found[1]), int(found[2] or found[1]) + 1))
+    return ranges
