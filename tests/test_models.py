@@ -15,8 +15,7 @@ def sampled(trainer, model, folder, seed):
             trainer.sampler, model, "--out", out, "--seed", seed, *trainer.flags("sample")
         )
     )
-    assert out.is_file()
-    return snapshot(folder)
+    return out.read_bytes(), snapshot(folder)
 
 
 def test_an_export_samples_what_its_run_samples(trainer, finished, tmp_path):
@@ -61,6 +60,25 @@ def test_evals_score_is_the_share_that_the_oracle_accepts(trainer, finished, cal
     monkeypatch.setattr(oracle, "_named_attributes", lambda text: [oracle._ANY] * 5)
     scores = json.loads(call(trainer.command("eval", finished, *trainer.flags("eval"))).out)
     assert verdicts and scores["oracle_accuracy"] == 0.75
+
+
+def test_sampling_scoring_and_previews_all_go_through_generate(
+    trainer, finished, call, tmp_path, monkeypatch
+):
+    def refuse(*_, **__):
+        raise importlib.import_module("gencore").UserError("generate was called")
+
+    pipeline = importlib.import_module(trainer.module).load(finished)
+    assert not isinstance(pipeline, type(pipeline.network))
+    monkeypatch.setattr(type(pipeline), "generate", refuse)
+    commands = [
+        trainer.command(trainer.sampler, finished, "--out", tmp_path, *trainer.flags("sample")),
+        trainer.training(tmp_path / "run", "--max-steps", 1, "--sample-every", 1),
+    ]
+    if f"{trainer.name}-eval" in trainer.scripts:
+        commands.append(trainer.command("eval", finished, *trainer.flags("eval")))
+    for command in commands:
+        assert "generate was called" in call(command, status=2).err
 
 
 def test_a_missing_or_foreign_model_is_refused(trainer, tmp_path):
@@ -108,6 +126,8 @@ def test_a_folder_of_pictures_trains_with_and_without_preparing(trainer, tmp_pat
         ]
         out = tmp_path / "prepared"
         result = run(trainer.command("prepare", *flags, "--data", data, "--out", out))
-        assert "broken.jpg" in result.stderr and any(out.iterdir())
+        assert "broken.jpg" in result.stderr
         if trainer.contract.get("trains_on_prepared", True):
             train(tmp_path / "cached", out)
+        else:
+            assert len(importlib.import_module("gencore.data").Cache(out)) == 12

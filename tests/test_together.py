@@ -24,6 +24,10 @@ def test_paella_trains_on_a_tokenizer_from_vqvae_hpu(tmp_path):
     codebook = weights(first)["quantize.embedding.weight"]
     tokenizer = load_file(exported / "diffusion_pytorch_model.safetensors")
     assert np.array_equal(tokenizer["quantize.embedding.weight"], codebook)
+    pixels = np.random.default_rng(0).integers(256, size=(16, 16, 3), dtype=np.uint8)
+    Image.fromarray(pixels).save(tmp_path / "in.png")
+    images = torch.tensor(pixels).permute(2, 0, 1)[None]
+    expected = importlib.import_module("vqvae_hpu").load(first).generate(images)[0].permute(1, 2, 0)
     shutil.rmtree(first)
 
     # Found before the installed package, so that any import of it fails.
@@ -40,8 +44,10 @@ def test_paella_trains_on_a_tokenizer_from_vqvae_hpu(tmp_path):
 
     shutil.rmtree(exported)
     picture = tmp_path / "x.png"
-    run(paella.command("sample", second, *paella.flags("sample"), "--out", picture), env=env)
-    assert np.asarray(Image.open(picture)).std() > 0
+    edit = ["--init-image", tmp_path / "in.png", "--strength", 0]
+    run(paella.command("sample", second, *edit, "--out", picture), env=env)
+    # With no strength, an edit is the tokenizer's own reconstruction.
+    assert np.abs(np.asarray(Image.open(picture), int) - expected.numpy()).max() < 1.5
 
 
 @pytest.mark.parametrize("kind", ["--continuous", "--single-scale"])

@@ -14,6 +14,7 @@ from gencore.settings import read_yaml, updated
 from paella.data.patches import PatchCodebook, SmoothPatchCodebook
 from paella.evaluate import evaluate
 from paella.flags import Evaluate, Prepare
+from paella.migrations import upgraded_model_config
 from paella.prepare import prepare
 
 
@@ -74,3 +75,12 @@ def test_many_epochs_turn_on_dropout(train, photos):
     runs.append(train("few", **settings | {"global_batch_size": 4}))
     assert [read_yaml(run / "config.yaml")["dropout"] for run in runs] == [0.1, 0, 0]
     assert not torch.equal(*(paella.load(run).clf.weight for run in runs[:2]))
+
+
+def test_a_setting_chooses_the_features_that_the_presets_name_once_did(train, photos):
+    run = train(data=photos, eval_features="demo", max_steps=1)
+    assert "fd_demo" in evaluate(Evaluate(model=str(run), num=4, copies=False))
+    for preset in ("small", "modern", "original"):
+        today = paella.Config.create(preset=preset, data=photos).eval_features
+        assert upgraded_model_config({"preset": preset})["eval_features"] == today
+    assert today == "inception"

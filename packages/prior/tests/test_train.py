@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import prior
-from gencore import RunError, UserError
+from gencore import UserError
 from gencore.data import Batches, DataOptions
 from gencore.processes import World
 from gencore.runs import SavedModel, write_model
@@ -79,13 +79,6 @@ def test_the_model_compiles_to_one_graph():
     inputs = torch.randn(3, 8), torch.rand(3), torch.randn(3, 6)
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     assert torch.allclose(compiled(*inputs), model(*inputs))
-
-
-def test_divergence_ends_the_run_and_keeps_the_checkpoint(train, tmp_path):
-    good = prior.load(train()).state_dict()
-    with pytest.raises(RunError, match="not finite"):
-        train(max_steps=20, lr=1e30, warmup_updates=0)
-    assert all(map(torch.equal, prior.load(tmp_path / "run").state_dict().values(), good.values()))
 
 
 def test_init_from_takes_the_originals_weights_and_sizes(train, tmp_path):

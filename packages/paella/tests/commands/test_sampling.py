@@ -92,7 +92,10 @@ def test_outpainting_keeps_the_picture_where_it_is_put(draw, scene):
     scaled = Image.open(scene).resize((16, 16), Image.Resampling.LANCZOS)
     assert np.array_equal(draw(init_image=scene, size=(24, 32))[4:20, 8:24], scaled)
     moved = draw(init_image=scene, size=(24, 32), offset=(0, 16))
-    assert np.array_equal(moved[:16, 16:], scaled) and moved[16:].std() > 0
+    assert np.array_equal(moved[:16, 16:], scaled)
+    other = draw(init_image=scene, size=(24, 32), offset=(0, 16), seed=1)
+    assert np.array_equal(other[:16, 16:], scaled)
+    assert not np.array_equal(other[16:], moved[16:])  # the rest is drawn, so the seed changes it
     assert not np.array_equal(draw(init_image=scene), draw(init_image=scene, strength=0))
 
 

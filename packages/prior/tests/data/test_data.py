@@ -15,6 +15,7 @@ from gencore import UserError
 from gencore.data import BadSample, Cache, DataOptions, Sample
 from gencore.demo import Scenes
 from gencore.processes import World
+from gencore.settings import parse_flags
 from prior import flags as arguments
 from prior.data.embedding_space import EmbeddingSpace
 from prior.data.filters import Filter
@@ -165,4 +166,5 @@ def test_the_small_preset_with_its_real_encoders(train, shard, tmp_path):
 
 def test_a_typed_rule_switches_off_the_presets():
     flags = ["--data", "a", "--out", "b", "--preset", "original", "--filter.min-size", "None"]
-    assert arguments.parse_prepare(flags).filter == Filter(None, 0.5, 5.0, 0.99)
+    parsed = parse_flags(arguments.Prepare, "prepare", arguments.Prepare.in_our_words(flags))
+    assert parsed.filter == Filter(None, 0.5, 5.0, 0.99)

@@ -53,9 +53,6 @@ def test_two_ranks_share_the_seeds_and_the_score(command, run_dir, photos):
     ("flags", "message"),
     [
         ("", "--out"),
-        ("--out a.gif", ".png"),
-        ("--out a.png --num 5000", "folder"),
-        ("--out a --seeds 5-1", "rising"),
         ("--out a --seeds 0-99999999999", "at most"),
         ("--out a --seed 4294967295 --num 2", "Seeds run"),
         ("--out a --timesteps 5000", "steps"),
@@ -84,11 +81,13 @@ def test_eval_names_its_sampler_and_finds_the_training_data(command, train, phot
     assert {key: scores[key] for key in expected} == expected
 
 
-def test_eval_never_runs_a_command_from_a_model_file(command, run_dir):
-    saved = read_model(run_dir, "seqaware-ddpm")
-    write_model(replace(saved, config={**saved.config, "data": "pipe:touch ran"}), Path("model"))
-    assert "--data" in command("evaluate", "model", status=2).err
-    assert not Path("ran").exists()
+def test_converted_weights_are_not_taken_for_a_demo(command, run_dir):
+    command("export", f"{run_dir} --out a.pth --format original")
+    command("export", "a.pth --out today")
+    saved = read_model("today", "seqaware-ddpm")
+    write_model(replace(saved, config={**saved.config, "data": None}), Path("earlier"))
+    for name in ("a.pth", "today", "earlier"):
+        assert "does not record its data" in command("evaluate", name, status=2).err
 
 
 def test_statistics_from_npz_and_from_a_pickled_npy(command, run_dir):

@@ -55,6 +55,16 @@ def test_scores_are_those_of_the_reconstructions(model, photos, capsys):
         evaluate(Evaluate(model=model, data=str(photos), perceptual_net="vgg"))
 
 
+def test_generate_reconstructs_bytes_floats_and_tokens_alike(model, photos):
+    vqvae, images = vqvae_hpu.load(model), read(photos)
+    tokens = vqvae.encode(images)
+    expected = ((vqvae.decode(*tokens) + 1) / 2 * 255).round().byte()
+    for given in (images, ((images + 1) * 127.5).round().byte(), tokens):
+        assert torch.equal(vqvae.generate(given), expected)
+    by_scale = vqvae.generate(images, by_scale=True)
+    assert torch.equal(by_scale[:, -1], expected) and not torch.equal(by_scale[:, 0], expected)
+
+
 def test_prepared_tokens_are_the_models(model, photos, tmp_path, train):
     prepare(Prepare(model=model, data=str(photos), out=str(tmp_path / "tokens")))
     expected = torch.cat(vqvae_hpu.load(model).encode(read(photos)).image, 1)
