@@ -16,7 +16,7 @@ GENCORE_ORDER = [
     "settings pictures overwriting",
     "processes layers sampling",
     "training data benchmarking testing",
-    "demo editing",
+    "demo editing first_listing",  # the one migration that needs the readers
     "encoders",
     "evaluation",
     "runs",
@@ -81,8 +81,10 @@ def test_gencores_parts_import_one_way():
     backward = []
     for path, module, name in imports(GENCORE):
         own = path.relative_to(GENCORE).parts[0].removesuffix(".py")
+        own = "first_listing" if path.stem == "first_listing" else own
         package, _, inner = module.partition(".")
         used = inner.partition(".")[0] or (name if name in rows else "errors")
+        used = "first_listing" if "first_listing" in (name, inner.rpartition(".")[2]) else used
         # Messages and errors are below everything, and a row's parts are apart from each other.
         is_allowed = used in (own, "errors", "console") or own == "__init__"
         if package == "gencore" and not is_allowed and rows[used] >= rows[own]:

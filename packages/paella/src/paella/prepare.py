@@ -1,5 +1,6 @@
 """`paella-prepare`: run the tokenizer and the text encoders once."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from gencore import UserError
@@ -18,8 +19,8 @@ from paella.pipeline import text_recipe
 def prepare(args: Prepare) -> None:
     out = Path(args.out).expanduser()
     with preparing(args) as (args, world):
-        names = (*Config.ENCODING, "preset", "data", "source", "seed", "workers")
-        config = Config.create(**args.given(*names))
+        names = (*Config.ENCODING, "preset", "data", "seed", "workers")
+        config = replace(Config.create(**args.given(*names)), source=args.source).resolved()
         source = open_captioned(args.data, config.source, config.image_size)
         if isinstance(source, Cache):
             raise UserError(f"{args.data} holds tokens already. Give it to paella-train --data.")

@@ -13,14 +13,9 @@ logging.getLogger("bs4.dammit").setLevel(logging.ERROR)  # It warns of each empt
 
 def decode_text(raw: bytes) -> str:
     """Decode UTF-8, UTF-16 or UTF-32 with a byte-order mark, or Windows-1252; guess other bytes."""
-    return decode_with_encoding(raw)[0]
-
-
-def decode_with_encoding(raw: bytes) -> tuple[str, str]:
     from bs4.dammit import UnicodeDammit
 
-    decoded = UnicodeDammit(raw, user_encodings=["utf-8", "windows-1252"])
-    return decoded.unicode_markup or "", decoded.original_encoding or "utf-8"
+    return UnicodeDammit(raw, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
 
 
 def sync(path: Path) -> None:

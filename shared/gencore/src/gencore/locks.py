@@ -41,11 +41,6 @@ def folder_lock(folder: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def holds_lock(folder: str | Path) -> bool:
-    """Whether this process is the folder's writer."""
-    return Path(folder).resolve() / LOCK_NAME in _held
-
-
 def _acquire(descriptor: int, folder: Path) -> None:
     # A job that was just killed may take a moment to let go.
     deadline = time.monotonic() + _PATIENCE_SECONDS

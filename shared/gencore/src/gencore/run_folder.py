@@ -6,6 +6,7 @@ from pathlib import Path
 CONFIG_NAME, METRICS_NAME, SKIPPED_NAME = "config.yaml", "metrics.jsonl", "skipped.jsonl"
 MODEL_NAME, REPORT_NAME, PLAN_NAME = "model.safetensors", "report.html", "plan.json"
 BEST_NAME, EVALUATIONS_NAME = "best.safetensors", "evaluations.jsonl"
+SAMPLE_LIST_NAME = "sample-list.npz"
 FOLDERS = ("checkpoints", "averages", "samples", "cache")
 WRITTEN = (
     CONFIG_NAME,
@@ -15,6 +16,7 @@ WRITTEN = (
     MODEL_NAME,
     BEST_NAME,
     EVALUATIONS_NAME,
+    SAMPLE_LIST_NAME,
 )
 WRITTEN_BY_STEP = ("averages/step-????????.safetensors", "samples/step-????????-*.png")
 

@@ -12,7 +12,7 @@ from source_files import level, notes, pairs, picture, samples, tar, write
 from gencore.data import DataOptions, ImageTransform, open_source, write_cache
 from gencore.data import open as opening
 from gencore.data.cache import freshness
-from gencore.data.formats import image_folder, index
+from gencore.data.formats import image_folder, table_files
 from gencore.errors import UserError
 from gencore.evaluation import ImageScorer
 from gencore.processes import World
@@ -21,7 +21,7 @@ from gencore.processes import World
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("GENCORE_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(index, "FEWEST_SAMPLES", 1)
+    monkeypatch.setattr(table_files, "FEWEST_SAMPLES", 1)
     monkeypatch.setattr(freshness, "_FEWEST_REMEMBERED_BYTES", 0)
     return tmp_path / "cache"
 
@@ -107,7 +107,7 @@ def test_of_several_processes_one_builds_the_index(tmp_path):
     code = """if True:
         import os, sys, time
         from gencore.data import open as opening, open_source
-        opening.indexed.__globals__["FEWEST_SAMPLES"], build = 1, opening.open_folder
+        opening.listed.__globals__["FEWEST_SAMPLES"], build = 1, opening.open_folder
         opening.open_folder = lambda *a: os.write(1, b"built ") and time.sleep(0.3) or build(*a)
         is_parent = os.fork()
         os.write(1, b"%d " % len(open_source(sys.argv[1])))

@@ -48,8 +48,6 @@ GREY = np.full((4, 4, 3), 55, np.uint8)
         ({"dataset.json": '{"labels": [["a.png", 1'}, 2, "dataset.json is not valid JSON"),
         ({"x/1/a.png": PNG, "y/a.png": PNG}, 4, "join that class (1): x/1"),
         ({"x/a.png": PNG, "y/a.png": PNG}, 4, "without a class, skipped where one is needed (2)"),
-        ({"a.txt": b"caf\xe9", "b.txt": "é"}, 2, "was read as windows-1252 (1): a.png"),
-        ({"metadata.csv": "file,text\na.png,é\nb.png,x".encode("utf-16")}, 2, "read as utf-16le"),
         ({"b.png": encoded(GREY, icc_profile=SWAPPED)}, 2, "not applied (1): b.png"),
         ({"b.png": encoded(np.full((4, 4), 4095, np.uint16))}, 2, "nearly black (1): b.png"),
         ({"c.tif": encoded(np.ones((4, 4), np.float32), "TIFF")}, 3, "32 bits"),
@@ -94,9 +92,7 @@ def test_notes_on_coco(tmp_path):
 
 def test_work_starts_with_what_inspect_prints(tmp_path, capsys):
     files = {f"{s}/{c}/a.png": PNG for s in ("train", "val") for c in ("cat", "dog")}
-    root = write(
-        tmp_path, files | {"a.psd": "", "train/cat/a.txt": b"\xe9", "train/dog/a.txt": "x"}
-    )
+    root = write(tmp_path, files | {"a.psd": "", "train/cat/a.txt": "", "train/dog/a.txt": "x"})
     source = open_source(root)
     Batches(source, ImageTransform(4), World(), global_batch_size=2, seed=0)
     list(scan(source, ImageTransform(4), batch_size=2))

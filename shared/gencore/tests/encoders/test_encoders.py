@@ -28,7 +28,7 @@ from gencore.encoders import (
 )
 from gencore.errors import UserError
 from gencore.hub import fetching, require
-from gencore.testing import seeded_weight
+from gencore_testing import seeded_weight
 
 AWKWARD = ["a cat", "", "dog " * 50_000, "赤い円 🙂 кот", "broken \ud800 text"]
 TINY = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}

@@ -16,6 +16,7 @@ from gencore.data.formats import (
     is_image,
     list_names,
     read_annotations,
+    stamp,
     walk,
 )
 
@@ -83,12 +84,12 @@ class Paired(IndexedSource):
         sizes: list[int] = []
         self.inventory = Inventory()
         for folder, mask_folders in beside.items():
-            files = walk(root / folder)
+            files = list(walk(root / folder))
             names = sorted(filter(is_image, files))
             columns = [[posixpath.join(folder, name) for name in names]]
             columns += [_partners(root, names, *place) for place in mask_folders if masks]
             rows += map(list, zip(*columns, strict=True))
-            sizes += [files[name] for name in names]
+            sizes += [stamp(root / folder / name)[0] for name in names]
             used = {name for column in columns for name in column}
             self.inventory.note_unread({posixpath.join(folder, name) for name in files} - used)
         self._rows = PackedStrings("\0".join(row) for row in rows)
@@ -116,7 +117,7 @@ class Paired(IndexedSource):
 
 
 def _partners(root: Path, images: Sequence[str], folder: str, suffix: str) -> list[str]:
-    files = walk(root / folder) if (root / folder).is_dir() else {}
+    files = walk(root / folder) if (root / folder).is_dir() else ()
     by_stem = {
         name.rpartition(".")[0]: name for name in files if name.lower().endswith(f".{suffix}")
     }
@@ -140,7 +141,7 @@ class Annotated(IndexedSource):
                 f"This layout needs the file {file} and the folder {folder}. Check both."
             )
         self.inventory = Inventory()
-        images, by_image = read_annotations(file, self.inventory)
+        images, by_image = read_annotations(file)
         used = {os.path.relpath(file, folder), *(str(image["file_name"]) for image in images)}
         self.inventory.note_others(folder, used)
         self._folder, self.split = folder.absolute(), split

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import torch
 
 from gencore.commands.flags import ModelChoice, PrepareFlags
-from gencore.data import options_to_continue
 from gencore.processes import World, open_world
+from gencore.runs.sample_lists import options_to_continue
 
 P = TypeVar("P")
 F = TypeVar("F", bound=PrepareFlags)

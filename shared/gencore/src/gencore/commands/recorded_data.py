@@ -6,13 +6,14 @@ from dataclasses import replace
 from gencore.console import warn
 from gencore.data import Cache, DataOptions, Source, is_cache
 from gencore.errors import UserError
+from gencore.migrations import first_listing
 from gencore.runs.models.saved_model import SavedModel
-from gencore.settings.schema import updated
 
 
 def recorded_options(saved: SavedModel, options: DataOptions) -> DataOptions:
     """How to read the model's training data: as training did, unless `options` say anything."""
-    return updated(options, saved.config["source"]) if options == DataOptions() else options
+    is_plain = options == DataOptions()
+    return first_listing.for_model(options, saved.config["source"]) if is_plain else options
 
 
 def evaluation_data(

@@ -2,16 +2,14 @@ from .batches import Batches as Batches
 from .cache.cache import Cache as Cache
 from .cache.cache import write_cache as write_cache
 from .cache.captions import EveryCaption as EveryCaption
-from .cache.captions import distinct as distinct
 from .cache.columns import NpyColumn as NpyColumn
 from .cache.manifest import is_cache as is_cache
 from .cache.manifest import load_manifest as load_manifest
-from .cache.manifest import options_to_continue as options_to_continue
 from .cache.writer import Layout as Layout
 from .cache.writer import write_parts as write_parts
 from .formats.file_lists import cache_folder as cache_folder
 from .formats.python_dataset import with_dataset as with_dataset
-from .holding_out import is_held_out as is_held_out
+from .formats.selection import Subset as Subset
 from .images import ImageTransform as ImageTransform
 from .images import decode_image as decode_image
 from .images import square_image as square_image
@@ -19,6 +17,7 @@ from .inventory import Inventory as Inventory
 from .loader.collate import to_device as to_device
 from .open import DataOptions as DataOptions
 from .open import open_source as open_source
+from .order import is_held_out as is_held_out
 from .scan import draw_samples as draw_samples
 from .scan import scan as scan
 from .source import BadSample as BadSample
@@ -29,4 +28,5 @@ from .source import Sample as Sample
 from .source import Source as Source
 from .source import StreamSource as StreamSource
 from .source import Transform as Transform
+from .source import distinct as distinct
 from .summary import announce as announce

@@ -5,18 +5,16 @@ from typing import Any, Self
 
 import numpy as np
 
-from gencore.data.holding_out import is_held_out
-from gencore.data.loader.bad_samples import BAD, Tally, Warnings, check_bad_share
+from gencore.data.loader.bad_samples import BAD, Tally, Warnings
 from gencore.data.loader.collate import Batch, to_device
 from gencore.data.loader.indexed import IndexedFeed, select
 from gencore.data.loader.preflight import probe
 from gencore.data.loader.streamed import StreamFeed
 from gencore.data.loader.workers import Workers
+from gencore.data.order import is_held_out
 from gencore.data.source import Filter, IndexedSource, Source, StreamSource, Transform
 from gencore.errors import UserError
 from gencore.processes.world import World
-
-__all__ = ["Batches"]
 
 _STATE_VERSION = 1
 
@@ -44,7 +42,7 @@ class Batches:
         self._batch_size = _share_of_one_rank(global_batch_size, world.size)
         self.accumulation = _accumulation(self._batch_size, device_batch_size)
         self.samples_per_epoch: int | None = None
-        self._source, self._world, self._max_bad_share = source, world, max_bad_share
+        self.source, self._world, self._max_bad_share = source, world, max_bad_share
         self._worker_count = workers
         self._workers: Workers | None = None
         self._warnings = Warnings()
@@ -64,7 +62,7 @@ class Batches:
             kept, self._up_front = select(source, keep, world)
             # What the filter dropped was readable, so it speaks for the data too.
             self._up_front.usable = len(source) - self._up_front.counts[BAD]
-            check_bad_share(source.name, self._up_front, max_bad_share, whole=True)
+            self._up_front.check_bad_share(source.name, max_bad_share, whole=True)
             self._warnings.name(self._up_front.examples, every_rank=False)
         if val_share:
             others = np.flatnonzero(~is_held_out(source, val_share))
@@ -86,7 +84,7 @@ class Batches:
         self._tally.merge(chunk.tally)
         if self._world.is_main:
             self._warnings.name(chunk.tally.examples)
-        check_bad_share(self._source.name, self._tally, self._max_bad_share)
+        self._tally.check_bad_share(self.source.name, self._max_bad_share)
         batch = to_device(chunk.batch, self._world.device)
         size = self._batch_size // self.accumulation
         return [
@@ -112,8 +110,8 @@ class Batches:
         """What has been consumed, as JSON. The same on every rank."""
         return {
             "version": _STATE_VERSION,
-            "fingerprint": self._source.fingerprint,
-            "first_digest": self._source.first_digest,
+            "fingerprint": self.source.fingerprint,
+            "first_digest": self.source.first_digest,
             "streamed": isinstance(self._feed, StreamFeed),
             "counts": dict(self._counts_while_training()),
             **self._feed.state(self._world),
@@ -122,12 +120,12 @@ class Batches:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["version"] > _STATE_VERSION:
             raise UserError("This run was saved by a newer version. Upgrade to resume it.")
-        is_same = state["fingerprint"] == self._source.fingerprint
-        if state.get("first_digest") and self._source.first_digest:  # The address may have changed.
-            is_same = state["first_digest"] == self._source.first_digest
+        is_same = state["fingerprint"] == self.source.fingerprint
+        if state.get("first_digest") and self.source.first_digest:  # The address may have changed.
+            is_same = state["first_digest"] == self.source.first_digest
         if not is_same or state["streamed"] != isinstance(self._feed, StreamFeed):
             raise UserError(
-                f"The setting `data` ({self._source.name}) gives other samples than when this run "
+                f"The setting `data` ({self.source.name}) gives other samples than when this run "
                 "began. Restore the data, or start a new run in another folder."
             )
         self.close()

@@ -7,18 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gencore.data.formats.file_lists import Stamp, extension, is_image, list_names, stamp, walk
-from gencore.files import decode_with_encoding
-from gencore.settings.data_options import READER
 
-READER_1_NOTE = (
-    "The data is listed as version 0.1 listed it (--source.reader 1), so that what it stored keeps "
-    "its samples and labels. A new run or cache may read the data differently."
-)
 UNREADABLE_PICTURES = {"heic", "heif", "jxl", "jp2", "j2k", "exr", "hdr", "tga", "pcx", "dds"}
 UNREADABLE_PICTURES |= {"psd", "xcf", "kra", "svg", "eps", "pdf", "ico", "dcm", "nii", "fits"}
 UNREADABLE_PICTURES |= {"raw", "dng", "cr2", "cr3", "nef", "arw", "orf", "raf", "rw2", "pef"}
-_TABLES = {"csv", "tsv", "json", "jsonl", "ndjson", "parquet", "arrow", "xls", "xlsx", "ods"}
-_TABLES |= {"txt", "caption", "cap", "tags", "cls", "xml", "mat", "yaml", "yml", "pkl", "db"}
+TABLES = {"csv", "tsv", "json", "jsonl", "ndjson", "parquet", "arrow", "xls", "xlsx", "ods"}
+TABLES |= {"txt", "caption", "cap", "tags", "cls", "xml", "mat", "yaml", "yml", "pkl", "db"}
 _CLUTTER = re.compile(
     r"(readme|licen[cs]e|copying|citation|(md5|sha\d+)sums?)(\..*)?|.*\.(md|md5|sha\d+)"
     r"|\d+_stats\.json|dataset_infos?\.json|latents\.json",
@@ -34,7 +28,6 @@ def is_clutter(path: str) -> bool:
 class Inventory:
     """A reader fills it in. Each file is read, skipped by name, known clutter, or in a note."""
 
-    reader: int = READER
     splits: list[str] = field(default_factory=list)
     """All that the data has."""
     captions_from: str | None = None
@@ -44,8 +37,8 @@ class Inventory:
     notes: list[str] = field(default_factory=list)
     unread: list[str] = field(default_factory=list)
     """Phrases that name unread files which might hold captions or labels."""
-    watched: dict[str, Stamp] = field(default_factory=dict)
-    """The files and folders on which the index depends, as they were before they were read."""
+    watched: dict[str, tuple[Stamp, bool]] = field(default_factory=dict)
+    """The files and folders on which the listing depends, as they were before they were read."""
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -66,14 +59,12 @@ class Inventory:
                 self.note_files("Images that are not part of the data", group)
             elif ending in UNREADABLE_PICTURES:
                 self.note_files(f".{ending} pictures cannot be opened", group, "Convert them.")
-            elif ending in _TABLES:
+            elif ending in TABLES:
                 self.note_files(f"Tables or label files (.{ending}) that were not read", group)
                 self.unread.append(list_names(group, 4))
             else:
-                self.note_files(
-                    f"Other files ({'.' * bool(ending)}{ending or 'no ending'}) that were not read",
-                    group,
-                )
+                kind = f".{ending}" if ending else "no ending"
+                self.note_files(f"Other files ({kind}) that were not read", group)
 
     def note_others(self, root: Path, used: Collection[str]) -> None:
         """Name all files under `root` but the `used` ones, which are relative paths."""
@@ -88,11 +79,6 @@ class Inventory:
             "Name a table with --source.table."
         )
 
-    def decode(self, name: str, raw: bytes) -> str:
-        text, encoding = decode_with_encoding(raw)
-        if encoding != "utf-8":
-            self.note(f"{name} is not UTF-8, and was read as {encoding}.")
-        return text
-
-    def watch(self, path: Path | str) -> Stamp:
-        return self.watched.setdefault(str(path), stamp(path))
+    def watch(self, path: Path | str, whole: bool = True) -> Stamp:
+        """The listing depends on all that `path` holds, or if not `whole` only on its size."""
+        return self.watched.setdefault(str(path), (stamp(path), whole))[0]

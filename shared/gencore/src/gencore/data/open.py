@@ -7,20 +7,19 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
-from gencore.data.cache import Cache, is_cache
+from gencore.data.cache.cache import Cache
+from gencore.data.cache.manifest import is_cache
 from gencore.data.formats import python_dataset
 from gencore.data.formats.addresses import REMOTE, shown_address
 from gencore.data.formats.hugging_face import open_hub, open_hub_files
-from gencore.data.formats.index import indexed
-from gencore.data.formats.local_paths import KINDS, AnySource, open_file, open_files, open_folder
+from gencore.data.formats.local_paths import KINDS, open_file, open_files, open_folder
 from gencore.data.formats.selection import IndexedSelection, StreamSelection
 from gencore.data.formats.shard_patterns import expand_braces, matching_files
-from gencore.data.formats.splits import (
-    SplitChoice,
-)
-from gencore.data.formats.tar_streamed import TarStreams, open_remote
+from gencore.data.formats.splits import SplitChoice
+from gencore.data.formats.table_files import listed
+from gencore.data.formats.tar_streamed import TarStreams
 from gencore.data.formats.torchvision_idx import open_torchvision
-from gencore.data.source import IndexedSource, StreamSource
+from gencore.data.source import IndexedSource, Source, StreamSource
 from gencore.data.summary import announce
 from gencore.errors import UserError
 from gencore.hub import is_repository
@@ -44,13 +43,7 @@ def open_source(
     With `blank_captions`, data without any captions gives empty ones, and lacks the field.
     A summary of the data is printed, unless `quiet`.
     """
-    source = _select(os.fspath(data), options, need, split == "held_out", blank_captions)
-    return source if quiet else announce(source)
-
-
-def _select(
-    data: str, options: DataOptions, need: Sequence[str], held_out: bool, blank_captions: bool
-) -> AnySource:
+    data = os.fspath(data)
     if not data.strip():
         raise UserError(f"The data path is empty. Give {KINDS}.")
     if data.startswith(WITHHELD):
@@ -60,11 +53,13 @@ def _select(
         )
     local = os.path.expanduser(data.removeprefix("file://"))
     name = data if os.path.exists(local) else shown_address(data)
-    choice = SplitChoice(name, options, held_out)
+    choice = SplitChoice(name, options, split == "held_out")
     try:
         if is_cache(local):
-            return Cache(Path(local))
-        source = _open(local, choice)
+            return Cache(local) if quiet else announce(Cache(local))
+        paths = _local_paths(local, choice)
+        list_anew = partial(options.lister or list_samples, local, paths, choice)
+        source = listed(paths, choice, list_anew) if paths else list_anew()
     except OSError as error:
         raise UserError(
             f"Cannot read {error.filename or name}: {error.strerror or error}. "
@@ -73,31 +68,43 @@ def _select(
     source.inventory = source.inventory or choice.inventory
     if options.table and source.kind not in ("image folder", "archive of images"):
         raise UserError(f"--source.table describes a folder of images, not {source.kind}.")
-    if isinstance(source, IndexedSource):
-        return IndexedSelection(source, name, options, need, blank_captions)
-    assert isinstance(source, TarStreams)
-    if options.max_samples is not None:
-        raise UserError(
-            f"--source.max-samples cannot choose from {name}, which is read as a stream. "
-            "Name fewer shards instead."
-        )
-    source.probe(need)
-    return StreamSelection(source, name, options, need, blank_captions)
+    if isinstance(source, TarStreams):
+        if options.max_samples is not None:
+            raise UserError(
+                f"--source.max-samples cannot choose from {name}, which is read as a stream. "
+                "Name fewer shards instead."
+            )
+        source.probe(need)
+    select = StreamSelection if isinstance(source, TarStreams) else IndexedSelection
+    selection = select(source, name, options, need, blank_captions)
+    return selection if quiet else announce(selection)
 
 
-def _open(data: str, choice: SplitChoice) -> AnySource:
+def _local_paths(data: str, choice: SplitChoice) -> list[str]:
+    """The file or folder that `data` is, or the files that it matches; none for an address."""
+    if os.path.exists(data):
+        return [os.path.abspath(data)]
+    if re.match(r"hf:|pipe:|torchvision:|\w+://", data) or not re.search(r"[{}*?\[]|::", data):
+        return []
+    if paths := matching_files(data, choice.inventory):
+        return paths
+    raise UserError(f"No file matches {data}. Check the folder and the pattern's digits.")
+
+
+def list_samples(data: str, paths: list[str], choice: SplitChoice) -> Source:
+    """What `data` holds. `paths` are the local files or the folder that it names."""
     if data == python_dataset.NAME:
         return python_dataset.open_dataset(choice)
     if os.path.exists(data):
-        path = Path(os.path.abspath(data))
-        open_path = open_folder if path.is_dir() else open_file
-        return indexed([str(path)], choice, partial(open_path, path, choice))
+        return (open_folder if os.path.isdir(data) else open_file)(Path(paths[0]), choice)
+    if paths:
+        return open_files(paths, choice)
     if re.match(r"hf://([^/]+/){3}.", data):
         return open_hub_files(data, choice)
     if data.startswith("hf:"):
         return open_hub(re.sub(r"^hf:(//datasets/)?", "", data).rstrip("/"), choice)
     if data.startswith(REMOTE):
-        return open_remote(data, expand_braces(data), choice)
+        return TarStreams(expand_braces(data), choice, address=data)
     if data.startswith("torchvision:"):
         return open_torchvision(data.removeprefix("torchvision:"), choice)
     if re.match(r"\w+://", data):
@@ -105,12 +112,6 @@ def _open(data: str, choice: SplitChoice) -> AnySource:
             f"{choice.name} cannot be opened directly. Give a command that prints each shard, "
             "such as 'pipe:aws s3 cp s3://bucket/{000..099}.tar -'."
         )
-    if re.search(r"[{}*?\[]|::", data):
-        paths = matching_files(data, choice.inventory)
-        if not paths:
-            raise UserError(f"No file matches {data}. Check the folder and the pattern's digits.")
-        key = [*paths, *choice.inventory.notes]  # The index keeps the note on missing files.
-        return indexed(key, choice, partial(open_files, paths, choice))
     absent = f"{data} does not exist (looked for {os.path.abspath(data)})."
     if is_repository(data):
         return open_hub(data, choice, absent=absent)

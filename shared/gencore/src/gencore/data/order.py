@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from gencore.data.source import IndexedSource
+
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _ROUNDS = 8
 
@@ -70,6 +72,13 @@ def spread(size: int, count: int) -> np.ndarray:
     edges = np.arange(count + 1) * size // count
     jitter = uniform(random_words(derive("spread"), np.arange(count)))
     return edges[:-1] + (jitter * np.diff(edges)).astype(np.int64)
+
+
+def is_held_out(source: IndexedSource, share: float) -> np.ndarray:
+    """For `--val-share`, a flag for each sample. Only its name counts, so a cache has the same."""
+    keys = (source.key(index).encode(errors="replace") for index in range(len(source)))
+    hashes = b"".join(hashlib.blake2s(key, digest_size=4).digest() for key in keys)
+    return np.frombuffer(hashes, "<u4") < share * 2**32
 
 
 class Generators:

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,16 +11,15 @@ import torch
 
 from gencore.console import say, warn
 from gencore.data.loader.bad_samples import Skip, SkipStreak, Tally, Warnings
-from gencore.data.loader.collate import Batch, Chunk, fetch, read_shard, to_device
-from gencore.data.loader.one_pass import Pass, Record
+from gencore.data.loader.collate import Batch, Chunk, to_device
+from gencore.data.loader.one_pass import Pass
 from gencore.data.loader.preflight import probe
+from gencore.data.loader.records import records, up_to
 from gencore.data.loader.workers import Read, Workers
 from gencore.data.order import shuffled, spread, visit
-from gencore.data.source import Filter, IndexedSource, Sample, Source, StreamSource, Transform
+from gencore.data.source import Filter, IndexedSource, Sample, Source, Transform
 from gencore.errors import UserError
 from gencore.processes.world import World
-
-__all__ = ["scan"]
 
 
 def scan(
@@ -43,32 +42,28 @@ def scan(
     world = world or World()
     if limit is not None and limit < 1:
         raise UserError(f"The number of samples is limited to {limit}. Use 1 or more.")
-    one_pass = Pass(transform, keep, batch_size, seed)
+    one_pass = Pass(source, transform, keep, batch_size, seed)
     probe(source, transform, keep)
     tally = Tally()
-    if isinstance(source, StreamSource):
-        read = _StreamScan(source, one_pass, limit, world.rank, world.size).read
-    else:
-        assert isinstance(source, IndexedSource)
+    read = partial(_read_stream, one_pass, limit, world.rank, world.size)
+    if isinstance(source, IndexedSource):
         indices = _subset(source, among, keep, limit, tally if world.is_main else Tally())
-        read = _IndexedScan(source, one_pass, np.array_split(indices, world.size)[world.rank]).read
+        read = partial(one_pass.over, np.array_split(indices, world.size)[world.rank])
     return _filled(_batches(source.name, read, workers, world, tally), batch_size)
 
 
 def draw_samples(source: Source, count: int, seed: int) -> Iterator[Sample]:
     """At most `count` samples in an order that the seed decides; of a stream, early ones."""
-    if isinstance(source, StreamSource):
-        shards = shuffled(len(source.shards), seed, np.arange(min(len(source.shards), count)))
-        records = (record for shard in shards for _, record in read_shard(source, shard, None))
-        first = [r for r in itertools.islice(records, count) if isinstance(r, Sample)]
-        yield from (first[index] for index in np.random.default_rng(seed).permutation(len(first)))
-        return
-    assert isinstance(source, IndexedSource)
-    for index in shuffled(len(source), seed, np.arange(min(len(source), count))).tolist():
-        if isinstance(record := fetch(source, index), Skip):
-            warn(f"skipped {record.key}: {record.reason}.")
+    units = shuffled(source.unit_count(), seed, np.arange(min(source.unit_count(), count)))
+    found: Any = (record.sample for record in itertools.islice(records(source, units), count))
+    if not isinstance(source, IndexedSource):
+        first = [sample for sample in found if isinstance(sample, Sample)]
+        found = (first[place] for place in np.random.default_rng(seed).permutation(len(first)))
+    for sample in found:
+        if isinstance(sample, Skip):
+            warn(f"skipped {sample.key}: {sample.reason}.")
         else:
-            yield record
+            yield sample
 
 
 def _filled(batches: Iterator[Batch], size: int) -> Iterator[Batch]:
@@ -104,68 +99,31 @@ def _batches(name: str, read: Read, workers: int, world: World, tally: Tally) ->
 
 
 def _subset(
-    source: IndexedSource,
-    among: np.ndarray | None,
-    keep: Filter | None,
-    limit: int | None,
-    tally: Tally,
+    source: IndexedSource, among: Any, keep: Filter | None, limit: int | None, tally: Tally
 ) -> np.ndarray:
     allowed = np.arange(len(source)) if among is None else np.flatnonzero(among)
     if limit is None or limit >= len(allowed):
         return allowed
     if keep is None:
         return allowed[spread(len(allowed), limit)]
-    chosen: list[int] = []
-    for index in (int(allowed[place]) for place in visit(len(allowed))):
-        if isinstance(skip := fetch(source, index, keep), Skip):
-            tally.add(skip)
-            continue
-        chosen.append(index)
-        if len(chosen) == limit:
-            break
+    chosen, in_any_order = [], map(allowed.item, visit(len(allowed)))
+    for index, _, sample in up_to(limit, records(source, in_any_order, keep)):
+        if isinstance(sample, Skip):
+            tally.add(sample)
+        else:
+            chosen.append(index)
     return np.sort(np.array(chosen, np.int64))
 
 
-@dataclass
-class _IndexedScan:
-    source: IndexedSource
-    one_pass: Pass
-    indices: np.ndarray
-
-    def read(self, worker: int, workers: int) -> Iterator[Chunk]:
-        size = self.one_pass.batch_size
-        for start in range(worker * size, len(self.indices), workers * size):
-            yield from self.one_pass.over_indices(self.source, self.indices[start : start + size])
-
-
-@dataclass
-class _StreamScan:
-    source: StreamSource
-    one_pass: Pass
-    limit: int | None
-    rank: int
-    ranks: int
-
-    def read(self, worker: int, workers: int) -> Iterator[Chunk]:
-        if self.limit is None:
-            return self.one_pass.over_records(self._share(worker, workers))
-        reader, readers = worker * self.ranks + self.rank, workers * self.ranks
-        records = itertools.islice(self._beginning(self.limit), reader, None, readers)
-        return self.one_pass.over_records(records)
-
-    def _share(self, worker: int, workers: int) -> Iterator[Record]:
-        """Whole shards where there are enough; a rank's share never depends on its workers."""
-        count = len(self.source.shards)
-        shares = len(range(self.rank % count, max(self.ranks, count), count))
-        for shard in range(self.rank % count, count, self.ranks)[worker::workers]:
-            records = read_shard(self.source, shard, self.one_pass.keep, self.rank // count, shares)
-            yield from ((shard, number, sample) for number, sample in records)
-
-    def _beginning(self, limit: int) -> Iterator[Record]:
-        """Every reader passes over the same records, so the subset is the same for any number."""
-        for shard in visit(len(self.source.shards)):
-            for number, sample in read_shard(self.source, shard, self.one_pass.keep):
-                yield shard, number, sample
-                limit -= not isinstance(sample, Skip)
-                if not limit:
-                    return
+def _read_stream(
+    one_pass: Pass, limit: int | None, rank: int, ranks: int, worker: int, workers: int
+) -> Iterator[Chunk]:
+    source, keep, count = one_pass.source, one_pass.keep, one_pass.source.unit_count()
+    if limit is None:
+        # Whole shards where there are enough; a rank's share never depends on its workers.
+        shards = range(rank % count, count, ranks)[worker::workers]
+        shares = len(range(rank % count, max(ranks, count), count))
+        return one_pass.chunks(records(source, shards, keep, rank // count, shares))
+    # Every reader passes over the same records, so the subset is the same for any number.
+    first = up_to(limit, records(source, visit(count), keep))
+    return one_pass.chunks(itertools.islice(first, worker * ranks + rank, None, workers * ranks))

@@ -43,8 +43,12 @@ class Sample:
         return self.load_image(min_side if self.fast else None)
 
 
-class Source:
-    """What indexed and streamed data have in common. Sources are picklable, for loader workers."""
+Found = Sample | tuple[str, BadSample]
+"""A sample, or the key of one that cannot be read, with the reason."""
+
+
+class Source(ABC):
+    """Samples in units, which are single samples or shards. It is picklable, for workers."""
 
     name: str
     """The path or address that the user gave."""
@@ -65,6 +69,17 @@ class Source:
     first_digest: str | None = None
     """Of remote shards, a hash of their names and first sample, which tells them at any address."""
 
+    @abstractmethod
+    def unit_count(self) -> int: ...
+
+    @abstractmethod
+    def key(self, unit: int, /) -> str:
+        """The name of a unit in messages and logs, even of one that cannot be read."""
+
+    @abstractmethod
+    def read(self, unit: int, /) -> Iterator[Found]:
+        """A unit's records in order. Raises `BrokenShard` if a shard fails for good."""
+
     def files(self, indices: Iterable[int] | None = None) -> Iterable[Path]:
         """The local files that hold all samples, or those at `indices`. Caches look for edits."""
         return ()
@@ -78,7 +93,7 @@ class Source:
         return len(self) if isinstance(self, IndexedSource) else None
 
 
-class IndexedSource(Source, ABC):
+class IndexedSource(Source):
     """A finite set that can be read in any order."""
 
     @abstractmethod
@@ -92,30 +107,39 @@ class IndexedSource(Source, ABC):
         """The sample for one use in training. Only a source with random transforms needs `seed`."""
         return self[index]
 
+    def unit_count(self) -> int:
+        return len(self)
+
     def key(self, index: int) -> str:
-        """The name of a sample, even of one that cannot be read."""
         return f"sample {index}"
 
+    def read(self, index: int) -> Iterator[Found]:
+        try:
+            yield self[index]
+        except BadSample as reason:
+            yield self.key(index), reason
 
-class StreamSource(Source, ABC):
+
+class StreamSource(Source):
     """Shards that can only be read from their start."""
 
     shards: Sequence[str]
 
+    def unit_count(self) -> int:
+        return len(self.shards)
+
     def key(self, shard: int) -> str:
-        """The name of a shard in messages and logs."""
         return self.shards[shard]
-
-    @abstractmethod
-    def read(self, shard: int) -> Iterator[Sample | tuple[str, BadSample]]:
-        """A shard's records in order; one that cannot be read comes as its key and the reason.
-
-        Raises `BrokenShard` if the shard fails for good, after retries.
-        """
 
 
 class BrokenShard(Exception):
     """The rest of a streamed shard cannot be had."""
+
+
+def distinct(captions: Sequence[str]) -> tuple[list[str], list[int]]:
+    """Each caption once, so that it is encoded once; and where each given one stands among them."""
+    places = {caption: place for place, caption in enumerate(dict.fromkeys(captions))}
+    return list(places), [places[caption] for caption in captions]
 
 
 Filter = Callable[[Sample], str | None]

@@ -4,7 +4,7 @@ import io
 import itertools
 import time
 from collections import defaultdict
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from functools import lru_cache
 from typing import TypeVar
@@ -16,13 +16,12 @@ from gencore.console import is_heard, say
 from gencore.data.formats.addresses import shown_address
 from gencore.data.formats.file_lists import extension, is_image, list_names
 from gencore.data.images import open_image, to_rgb
-from gencore.data.loader.collate import fetch, read_shard
+from gencore.data.loader.records import records
 from gencore.data.order import visit
-from gencore.data.source import IndexedSource, Sample, Source, StreamSource
-from gencore.files import decode_with_encoding
+from gencore.data.source import IndexedSource, Sample, Source
 
 _FEWEST_SAMPLES, _MOST_SAMPLES, _SECONDS = 64, 1000, 2.0
-_TEXTS = ("txt", "caption", "json")
+_READ = ("txt", "caption", "json", "cls")
 
 S = TypeVar("S", bound=Source)
 
@@ -37,31 +36,24 @@ def announce(source: S) -> S:
 def all_notes(source: Source) -> list[str]:
     """The inventory's notes, and those from a look at some of the samples."""
     found, deadline = SampleNotes(source), time.monotonic() + _SECONDS
-    with closing(_records(source.unchecked())) as records:
-        for count, record in enumerate(records):
+    whole, is_indexed = source.unchecked(), isinstance(source, IndexedSource)
+    units = visit(whole.unit_count() * ("image" in whole.fields)) if is_indexed else [0]
+    with closing(records(whole, units)) as some:
+        for count, (_, _, sample) in enumerate(some):
             if count >= (_FEWEST_SAMPLES if time.monotonic() > deadline else _MOST_SAMPLES):
                 return found.notes(saw_all=False)
-            if isinstance(record, Sample):
-                found.add(record)
-    return found.notes(saw_all=len(getattr(source, "shards", ())) < 2)
-
-
-def _records(source: Source) -> Generator[object, None, None]:
-    if isinstance(source, StreamSource):
-        yield from (record for _, record in read_shard(source, 0, None))
-    elif isinstance(source, IndexedSource) and "image" in source.fields:
-        yield from (fetch(source, index) for index in visit(len(source)))
+            if isinstance(sample, Sample):
+                found.add(sample)
+    return found.notes(saw_all=is_indexed or source.unit_count() < 2)
 
 
 def summary_lines(source: Source) -> Iterator[str]:
     inventory = source.inventory
     assert inventory is not None
-    size = f"{len(getattr(source, 'shards', ())):,} shard(s)"
+    count, size = source.unit_count(), f"{source.unit_count():,} shard(s)"
     if isinstance(source, IndexedSource):
-        size = f"{len(source):,} {'image' if 'image' in source.fields else 'sample'}" + "s" * (
-            len(source) != 1
-        )
-    if (whole := source.unchecked().sample_count()) != source.sample_count():
+        size = f"{count:,} {'image' if 'image' in source.fields else 'sample'}{'s' * (count != 1)}"
+    if (whole := source.unchecked().unit_count()) != count:
         size += f" of {whole:,}"
     origin = f" of {shown_address(source.origin)}" if hasattr(source, "origin") else ""
     yield f"Data: {source.name} ({source.kind}{origin}), {size}"
@@ -93,10 +85,6 @@ class SampleNotes:
             self._found[finding].append(sample.key)
 
     def _findings(self, sample: Sample) -> Iterator[str]:
-        for name, raw in sample.members.items() if isinstance(sample.members, dict) else ():
-            is_text = isinstance(raw, bytes) and extension(name) in _TEXTS
-            if is_text and (encoding := decode_with_encoding(raw)[1]) != "utf-8":
-                yield f"Samples whose .{name} is not UTF-8, and was read as {encoding}"
         if self._captioned and sample.captions and not any(sample.captions):
             yield "Images whose caption is empty"
         if sample.label is None and isinstance((sample.metadata or {}).get("label"), str):
@@ -107,7 +95,7 @@ class SampleNotes:
             for name, raw in sample.members.items():
                 if raw is not sample.encoded and is_image(f".{name}"):
                     yield f"Samples with another image or a mask, .{name}, which is not read"
-                elif raw is not sample.encoded and extension(name) not in (*_TEXTS, "cls"):
+                elif raw is not sample.encoded and extension(name) not in _READ:
                     yield f"Images with a .{name} beside them, which is not read"
         if file := sample.path or sample.encoded:
             # An image that cannot be read is skipped by name when its turn comes.

@@ -1,13 +1,7 @@
-"""Model files and cached reference statistics of earlier versions."""
+"""Cached reference statistics of earlier versions."""
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
-
-
-def upgraded_model_config(config: dict[str, Any]) -> dict[str, Any]:
-    """The settings in a model. The first release did not record how it listed its data."""
-    return config | {"source": {"reader": 1} | config["source"]} if "source" in config else config
 
 
 def content_of_statistics(path: Path, images: Iterable[Path], current: str) -> str | None:

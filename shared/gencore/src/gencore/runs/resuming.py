@@ -88,7 +88,7 @@ def continued(config: C, state: Mapping[str, Any], folder: Path, world: World) -
     if state["package"] != config.PACKAGE:
         raise UserError(f"{folder} holds a {state['package']} run. Choose another --run-dir.")
     # A setting that is newer than the run has its default, which means what the run did.
-    defaults = type(config)().flat() | {"source.reader": 1}
+    defaults = type(config)().flat()
     # A run may have replaced what was asked for, say by the shape of its --init-from model.
     asked, used = (defaults | flatten(state[name]) for name in ("requested", "config"))
     typed = config.typed_keys()
@@ -120,8 +120,8 @@ def _left_to_the_run(
         typed = ["data", "max_steps", "epochs", *(field.name for field in fields(MachineConfig))]
     untyped = config.flat().keys() - config.typed_keys()
     kept = untyped - {*typed, *_OF_ONE_COMMAND} if config.preset == asked["preset"] else set()
-    # Forgetting a flag must not delete checkpoints, nor change how the data is listed.
-    lasting = untyped & {"keep_last", "source.reader"}
+    # Forgetting a flag must not delete checkpoints.
+    lasting = untyped & {"keep_last"}
     return {k: asked[k] for k in kept} | {k: used[k] for k in lasting}
 
 

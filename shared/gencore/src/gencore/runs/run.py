@@ -12,12 +12,13 @@ from torch import Tensor, nn
 from gencore.console import say
 from gencore.data.batches import Batches
 from gencore.data.cache.manifest import is_finished_cache
+from gencore.data.formats.table_files import save_table
 from gencore.data.source import Filter, IndexedSource, Source, Transform
 from gencore.errors import RunError, Stopped
 from gencore.files import write_text
 from gencore.locks import LOCK_NAME, folder_lock
 from gencore.processes import StopSignal, World
-from gencore.run_folder import CONFIG_NAME, MODEL_NAME, REPORT_NAME
+from gencore.run_folder import CONFIG_NAME, MODEL_NAME, REPORT_NAME, SAMPLE_LIST_NAME
 from gencore.runs import resuming
 from gencore.runs.checkpoints.ema_snapshots import drop_snapshots_after, write_snapshot
 from gencore.runs.checkpoints.format import read_part, read_state
@@ -25,6 +26,7 @@ from gencore.runs.checkpoints.rotation import Checkpoints, Stateful, list_checkp
 from gencore.runs.logs.live_report import LiveReport
 from gencore.runs.logs.log import Log
 from gencore.runs.models.saved_model import SavedModel, from_checkpoint, write_model
+from gencore.runs.sample_lists import options_of_run
 from gencore.runs.trial import dry_run_for
 from gencore.settings import RunConfig
 from gencore.settings.schema import to_plain
@@ -61,6 +63,7 @@ class Run(Generic[C]):
         self._dry = dry_run_for(self.home, world) if config.dry_run else None
         self._post_hoc: PostHocEMA | None = None
         self._batches: Batches | None = None
+        self._source: Source | None = None
 
     @property
     def is_new(self) -> bool:
@@ -71,12 +74,15 @@ class Run(Generic[C]):
             name = self._world.on_main(lambda: self._claim(exits))
             if self._dry:
                 self.folder = Path(exits.enter_context(tempfile.TemporaryDirectory(prefix="dry-")))
+            state = None
             if name is not None:
                 self._checkpoint = self.home / "checkpoints" / name
                 state = read_state(self._checkpoint)
                 self.config = resuming.continued(self.config, state, self.home, self._world)
                 self._request = {key: state.get(key) for key in self._request}
                 self.saved_description = state["description"]
+            options = options_of_run(self.home, self.config.source, state, not self._dry)
+            self.config = replace(self.config, source=options)
             self._exits = exits.pop_all()
         return self
 
@@ -96,7 +102,7 @@ class Run(Generic[C]):
         val_share: float = 0,
     ) -> Batches:
         """The loader that the settings describe. Its workers end with the run."""
-        config = self.config
+        config, self._source = self.config, self._source or source
         batches = Batches(
             source,
             transform,
@@ -115,6 +121,7 @@ class Run(Generic[C]):
     @contextmanager
     def caching(self, source: IndexedSource) -> Iterator[tuple[Path, World, IndexedSource]]:
         """Where the run's own cache goes, which ranks write it, and what they are to encode."""
+        self._source = source
         if self._dry is None or is_finished_cache(self.home / "cache"):
             yield self.home / "cache", self._world, source
             return
@@ -171,6 +178,8 @@ class Run(Generic[C]):
             self._checkpoints.clear_after(done)
             drop_snapshots_after(self.folder, done)
             write_text(self.folder / CONFIG_NAME, self.config.to_yaml())
+            if self._source:
+                save_table(self._source, self.folder / SAMPLE_LIST_NAME)
         self._done = done
         self._announce(done)
         self.log = Log(self.folder, self.config, self._world, done)

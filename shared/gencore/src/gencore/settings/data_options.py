@@ -2,13 +2,12 @@
 
 import math
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Annotated, Any
 
-import tyro
+from tyro.conf import Suppress
 
 from gencore.errors import UserError
-
-READER = 2
 
 
 @dataclass(frozen=True)
@@ -35,10 +34,13 @@ class DataOptions:
     """Seconds without data after which an http or pipe: shard is opened again."""
     table: str | None = None
     """The table of captions or labels in a folder of images. By default, found by its contents."""
-    reader: int = READER
-    """The rules by which files are listed. A run or cache keeps its own; version 0.1 used 1."""
-    dataset: Annotated[Any, tyro.conf.Suppress] = field(default=None, compare=False, repr=False)
-    """Not a setting, and never stored: the dataset from Python, which `with_dataset` puts here."""
+    # The rest are no settings, and are never stored.
+    dataset: Annotated[Any, Suppress] = field(default=None, compare=False, repr=False)
+    """The dataset from Python, which `with_dataset` puts here."""
+    sample_list: Annotated[Path | None, Suppress] = field(default=None, compare=False, repr=False)
+    """The file in which a run or an unfinished cache keeps the list of its samples."""
+    lister: Annotated[Any, Suppress] = field(default=None, compare=False, repr=False)
+    """Stands in for `list_samples`, for work that began under other rules."""
 
     def __post_init__(self) -> None:
         if self.max_samples is not None and self.max_samples < 1:
@@ -49,8 +51,6 @@ class DataOptions:
             raise UserError(
                 f"source.stream_timeout must be a positive number, not {self.stream_timeout}."
             )
-        if not 1 <= self.reader <= READER:
-            raise UserError(f"source.reader must be from 1 to {READER}, not {self.reader}.")
         if "{}" not in self.class_caption:
             raise UserError(
                 f"source.class_caption is {self.class_caption!r}, which leaves out the class. "

@@ -104,7 +104,7 @@ def _read_layer(cls: type[RunConfig], path: Path) -> dict[str, Any]:
     if versions and values.get("time_budget"):  # a file of ours lists every setting
         values.pop("max_steps", None)
     try:
-        layer = cls.translate(flatten(values))
+        layer = cls.translate({k: v for k, v in flatten(values).items() if k != "source.reader"})
         updated(cls(), layer)
     except UserError as error:
         raise UserError(f"{path}: {error}") from None

@@ -14,9 +14,9 @@ from tqdm import tqdm
 from gencore import UserError
 from gencore.command import to_json
 from gencore.console import printable
-from gencore.data import BadSample, Cache, IndexedSource, Sample, StreamSource, open_source
+from gencore.data import BadSample, Cache, IndexedSource, Sample, Source, open_source
 from gencore.data.loader.bad_samples import AT_START, BAD, BROKEN, Skip, SkipStreak
-from gencore.data.loader.collate import fetch, read_shard
+from gencore.data.loader.records import records
 from gencore.data.order import spread
 from gencore.data.summary import SampleNotes, summary_lines
 from gencore.files import write_text
@@ -72,35 +72,23 @@ def inspect_data(args: Inspect) -> None:
             dump.write(record, image)
     summary = _summarise(source, found, limit)
     summary["notes"] = looked_at.notes(saw_all=summary["read_all"])
-    lines = [
-        *summary_lines(source),
-        *(f"note: {note}" for note in summary["notes"]),
-        *_lines(summary),
-    ]
+    notes = (f"note: {note}" for note in summary["notes"])
+    lines = [*summary_lines(source), *notes, *_lines(summary)]
     print(to_json(summary) if args.json else printable("\n".join(lines)))
 
 
-def _records(source: IndexedSource | StreamSource, limit: int | None) -> Iterator[Sample | Skip]:
-    if isinstance(source, IndexedSource):
-        indices = spread(len(source), min(limit or len(source), len(source)))
-        return (fetch(source, index) for index in indices.tolist())
-    return itertools.islice(_stream(source), limit)
+def _records(source: Source, limit: int | None) -> Iterator[Sample | Skip]:
+    count, streak = source.unit_count(), SkipStreak(source.name, AT_START)
+    units = spread(count, min(limit or count, count)) if source.sample_count() else range(count)
+    for _, _, sample in itertools.islice(records(source, units), limit):
+        if isinstance(sample, Sample):
+            streak.end()
+        elif sample.kind != BAD:  # endless failing shards; bad samples count to the limit
+            streak.add(sample)
+        yield sample
 
 
-def _stream(source: StreamSource) -> Iterator[Sample | Skip]:
-    streak = SkipStreak(source.name, AT_START)
-    for shard in range(len(source.shards)):
-        for _, record in read_shard(source, shard, None):
-            if isinstance(record, Sample):
-                streak.end()
-            elif record.kind != BAD:  # endless failing shards; bad samples count to the limit
-                streak.add(record)
-            yield record
-
-
-def _summarise(
-    source: IndexedSource | StreamSource, found: _Findings, limit: int | None
-) -> dict[str, Any]:
+def _summarise(source: Source, found: _Findings, limit: int | None) -> dict[str, Any]:
     assert source.inventory is not None
     names = dict(enumerate(source.classes))
     bad = [skip for skip in found.skips if skip.kind == BAD]

@@ -11,19 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from gencore.data.cache import manifest as manifests
 from gencore.data.cache.columns import JsonColumn, JsonWriter, NpyColumn, NpyWriter
-from gencore.data.cache.manifest import (
-    CACHE_MANIFEST,
-    as_stored,
-    differences,
-    identity,
-    is_cache,
-    load_manifest,
-    stored_inventory,
-)
+from gencore.data.cache.manifest import CACHE_MANIFEST
 from gencore.data.cache.writer import Layout, write_parts
+from gencore.data.inventory import Inventory
 from gencore.data.loader.collate import Batch
-from gencore.data.source import Filter, IndexedSource, Sample, Source, Transform
+from gencore.data.source import IndexedSource, Sample, Source, Transform
 from gencore.errors import UserError
 from gencore.processes.world import World
 
@@ -32,37 +26,14 @@ Encode = Callable[[Batch], Mapping[str, Any]]
 
 
 def write_cache(
-    out: Path,
-    source: Source,
-    transform: Transform,
-    encode: Encode,
-    world: World,
-    *,
-    recipe: dict[str, Any],
-    batch_size: int,
-    workers: int = 0,
-    keep: Filter | None = None,
-    seed: int = 0,
-    copies: int = 1,
+    out: Path, source: Source, transform: Transform, encode: Encode, world: World, **options: Any
 ) -> "Cache":
-    """Encode `source` into `out`, or go on where an earlier call ended. All ranks call it together.
+    """`write_parts`, with its `options`, for a cache of what `encode` gives.
 
-    `recipe` names all that shapes the rows, the filter's settings included. `encode` runs without
-    gradients, on batches that are on the rank's device.
+    `encode` runs without gradients, on batches that are on the rank's device.
     """
-    write_parts(
-        Path(out),
-        source,
-        transform,
-        Layout(CACHE_MANIFEST, "part-{:06d}", partial(_open_part, encode)),
-        world,
-        recipe=recipe,
-        batch_size=batch_size,
-        workers=workers,
-        keep=keep,
-        seed=seed,
-        copies=copies,
-    )
+    layout = Layout(CACHE_MANIFEST, "part-{:06d}", partial(_open_part, encode))
+    write_parts(Path(out), source, transform, layout, world, **options)
     return Cache(out)
 
 
@@ -76,10 +47,11 @@ def _open_part(encode: Encode, folder: Path) -> Iterator[Callable[[Batch], None]
         columns = {**encode(batch), "key": keys}
         if writers and writers.keys() != columns.keys():
             raise ValueError(f"encode gave the columns {list(writers)}, then {list(columns)}")
-        for name, values in columns.items():
-            if len(values) != len(keys) or not name.isidentifier():
+        for name, rows in columns.items():
+            if len(rows) != len(keys) or not name.isidentifier():
                 raise ValueError(f"column {name!r} needs a plain name and {len(keys)} rows")
-            rows = _to_numpy(values) if torch.is_tensor(values) else values
+            if torch.is_tensor(rows):  # NumPy has no bfloat16; float32 holds its values exactly.
+                rows = (rows.float() if rows.dtype == torch.bfloat16 else rows).numpy(force=True)
             if name not in writers and isinstance(rows, np.ndarray):
                 writers[name] = NpyWriter(folder / f"{name}.npy", stack)
             elif name not in writers:
@@ -90,11 +62,6 @@ def _open_part(encode: Encode, folder: Path) -> Iterator[Callable[[Batch], None]
         yield add
 
 
-def _to_numpy(tensor: torch.Tensor) -> np.ndarray:
-    # NumPy has no bfloat16; float32 holds each of its values exactly.
-    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
-
-
 class Cache(IndexedSource):
     """A finished cache. A sample's `members` are its row of each column."""
 
@@ -102,23 +69,19 @@ class Cache(IndexedSource):
 
     def __init__(self, path: str | Path) -> None:
         self.name, self._folder = str(path), Path(path).absolute()
-        if not is_cache(path):
-            raise UserError(
-                f"{path} has no {CACHE_MANIFEST}. Make a cache with a -prepare command."
-            )
-        manifest = load_manifest(self._folder / CACHE_MANIFEST)
+        if not manifests.is_cache(path):
+            raise UserError(f"{path} has no {CACHE_MANIFEST}. Make one with a -prepare command.")
+        manifest = manifests.load_manifest(self._folder / CACHE_MANIFEST)
         if not manifest["finished"]:
-            raise UserError(
-                f"The cache {path} is unfinished. Run its -prepare command again to finish it."
-            )
+            raise UserError(f"The cache {path} is unfinished. Run its -prepare command again.")
         self.recipe: dict[str, Any] = manifest["recipe"]
         self.origin: str = manifest["source"]["name"]
         self.split: str | None = manifest["source"]["split"]
         self.classes = manifest["source"]["classes"]
         parts = manifest["parts"]
         self._check_sizes(parts)
-        content = json.dumps([identity(manifest), parts], sort_keys=True)
-        self.inventory = stored_inventory(manifest)
+        content = json.dumps([manifests.identity(manifest), parts], sort_keys=True)
+        self.inventory = Inventory(**manifest["source"]["inventory"])
         self.fingerprint = hashlib.sha256(content.encode()).hexdigest()
         self._parts = [part["name"] for part in parts]
         self._length = sum(part["rows"] for part in parts)
@@ -155,7 +118,7 @@ class Cache(IndexedSource):
     def require(self, **expected: Any) -> None:
         """Refuse a cache whose recipe has other values for these keys."""
         stored = {key: value for key, value in self.recipe.items() if key in expected}
-        if changes := differences(stored, as_stored(expected)):
+        if changes := manifests.differences(stored, manifests.as_stored(expected)):
             raise UserError(
                 f"The cache {self.name} was prepared in another way: {'; '.join(changes)}. "
                 "Use its settings, or prepare the data again in another folder."

@@ -1,6 +1,5 @@
 """Caching a feature for each of a sample's captions, in rows of one shape."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,12 +35,6 @@ class EveryCaption:
         """Each sample's captions; and all in one list, repeated to fill every sample's slots."""
         captions = [joined.split("\0") for joined in batch["captions"]]
         return captions, [own[slot % len(own)] for own in captions for slot in range(self.slots)]
-
-
-def distinct(captions: Sequence[str]) -> tuple[list[str], list[int]]:
-    """Each caption once, so that it is encoded once; and where each given one stands among them."""
-    places = {caption: place for place, caption in enumerate(dict.fromkeys(captions))}
-    return list(places), [places[caption] for caption in captions]
 
 
 def _count(sample: Sample, _rng: np.random.Generator) -> dict[str, Any]:

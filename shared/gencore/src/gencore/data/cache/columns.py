@@ -1,50 +1,29 @@
 """Columns of rows that lie in many files, read at random and written a batch at a time."""
 
 import json
-import mmap
 import os
 import resource
-import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.lib import format as npy
 
 from gencore.errors import UserError
 
-# Each map holds a file descriptor. Past a quarter of those allowed, a map lasts for one read.
-_lasting_maps: weakref.WeakSet[mmap.mmap] = weakref.WeakSet()
 
-
-def _may_keep_map() -> bool:
-    allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return len(_lasting_maps) < (allowed if 0 < allowed < 65_536 else 65_536) // 4
-
-
-class _Header(NamedTuple):
-    shape: tuple[int, ...]
-    fortran_order: bool
-    dtype: np.dtype
-    offset: int
-
-
-def _read_header(path: Path) -> _Header:
+def _mapped(path: Path) -> np.ndarray:
     try:
-        with path.open("rb") as file:
-            old = npy.read_magic(file) == (1, 0)
-            read = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
-            header = _Header(*read(file), file.tell())
-            size = os.fstat(file.fileno()).st_size
+        array = npy.open_memmap(path, "r")
     except (OSError, ValueError) as error:
-        raise UserError(f"{path} is not a readable .npy file ({error}). Make it again.") from error
-    if header.dtype.hasobject or not header.shape:
+        raise UserError(
+            f"{path} is not a whole, readable .npy file of numbers ({error}). Make it again."
+        ) from error
+    if not array.shape:
         raise UserError(f"{path} does not hold rows of numbers. Save it as a plain array.")
-    if size < header.offset + int(np.prod(header.shape)) * header.dtype.itemsize:
-        raise UserError(f"{path} is cut short. Copy or make it again.")
-    return header
+    return np.asarray(array)
 
 
 class NpyColumn:
@@ -52,17 +31,18 @@ class NpyColumn:
 
     def __init__(self, paths: Sequence[str | Path]) -> None:
         self._paths = [Path(path) for path in paths]
-        self._headers = [_read_header(path) for path in self._paths]
-        self.shape: tuple[int, ...] = self._headers[0].shape[1:]
-        self.dtype: np.dtype = np.result_type(*{header.dtype for header in self._headers})
-        for path, header in zip(self._paths, self._headers, strict=True):
-            if header.shape[1:] != self.shape:
-                raise UserError(
-                    f"The rows of {path} have shape {header.shape[1:]}, but those of "
-                    f"{self._paths[0]} have {self.shape}. Use files that were made the same way."
-                )
-        self._starts = np.cumsum([0, *(header.shape[0] for header in self._headers)])
         self._arrays: dict[int, np.ndarray] = {}
+        arrays = map(self._array, range(len(paths)))
+        shapes, dtypes = zip(*((array.shape, array.dtype) for array in arrays), strict=True)
+        self.shape: tuple[int, ...] = shapes[0][1:]
+        self.dtype: np.dtype = np.result_type(*{*dtypes})
+        for path, shape in zip(paths, shapes, strict=True):
+            if shape[1:] != self.shape:
+                raise UserError(
+                    f"The rows of {path} have shape {shape[1:]}, but those of {paths[0]} have "
+                    f"{self.shape}. Use files that were made the same way."
+                )
+        self._starts = np.cumsum([0, *(shape[0] for shape in shapes)])
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -95,12 +75,9 @@ class NpyColumn:
     def _array(self, file: int) -> np.ndarray:
         if file in self._arrays:
             return self._arrays[file]
-        shape, fortran_order, dtype, offset = self._headers[file]
-        with self._paths[file].open("rb", buffering=0) as opened:
-            memory = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)
-        array = np.ndarray(shape, dtype, memory, offset, order="F" if fortran_order else "C")
-        if _may_keep_map():
-            _lasting_maps.add(memory)
+        array, allowed = _mapped(self._paths[file]), resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        # Each map holds a file descriptor. Past an eighth of those allowed, it lasts for one read.
+        if len(self._arrays) < (allowed if 0 < allowed < 65_536 else 65_536) // 8:
             self._arrays[file] = array
         return array
 
@@ -147,13 +124,9 @@ class NpyWriter:
         if rows.dtype.hasobject or self._layout not in (None, layout):
             raise ValueError(f"{self._file.name} cannot take {layout} after {self._layout}")
         self._layout, self._count = layout, self._count + len(rows)
-        header = {
-            "descr": npy.dtype_to_descr(rows.dtype),
-            "fortran_order": False,
-            "shape": (self._count, *rows.shape[1:]),
-        }
+        header = {"descr": npy.dtype_to_descr(rows.dtype), "shape": (self._count, *rows.shape[1:])}
         self._file.seek(0)
-        npy.write_array_header_1_0(self._file, header)
+        npy.write_array_header_1_0(self._file, header | {"fortran_order": False})
         self._file.seek(0, os.SEEK_END)
         self._file.write(rows.tobytes())
 

@@ -4,21 +4,22 @@ import json
 import os
 import re
 from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from gencore.data.cache.freshness import content_digest
-from gencore.data.inventory import READER_1_NOTE, Inventory
+from gencore.data.inventory import Inventory
 from gencore.data.source import Source
 from gencore.errors import UserError
-from gencore.files import decode_text, write_text
+from gencore.files import write_text
+from gencore.migrations import caches
 from gencore.secrets import WITHHELD
-from gencore.settings.data_options import DataOptions
 
 Manifest = dict[str, Any]
 
 CACHE_MANIFEST = "cache.json"
+SAMPLE_LIST = ".unfinished/sample-list.npz"
 _FORMAT = "gencore-prepared"
 _VERSION = 1
 
@@ -69,7 +70,7 @@ def save_manifest(path: Path, manifest: Manifest) -> None:
 
 def load_manifest(path: Path) -> Manifest:
     try:
-        manifest = json.loads(decode_text(path.read_bytes()))
+        manifest = json.loads(path.read_bytes())
         if manifest["format"] != _FORMAT:
             raise ValueError("it has another format")
         if manifest["version"] > _VERSION:
@@ -80,12 +81,12 @@ def load_manifest(path: Path) -> Manifest:
         needed = {"finished", "recipe", "seed", "copies", "source"}
         if missing := (needed | {"parts"} if manifest.get("finished") else needed) - set(manifest):
             raise ValueError(f"it lacks {', '.join(sorted(missing))}")
+        return caches.upgraded(manifest)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(
             f"{path} is damaged or was not written by a -prepare command ({error}). "
             "Prepare the data again in an empty folder."
         ) from error
-    return manifest
 
 
 def identity(manifest: Manifest) -> dict[str, Any]:
@@ -99,31 +100,12 @@ def identity(manifest: Manifest) -> dict[str, Any]:
     }
 
 
-def stored_inventory(manifest: Manifest) -> Inventory:
-    """Version 0.1 stored none, and listed its data with reader 1."""
-    stored = manifest["source"].get("inventory", {"reader": 1, "notes": [READER_1_NOTE]})
-    return Inventory(**{key: stored[key] for key in asdict(Inventory()) if key in stored})
-
-
-def options_to_continue(
-    out: str, options: DataOptions, manifest_name: str = CACHE_MANIFEST
-) -> DataOptions:
-    """For `-prepare`: `options` with the reader that the folder `out` was begun with."""
-    manifest_path = Path(out, manifest_name).expanduser()
-    if not os.path.isfile(manifest_path):
-        return options
-    return replace(options, reader=stored_inventory(load_manifest(manifest_path)).reader)
-
-
 def changes(stored: Manifest, wanted: Manifest) -> list[str]:
     """Why the stored folder is not the one that is wanted; empty if it is."""
     found = differences(identity(stored), identity(wanted))
-    before, now = stored["source"].get("content"), wanted["source"]["content"]
-    reader = stored_inventory(stored).reader
+    before, now = stored["source"]["content"], wanted["source"]["content"]
     if stored["source"]["fingerprint"] != wanted["source"]["fingerprint"]:
         found.insert(0, "`data` gives other samples")
-    if found and reader != stored_inventory(wanted).reader:
-        found.append(f"its data was listed with source.reader {reader}")
     if not found and before and now and before != now:
         found.append("the data's files have changed since")
     return found

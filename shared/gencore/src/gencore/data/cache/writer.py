@@ -7,20 +7,23 @@ It is written aside and renamed; then a report marks it as done.
 import json
 import os
 import shutil
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Generator, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from tqdm import tqdm
 
 from gencore.console import say
 from gencore.data.cache import manifest as manifests
-from gencore.data.cache.manifest import Manifest
-from gencore.data.cache.partition import PartReader, part_count, range_of
-from gencore.data.cache.progress import Progress
-from gencore.data.loader.bad_samples import BROKEN, SkipStreak, Tally, Warnings, nothing_usable
+from gencore.data.cache.manifest import SAMPLE_LIST, Manifest
+from gencore.data.formats.table_files import save_table
+from gencore.data.loader.bad_samples import BROKEN, SkipStreak, Tally, Warnings
 from gencore.data.loader.collate import Batch, Chunk, to_device
 from gencore.data.loader.one_pass import Pass
 from gencore.data.loader.preflight import probe
@@ -32,8 +35,10 @@ from gencore.files import sync, write_text
 from gencore.locks import LOCK_NAME, folder_lock
 from gencore.processes.world import World
 
-_WORK = ".unfinished"
 _HALT = "halt"
+# Part of the stored format: an unfinished folder can only be resumed with the same parts.
+_PARTS_WANTED, _SMALLEST_PART, _LARGEST_PART = 64, 256, 32_768
+_SECONDS_BETWEEN_LINES = 30
 
 
 @dataclass(frozen=True)
@@ -61,23 +66,49 @@ def write_parts(
     seed: int = 0,
     copies: int = 1,
 ) -> Manifest:
-    """Write the parts that `out` lacks, and return its manifest. All ranks call it together."""
-    job = _Job(out, source, layout, Pass(transform, keep, batch_size, seed, copies))
+    """Write the parts that `out` lacks, and return its manifest. All ranks call it together.
+
+    `recipe` names all that shapes the rows, the filter's settings included.
+    """
+    job = _Job(out, layout, Pass(source, transform, keep, batch_size, seed, copies))
     manifest = world.on_main(lambda: manifests.new_manifest(source, recipe, seed, copies))
     with ExitStack() as lock:
         todo = world.on_main(lambda: job.begin(manifest, lock))
         if todo is not None:
-            ending = job.work(todo, world, workers)
-            _raise_together(world.gather(ending))
+            if endings := [*filter(None, world.gather(job.work(todo, world, workers)))]:
+                status, message = min(endings)
+                kinds = {kind.status: kind for kind in (RunError, UserError, Stopped)}
+                raise kinds[status](message)
             world.on_main(lambda: job.finish(manifest))
     return manifests.load_manifest(job.manifest_path)
 
 
-def _raise_together(endings: list[tuple[int, str] | None]) -> None:
-    if any(endings):
-        status, message = min(filter(None, endings))
-        kinds = {kind.status: kind for kind in (RunError, UserError, Stopped)}
-        raise kinds[status](message)
+def _read_parts(
+    one_pass: Pass, parts: dict[int, range], worker: int, workers: int
+) -> Iterator[Chunk]:
+    """Each worker reads whole parts. A chunk's cursor is its part, and whether that has ended."""
+    for part in list(parts)[worker::workers]:
+        for chunk in one_pass.over(np.array(parts[part])):
+            yield Chunk(chunk.batch, chunk.tally, (part, False))
+        yield Chunk({}, Tally(), (part, True))
+
+
+def _with_progress(
+    chunks: Workers, total: int, unit: str, world: World
+) -> Generator[Chunk, None, None]:
+    """The main rank shows how far it is with its share: in a bar, or in lines for a log file."""
+    title = "Preparing" + f" (rank 0 of {world.size})" * (world.size > 1)
+    done, started = 0, (last_line := time.monotonic())
+    hidden = None if world.is_main else True  # None hides it where there is no terminal
+    with closing(chunks), tqdm(total=total, desc=title, unit=f" {unit}", disable=hidden) as bar:
+        for chunk in chunks:
+            yield chunk
+            tally, (_, has_ended) = chunk.tally, chunk.cursor
+            done += has_ended if unit == "shards" else tally.usable + tally.counts.total()
+            bar.update(done - bar.n)
+            if bar.disable and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+                elapsed = (last_line := time.monotonic()) - started
+                say(tqdm.format_meter(done, total, elapsed, ncols=0, prefix=title, unit=f" {unit}"))
 
 
 @dataclass
@@ -90,10 +121,17 @@ class _OpenPart:
 
 
 class _Job:
-    def __init__(self, out: Path, source: Source, layout: Layout, one_pass: Pass) -> None:
-        self.out, self.source, self.layout, self.one_pass = out, source, layout, one_pass
-        self.manifest_path = out / layout.manifest_name
-        self.work_folder = out / _WORK
+    def __init__(self, out: Path, layout: Layout, one_pass: Pass) -> None:
+        self.out, self.source, self.layout, self.one_pass = out, one_pass.source, layout, one_pass
+        self.manifest_path, self.work_folder = (
+            out / layout.manifest_name,
+            (out / SAMPLE_LIST).parent,
+        )
+        self.is_indexed = isinstance(self.source, IndexedSource)
+        units = range(self.source.unit_count())
+        size = min(max(-(-len(units) // _PARTS_WANTED), _SMALLEST_PART), _LARGEST_PART)
+        size = size if self.is_indexed else 1
+        self.parts = [units[start : start + size] for start in units[::size]]
 
     def begin(self, manifest: Manifest, lock: ExitStack) -> list[int] | None:
         """On the main rank: claim the folder and list the parts to do; None if it is finished."""
@@ -106,13 +144,14 @@ class _Job:
         manifests.save_manifest(self.manifest_path, manifest)
         self.work_folder.mkdir(exist_ok=True)
         for path in self.work_folder.iterdir():
-            if path.suffix != ".json":
+            if path.suffix != ".json" and path != self.out / SAMPLE_LIST:
                 _remove(path)
+        save_table(self.source, self.out / SAMPLE_LIST)
         # A shard that broke gets another chance: the network may be back.
         done = {part for part, r in self._reports().items() if BROKEN not in r["tally"]["counts"]}
         if done:
-            say(f"Resuming {self.out}: {len(done):,} of {part_count(self.source):,} parts done.")
-        return [part for part in range(part_count(self.source)) if part not in done]
+            say(f"Resuming {self.out}: {len(done):,} of {len(self.parts):,} parts done.")
+        return [part for part in range(len(self.parts)) if part not in done]
 
     def _is_finished(self, manifest: Manifest) -> bool:
         if not os.path.exists(self.manifest_path):
@@ -123,20 +162,18 @@ class _Job:
             return False
         stored = manifests.load_manifest(self.manifest_path)
         changes = manifests.changes(stored, manifest)
+        visible = [name for name in os.listdir(self.out) if not name.startswith(".")]
         # A start that failed before its first part has nothing worth protecting.
-        if changes and (stored["finished"] or self._reports() or len(self._visible()) > 1):
+        if changes and (stored["finished"] or self._reports() or len(visible) > 1):
             raise UserError(
                 f"{self.out} was prepared in another way: {'; '.join(changes)}. "
                 "Use the same settings, give --out another folder, or delete this one."
             )
         if stored["finished"]:
-            unchecked = "content" not in stored["source"] and manifest["source"]["content"]
-            caveat = " Version 0.1 made it, so an edit that kept a file's size would go unnoticed."
-            say(f"{self.out} is already prepared.{caveat if unchecked else ''}")
+            is_unchecked = manifest["source"]["content"] and not stored["source"]["content"]
+            caveat = " It has no hash of the data, so an edit that kept a size would go unnoticed."
+            say(f"{self.out} is already prepared.{caveat if is_unchecked else ''}")
         return stored["finished"]
-
-    def _visible(self) -> list[str]:
-        return [name for name in os.listdir(self.out) if not name.startswith(".")]
 
     def _reports(self) -> dict[int, dict[str, Any]]:
         paths = self.work_folder.glob("[0-9]*.json")
@@ -161,20 +198,15 @@ class _Job:
     def _write(self, parts: list[int], world: World, workers: int) -> None:
         if not self.work_folder.is_dir():
             raise UserError(f"Rank {world.rank} cannot see {self.out}. Use a shared folder.")
-        source, warnings, streak = self.source, Warnings(), SkipStreak(self.source.name)
-        indexed = isinstance(source, IndexedSource)
-        total = len(parts)
-        if isinstance(source, IndexedSource):
-            total = sum(len(range_of(source, part)) for part in parts)
-        read = PartReader(source, self.one_pass, parts).read
+        warnings, streak = Warnings(), SkipStreak(self.source.name)
+        ours = {part: self.parts[part] for part in parts}
+        read = partial(_read_parts, self.one_pass, ours)
+        total, unit = sum(map(len, ours.values())), "samples" if self.is_indexed else "shards"
         open_parts: dict[int, _OpenPart] = {}
         with ExitStack() as stack:
             stack.callback(_abandon, open_parts)
             chunks = Workers(read, min(workers, len(parts)), world.device)
-            stack.enter_context(closing(chunks))
-            unit = "samples" if indexed else "shards"
-            progress = stack.enter_context(closing(Progress(total, unit, world)))
-            for chunk in chunks:
+            for chunk in stack.enter_context(closing(_with_progress(chunks, total, unit, world))):
                 number, ended = chunk.cursor
                 if number not in open_parts:
                     open_parts[number] = _OpenPart(self.work_folder / f"{number}.{os.getpid()}")
@@ -187,7 +219,6 @@ class _Job:
                     warnings.name(chunk.tally.examples)
                     streak.add_broken_shards(chunk.tally)
                     self._add(number, open_parts[number], chunk, world)
-                progress.add(chunk.tally.usable + chunk.tally.counts.total() if indexed else ended)
 
     def _add(self, number: int, part: _OpenPart, chunk: Chunk, world: World) -> None:
         part.tally.merge(chunk.tally)
@@ -218,7 +249,7 @@ class _Job:
 
     def finish(self, manifest: Manifest) -> None:
         reports = sorted(self._reports().items())
-        if missing := part_count(self.source) - len(reports):
+        if missing := len(self.parts) - len(reports):
             raise RunError(f"{self.out} lacks {missing:,} part(s). Run the same command again.")
         tally = Tally.total(report["tally"] for _, report in reports)
         parts = [
@@ -228,7 +259,7 @@ class _Job:
         ]
         if not parts:
             shutil.rmtree(self.work_folder)
-            raise nothing_usable(self.source.name, tally)
+            raise tally.nothing_usable(self.source.name)
         rows = sum(part["rows"] for part in parts)
         summary = {"rows": rows, "counts": dict(tally.counts), "skipped": tally.examples}
         finished = manifest | {"finished": True, **summary, "parts": parts}

@@ -4,6 +4,7 @@ from .file_lists import digest as digest
 from .file_lists import file_digest as file_digest
 from .file_lists import is_image as is_image
 from .file_lists import list_names as list_names
+from .file_lists import stamp as stamp
 from .file_lists import walk as walk
 from .selection import IndexedSelection as IndexedSelection
 from .splits import SplitChoice as SplitChoice

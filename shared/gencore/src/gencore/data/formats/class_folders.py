@@ -4,9 +4,9 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 
-from gencore.data.formats.file_lists import comparable
-from gencore.data.formats.records import in_class_order
-from gencore.data.formats.splits import Place, split_in_name
+from gencore.data.formats.file_lists import comparable, file_of, folder_of
+from gencore.data.formats.records import numbered
+from gencore.data.formats.splits import Place, in_class_order, split_in_name
 from gencore.data.inventory import Inventory
 
 REPEAT_COUNT = re.compile(r"\d{1,3}_(?=.*[^\W\d_])")  # kohya's 20_dog, or an index as in 0_cat
@@ -21,10 +21,6 @@ _MASK, _COMPANION = (
 _HALVES = {"source", "target", "input", "output", "hint", "control", "lr", "hr", "low", "high"}
 _BUCKET = re.compile(r"(part|batch|shard|chunk)[\W_]?\d+|(0+|\d*00[01])[-_]\d*(999|000)", re.I)
 _CLASS_TAR = re.compile(r"n\d+|(\d{1,4}[._-])?\D{2,}")  # WordNet's ids, or words
-
-
-def folder_of(name: str) -> str:
-    return name.rpartition("/")[0]
 
 
 def _words(name: str) -> str:
@@ -57,25 +53,18 @@ def folder_classes(
     images: Collection[str], places: Mapping[str, Place], inventory: Inventory
 ) -> tuple[list[str], dict[str, int]]:
     """The classes that the folders of all splits' `images` name, and each folder's label."""
-    paths = {
-        folder: [
-            comparable(part) for part in places[folder].path if part.lower() not in _NOT_CLASSES
-        ]
-        for folder in set(map(folder_of, images))
-    }
-    paths = {folder: path for folder, path in paths.items() if path}
-    while len(tops := {path[0] for path in paths.values()}) == 1 and not REPEAT_COUNT.match(
-        min(tops)
-    ):
+    paths: dict[str, list[str]] = {}
+    for folder in set(map(folder_of, images)):
+        if path := [part for part in places[folder].path if part.lower() not in _NOT_CLASSES]:
+            paths[folder] = [*map(comparable, path)]
+    while len(tops := {p[0] for p in paths.values()}) == 1 and not REPEAT_COUNT.match(min(tops)):
         paths = {folder: path[1:] for folder, path in paths.items() if path[1:]}
     by_split = defaultdict(set)
     for folder, path in paths.items():
         by_split[places[folder].split].add(path[0])
     # An unlabelled split may have a folder of its own, such as test/unknown.
     fullest = max(by_split.values(), key=len, default=set())
-    sharing = [
-        names for names in by_split.values() if names & fullest or len(names) == len(fullest)
-    ]
+    sharing = [own for own in by_split.values() if own & fullest or len(own) == len(fullest)]
     names = in_class_order(set().union(*sharing))
     if not names:
         return [], {}
@@ -88,7 +77,7 @@ def folder_classes(
         names.sort(key=lambda name: int(name.partition("_")[0]))
         shown = {name: name.partition("_")[2] for name in names}
     classes = list(dict.fromkeys(shown.values()))
-    numbers = {name: number for number, name in enumerate(classes)}
+    numbers = numbered(classes)
     labels = {folder: numbers[shown[path[0]]] for folder, path in paths.items() if path[0] in shown}
     deeper = [folder for folder in labels if len(paths[folder]) > 1]
     inventory.note_files("Folders below the class folders, whose images join that class", deeper)
@@ -110,11 +99,9 @@ def _are_buckets(names: list[str], images: Iterable[str], paths: Mapping[str, li
     sizes = {1000, 10_000, 100_000}
     for image in images:
         if path := paths.get(folder_of(image)):
-            digits = re.findall(r"\d{1,18}", image.rpartition("/")[2].rpartition(".")[0])
-            number, folder = (
-                int(digits[-1]) if digits else -1,
-                int(path[0]) if path[0] in names else -2,
-            )
+            digits = re.findall(r"\d{1,18}", file_of(image).rpartition(".")[0])
+            number = int(digits[-1]) if digits else -1
+            folder = int(path[0]) if path[0] in names else -2
             sizes = {size for size in sizes if folder in (number // size, number // size * size)}
             if not sizes:
                 return False
@@ -125,12 +112,12 @@ def shard_classes(shards: Collection[str], related: Iterable[str]) -> tuple[list
     """The classes and each shard's label, if shards are named as classes are; else nothing."""
 
     def stem(path: str) -> str:
-        return re.sub(r"\.(tar(\.\w+)?|tgz)$", "", path.rpartition("/")[2], flags=re.IGNORECASE)
+        return re.sub(r"\.(tar(\.\w+)?|tgz)$", "", file_of(path), flags=re.IGNORECASE)
 
     classes = in_class_order(set(map(stem, related)))
     lettered = {re.sub(r"[._-][a-z]{1,2}$", "", name) for name in classes}  # part_aa, part_ab
     are_splits = all(split_in_name(stem(shard)) for shard in shards)
     if are_splits or len(lettered) < 2 or not all(map(_CLASS_TAR.fullmatch, classes)):
         return [], []
-    numbers = {name: number for number, name in enumerate(classes)}
+    numbers = numbered(classes)
     return classes, [numbers[stem(shard)] for shard in shards]

@@ -5,10 +5,10 @@ import os
 import posixpath
 import time
 import unicodedata
-from collections.abc import Callable, Iterable, Iterator
+from array import array
+from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
-
-import numpy as np
+from typing import Any
 
 from gencore.data.images import IMAGE_SUFFIXES
 from gencore.run_folder import FOLDERS, PLAN_NAME, WRITTEN, is_run
@@ -27,6 +27,14 @@ def is_hidden(name: str) -> bool:
 
 def extension(name: str) -> str:
     return name.rpartition(".")[2].lower()
+
+
+def folder_of(name: str) -> str:
+    return name.rpartition("/")[0]
+
+
+def file_of(name: str) -> str:
+    return name.rpartition("/")[2]
 
 
 def is_image(name: str) -> bool:
@@ -50,22 +58,34 @@ def run_files(folder: Path | str) -> frozenset[str]:
     return _RUN_FILES if is_encoding or is_run(Path(folder)) else frozenset()
 
 
-def walk(root: Path, skip: Callable[[str], object] = run_files) -> dict[str, int]:
-    """The size of each visible file under `root`, but not in runs' folders. Links are followed."""
+def walk(
+    root: Path,
+    left_out: Callable[[str], Collection[str]] = run_files,
+    prefix: str = "",
+    above: frozenset[str] = frozenset(),
+) -> Iterator[str]:
+    """The visible files under `root` and `prefix`. Links are followed.
 
-    def visit(folder: str, prefix: str, above: frozenset[str]) -> Iterator[tuple[str, int]]:
-        real = os.path.realpath(folder)
-        if real in above or (above and skip(folder)):
-            return
-        for entry in entries(folder):
-            if entry.is_symlink() and not os.path.exists(entry.path):
-                yield prefix + entry.name, 0  # Reported when it is read.
-            elif entry.is_dir():
-                yield from visit(entry.path, f"{prefix}{entry.name}/", above | {real})
-            elif entry.is_file():
-                yield prefix + entry.name, entry.stat().st_size
+    `left_out` names what to pass over in the first folder. If it names anything in a deeper one,
+    all of that one is passed over.
+    """
+    folder = os.path.join(root, prefix)
+    if (real := os.path.realpath(folder)) in above or ((own := left_out(folder)) and above):
+        return
+    for entry in (entry for entry in entries(folder) if entry.name not in own):
+        if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
+            yield from walk(root, left_out, f"{prefix}{entry.name}/", above | {real})
+        elif entry.is_symlink() or entry.is_file():  # A broken link is named when it is read.
+            yield prefix + entry.name
 
-    return dict(visit(str(root), "", frozenset()))
+
+def holds_files(folder: os.DirEntry[str]) -> bool:
+    """Not so for a run's folder, which is empty when it first opens the data around it."""
+    with os.scandir(folder) as found:
+        visible = (entry for entry in found if not is_hidden(entry.name))
+        return not run_files(folder.path) and any(
+            not entry.is_dir(follow_symlinks=False) or holds_files(entry) for entry in visible
+        )
 
 
 def stamp(path: Path | str) -> Stamp:
@@ -85,24 +105,24 @@ def stamp(path: Path | str) -> Stamp:
 class PackedStrings:
     """Many strings in two buffers, which forked workers share instead of copying."""
 
-    def __init__(self, strings: Iterable[str]) -> None:
-        text = bytearray()
+    def __init__(self, strings: Iterable[str] = ()) -> None:
+        self.text: Any = bytearray()
+        self.ends: Any = array("q", [0])
+        for string in strings:
+            self.append(string)
 
-        def ends() -> Iterator[int]:
-            yield 0
-            for string in strings:
-                text.extend(string.encode("utf-8", "surrogatepass"))
-                yield len(text)
-
-        self._ends = np.fromiter(ends(), np.int64)
-        self._text = np.frombuffer(text, np.uint8)
+    def append(self, string: str) -> None:
+        self.text += string.encode("utf-8", "surrogatepass")
+        self.ends.append(len(self.text))
 
     def __len__(self) -> int:
-        return len(self._ends) - 1
+        return len(self.ends) - 1
 
     def __getitem__(self, index: int) -> str:
-        start, end = self._ends[index], self._ends[index + 1]
-        return self._text[start:end].tobytes().decode("utf-8", "surrogatepass")
+        return str(self.text[self.ends[index] : self.ends[index + 1]], "utf-8", "surrogatepass")
+
+    def __iter__(self) -> Iterator[str]:
+        return map(self.__getitem__, range(len(self)))
 
 
 def digest(parts: Iterable[object]) -> str:

@@ -1,148 +1,112 @@
 """Files by relative name, whether they lie in a folder, a zip or an uncompressed tar."""
 
-import bisect
 import os
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-
-import numpy as np
+from typing import IO, Any
 
 from gencore.data.formats import records
-from gencore.data.formats.file_lists import PackedStrings, entries, is_hidden, run_files
+from gencore.data.formats.file_lists import is_hidden, run_files, walk
 from gencore.data.inventory import Inventory
 from gencore.data.source import BadSample
 from gencore.errors import UserError
 
-_RAW = -1  # In place of a zip's method: the offset is that of the bytes themselves.
+_ABSENT = (0, -1)
 
 
-class Folder:
-    def __init__(self, root: Path) -> None:
-        self.root = root
-
-    def list(self, inventory: Inventory, under: str = "") -> list[str]:
-        """The visible files, without those of training runs. Links are followed."""
-
-        def visit(prefix: str, above: frozenset[str]) -> Iterator[str]:
-            folder = os.path.join(self.root, prefix)
-            if (real := os.path.realpath(folder)) in above:
-                return
-            if own := run_files(folder):
-                inventory.note(f"The folder {prefix or './'} holds a run, whose files are no data.")
-                if above:
-                    return
-            inventory.watch(folder)
-            inside = (entry for entry in entries(folder) if entry.name not in own)
-            for entry in inside:
-                if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
-                    yield from visit(f"{prefix}{entry.name}/", above | {real})
-                elif entry.is_symlink() or entry.is_file():  # A broken link is named when read.
-                    yield prefix + entry.name
-
-        return list(visit(under and f"{under}/", frozenset()))
-
-    def watch(self, name: str, inventory: Inventory) -> int | None:
-        """The file's size, or None if it is absent."""
-        path = os.path.join(self.root, name)
-        size, *times = inventory.watch(path)
-        return size if any(times) or os.path.islink(path) else None
-
-    def holds(self, name: str) -> bool:
-        return os.path.isfile(os.path.join(self.root, name))
-
-    def path(self, name: str) -> Path | None:
-        return self.root / name
-
-    def read(self, name: str, limit: float = records.MAX_MEMBER_BYTES) -> bytes:
-        path = self.root / name
-        try:
-            if path.stat().st_size > limit:
-                raise records.too_large(path.name)
-            return path.read_bytes()
-        except OSError as error:
-            raise BadSample(f"{path.name} cannot be read: {error.strerror}") from error
+def read_place(folder: Path, place: Sequence[Any], what: str, any_size: bool = False) -> bytes:
+    """A place is a path in `folder`. For a file in an archive, its offset and size follow."""
+    name, *extent = place
+    try:
+        with open(os.path.join(folder, name), "rb") as file:
+            offset, size, *zipped = extent or (0, os.fstat(file.fileno()).st_size)
+            if size < 0:
+                raise BadSample(f"{what} is not in the archive")
+            if size > records.MAX_MEMBER_BYTES and not any_size:
+                raise records.too_large(what)
+            file.seek(offset)
+            data = (_unzipping(file, size, *zipped) if zipped else file).read(size)
+        if len(data) < size:
+            raise EOFError
+    except OSError as error:
+        raise BadSample(f"{what} cannot be read: {error.strerror}") from error
+    except (EOFError, struct.error, zlib.error, zipfile.BadZipFile) as error:
+        raise BadSample(f"{what} is damaged or cut short in {name}") from error
+    return data
 
 
-class Archive:
-    """Read by offset, so that a worker needs neither the archive's directory nor a shared file."""
+def _unzipping(file: IO[bytes], *facts: int) -> Any:
+    """`ZipFile.open` would make each worker read and hold the directory of the whole zip."""
+    info = zipfile.ZipInfo("")
+    info.file_size, info.compress_size, info.compress_type, info.CRC = facts
+    file.seek(sum(struct.unpack("<26x2H", file.read(30))), os.SEEK_CUR)  # the name and the extras
+    return zipfile.ZipExtFile(file, "r", info)
 
-    def __init__(self, root: Path, places: Mapping[str, tuple[int, ...]]) -> None:
-        """`places` has each file's offset and size; in a zip also stored size, method and CRC."""
-        self.root, names = root, sorted(places)
-        self._names = PackedStrings(names)
-        rows = (places[name] for name in names)
-        self._places = np.array([(*r, r[1], _RAW, 0)[:5] for r in rows], np.int64)
+
+@dataclass(frozen=True)
+class FileTree:
+    root: Path
+    extents: Mapping[str, Sequence[int]] | None = None
+    """Where each file lies, if `root` is an archive."""
 
     @classmethod
-    def of_zip(cls, path: Path) -> "Archive":
+    def of_zip(cls, path: Path) -> "FileTree":
         try:
             with zipfile.ZipFile(path) as archive:
                 files = [file for file in archive.infolist() if not file.is_dir()]
         except (zipfile.BadZipFile, NotImplementedError) as error:
             raise UserError(f"{path} is not a whole zip ({error}). Download it again.") from None
-        methods = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
-        if any(file.flag_bits & 1 or file.compress_type not in methods for file in files):
-            raise UserError(f"{path} has a password or a rare compression. Unpack it first.")
-        places = {
-            name: (
-                file.header_offset,
-                file.file_size,
-                file.compress_size,
-                file.compress_type,
-                file.CRC,
-            )
-            for file in files
-            if not any(
-                map(
-                    is_hidden,
-                    (name := file.filename.replace("\\", "/").removeprefix("./")).split("/"),
-                )
-            )
-        }
-        return cls(path, places)
+        extents = {}
+        for file in files:
+            method, name = file.compress_type, file.filename.replace("\\", "/").removeprefix("./")
+            if file.flag_bits & 1 or method not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise UserError(f"{path} has a password or a rare compression. Unpack it first.")
+            if not any(map(is_hidden, name.split("/"))):
+                sizes = file.file_size, file.compress_size
+                extents[name] = file.header_offset, *sizes, method, file.CRC
+        return cls(path, extents)
 
-    def list(self) -> list[str]:
-        return [self._names[index] for index in range(len(self._names))]
+    @property
+    def folder(self) -> Path:
+        """Where the paths in places start from."""
+        return self.root if self.extents is None else self.root.parent
 
-    def _place(self, name: str) -> "tuple[int, ...] | None":
-        index = bisect.bisect_left(self._names, name)
-        found = index < len(self._names) and self._names[index] == name
-        return tuple(self._places[index].tolist()) if found else None
+    def place(self, name: str) -> list[Any]:
+        if self.extents is None:
+            return [name]
+        return [self.root.name, *self.extents.get(name, _ABSENT)]
 
-    def watch(self, name: str, inventory: Inventory) -> int | None:
-        place = self._place(name)
-        return None if place is None else place[1]
+    def names(self, inventory: Inventory, under: str = "") -> list[str]:
+        """The visible files, without those of training runs."""
+
+        def enter(folder: str) -> frozenset[str]:
+            prefix = folder.removeprefix(os.path.join(self.root, ""))
+            if own := run_files(folder):
+                inventory.note(f"The folder {prefix or './'} holds a run, whose files are no data.")
+            if not own or prefix == under:
+                inventory.watch(folder)
+            return own
+
+        return list(walk(self.root, enter, under)) if self.extents is None else sorted(self.extents)
+
+    def size(self, name: str, inventory: Inventory) -> int | None:
+        """None if the file is absent."""
+        if self.extents is not None:
+            return self.extents[name][1] if name in self.extents else None
+        size, *times = inventory.watch(path := os.path.join(self.root, name), whole=False)
+        return size if any(times) or os.path.islink(path) else None
 
     def holds(self, name: str) -> bool:
-        return self._place(name) is not None
+        return name in (self.extents or ()) or os.path.isfile(os.path.join(self.root, name))
 
-    def path(self, name: str) -> Path | None:
-        return None
-
-    def read(self, name: str, limit: float = records.MAX_MEMBER_BYTES) -> bytes:
-        if (place := self._place(name)) is None:
-            raise BadSample(f"{name} is not in the archive")
-        offset, size, stored_size, method, crc = place
-        if max(size, stored_size) > limit:
-            raise records.too_large(name)
+    def read(self, name: str, inventory: Inventory) -> bytes:
+        """A file that describes the others."""
+        inventory.watch(self.folder / self.place(name)[0])
         try:
-            with open(self.root, "rb") as file:
-                if method != _RAW:  # A zip's header has 30 bytes, a name and an extra field.
-                    offset += 30 + sum(
-                        struct.unpack("<HH", os.pread(file.fileno(), 4, offset + 26))
-                    )
-                file.seek(offset)
-                data = file.read(stored_size)
-            if method == zipfile.ZIP_DEFLATED:
-                data = zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, size + 1)
-        except (OSError, struct.error, zlib.error) as error:
-            raise BadSample(f"{name} cannot be read from the archive: {error}") from error
-        if len(data) != size or (method != _RAW and zlib.crc32(data) != crc):
-            raise BadSample(f"{name} is damaged in the archive")
-        return data
-
-
-FileTree = Folder | Archive
+            return read_place(self.folder, self.place(name), name, any_size=True)
+        except BadSample as error:
+            raise UserError(f"{error}. Check that it is there and that you may read it.") from None

@@ -1,55 +1,50 @@
 """Hugging Face datasets, from the Hub or from a `save_to_disk` folder."""
 
-import json
 from pathlib import Path
+from typing import Any
 
-from gencore.data.formats.arrow_tables import Tables
+from gencore.data.formats.arrow_tables import list_rows
 from gencore.data.formats.shard_patterns import expand_braces
 from gencore.data.formats.shards import TARS, choose_shards, open_shards
 from gencore.data.formats.splits import SplitChoice, split_word
-from gencore.data.formats.tar_streamed import open_remote
-from gencore.data.source import IndexedSource, StreamSource
+from gencore.data.formats.tar_streamed import TarStreams
+from gencore.data.source import Source
 from gencore.errors import UserError
 from gencore.hub import fetching, gated_error, require, split_revision
 
 _KIND = "Hugging Face data set"
 
 
-def open_saved(root: Path, choice: SplitChoice) -> Tables | None:
+def open_saved(root: Path, choice: SplitChoice) -> Source | None:
     """Open what `save_to_disk` wrote, or return None if `root` is something else."""
+    is_one = (root / "state.json").is_file() and (root / "dataset_info.json").is_file()
+    if not (is_one or (root / "dataset_dict.json").is_file()):
+        return None
+    load = require("datasets", "datasets").load_from_disk
     try:
-        if (root / "dataset_dict.json").is_file():
-            splits = json.loads((root / "dataset_dict.json").read_bytes())["splits"]
-            split = choice.choose(splits)
-            return _open({name: _saved_files(root / name) for name in splits}, split, choice)
-        if not ((root / "state.json").is_file() and (root / "dataset_info.json").is_file()):
-            return None
-        if (root.parent / "dataset_dict.json").is_file():
-            splits = json.loads((root.parent / "dataset_dict.json").read_bytes())["splits"]
-            files = {name: _saved_files(root.parent / name) for name in {*splits, root.name}}
-            return _open(files, choice.choose([root.name]), choice)
-        source = _open({root.name: _saved_files(root)}, root.name, choice)
-        source.split = choice.choose([root.name]) if split_word(root.name) else None
-        return source
-    except (ValueError, KeyError, TypeError) as error:
+        if not is_one:
+            splits = load(str(root))
+            return _open(splits, choice.choose(splits), choice)
+        has_siblings = (root.parent / "dataset_dict.json").is_file()
+        splits = {**(load(str(root.parent)) if has_siblings else {}), root.name: load(str(root))}
+    except (ValueError, LookupError, TypeError) as error:
         raise UserError(f"{root} is a damaged {_KIND} ({error!r}). Save it again.") from error
-
-
-def _saved_files(folder: Path) -> list[Path]:
-    state = json.loads((folder / "state.json").read_bytes())
-    return [folder / file["filename"] for file in state["_data_files"]]
-
-
-def _open(files: dict[str, list[Path]], split: str, choice: SplitChoice) -> Tables:
-    if not files[split]:
-        raise UserError(f"The split {split} of {choice.name} is empty. Choose another.")
-    related = [path for paths in files.values() for path in paths]
-    source = Tables(_KIND, files[split], related, choice)
-    source.split = source.split or split
+    source = _open(splits, root.name, choice)
+    source.split = choice.choose([root.name]) if has_siblings or split_word(root.name) else None
     return source
 
 
-def open_hub(address: str, choice: SplitChoice, absent: str | None = None) -> Tables:
+def _open(splits: Any, split: str, choice: SplitChoice) -> Source:
+    """The rows are read from the library's Arrow files, so that they decode as parquet's do."""
+    files = {name: [file["filename"] for file in splits[name].cache_files] for name in splits}
+    if not files[split]:
+        raise UserError(f"The split {split} of {choice.name} is empty. Choose another.")
+    source = list_rows(_KIND, files[split], [p for paths in files.values() for p in paths], choice)
+    source.split = source.split or str(split)
+    return source
+
+
+def open_hub(address: str, choice: SplitChoice, absent: str | None = None) -> Source:
     """Download `NAME[@REVISION][:CONFIG]`. `absent` is for when a mistyped path is as likely."""
     repository, _, config = address.partition(":")
     name, revision = split_revision(repository)
@@ -59,22 +54,16 @@ def open_hub(address: str, choice: SplitChoice, absent: str | None = None) -> Ta
             f"{absent} Nor was a Hugging Face dataset of that name found. "
             f"Check the path, or write hf:{name} to insist on the Hub."
         )
-    datasets = require("datasets", "datasets")
+    load = require("datasets", "datasets").load_dataset
     try:
-        splits = datasets.load_dataset(
-            name, config or None, revision=revision or late_revision or None
-        )
+        splits = load(name, config or None, revision=revision or late_revision or None)
     except Exception as error:  # The library has no common base for its failures.
         reason = " ".join(str(error).split())[:400].rstrip(".")
         raise gated_error(error, name, "dataset") or UserError(
             f"{absent or ''} The {_KIND} {repository} cannot be loaded: {reason}. Check the name, "
             "the network and your login; choose a configuration as hf:NAME:CONFIG.".strip()
         ) from error
-    files = {
-        str(split): [Path(file["filename"]) for file in rows.cache_files]
-        for split, rows in splits.items()
-    }
-    return _open(files, choice.choose(files), choice)
+    return _open(splits, choice.choose([*map(str, splits)]), choice)
 
 
 def _is_on_hub(name: str) -> bool:
@@ -91,7 +80,7 @@ def _is_on_hub(name: str) -> bool:
         return False  # Offline, refused or unknown: all mean no.
 
 
-def open_hub_files(address: str, choice: SplitChoice) -> IndexedSource | StreamSource:
+def open_hub_files(address: str, choice: SplitChoice) -> Source:
     """`hf://datasets/OWNER/NAME[@REVISION]/FILES`: tars are streamed, parquet is downloaded."""
     names, split = expand_braces(address), None
     with fetching(address, "dataset", way_out="Check the address and your login."):
@@ -100,7 +89,9 @@ def open_hub_files(address: str, choice: SplitChoice) -> IndexedSource | StreamS
             split, chosen = choose_shards(list(shards), choice, typed="*" in address)
             names = [shards[name] for name in chosen]
         paths = [_download(name) for name in names if name.endswith(".parquet")]
-    source = open_shards(paths, paths, choice) if paths else open_remote(address, names, choice)
+    source = (
+        open_shards(paths, paths, choice) if paths else TarStreams(names, choice, address=address)
+    )
     source.split = source.split or split
     return source
 

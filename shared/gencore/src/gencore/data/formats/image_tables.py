@@ -1,31 +1,33 @@
 """Finding the tables that describe a folder's images, and pairing their rows with the images."""
 
 import itertools
-import math
 import os
 import posixpath
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 from gencore.data.formats import records
-from gencore.data.formats.class_folders import folder_of
-from gencore.data.formats.file_lists import comparable, extension, is_image, list_names
-from gencore.data.formats.file_trees import FileTree, Folder
+from gencore.data.formats.file_lists import (
+    comparable,
+    extension,
+    file_of,
+    folder_of,
+    is_image,
+    list_names,
+)
+from gencore.data.formats.file_trees import FileTree
 from gencore.data.formats.metadata_tables import METADATA_NAMES, TABLE_SUFFIXES, Row, Table, merged
 from gencore.data.formats.splits import Place, SplitChoice, may_be_split, split_word
 from gencore.data.inventory import is_clutter
-from gencore.data.source import BadSample
 from gencore.errors import UserError
 
 _MOST_CANDIDATES = 20  # More files of one ending in one folder are a file for each image.
 _CAPTION_HINTS = ("caption", "prompt", "desc", "comment", "sentence", r"\b(alt|text|title)\b")
-_RESULTS = re.compile(
-    r"submission|pred(ict|\b|_)", re.IGNORECASE
-)  # a model's labels, not the data's
+_RESULTS = re.compile(r"(?i)submission|pred(ict|\b|_)")  # a model's labels, not the data's
 
 
 @dataclass
@@ -54,11 +56,11 @@ class _ImageFinder:
     def _by_name(self) -> dict[str, list[str]]:
         near = [name for name in self._splits if name.startswith(f"{self._folder}/")]
         near = near or list(self._splits)
-        if word := may_be_split(posixpath.basename(self._table)):  # train.csv beside train/
+        if word := may_be_split(file_of(self._table)):  # train.csv beside train/
             near = [name for name in near if split_word(self._splits[name] or "") == word] or near
         found = defaultdict(list)
         for image in near:
-            name = comparable(image).lower().rpartition("/")[2]
+            name = file_of(comparable(image).lower())
             found[name].append(image)
             found[name.rpartition(".")[0]].append(image)
         return found
@@ -67,15 +69,14 @@ class _ImageFinder:
         if (path := self.path(written)) in self._splits:
             return path
         wanted = "/" + comparable(written).lower().lstrip("./")
-        candidates = self._by_name.get(wanted.rpartition("/")[2], [])
+        candidates = self._by_name.get(file_of(wanted), [])
         matches = []
         for image in candidates:
             if comparable(image) == path:
                 return image
             full = "/" + comparable(image).lower()
-            if any(
-                a.endswith(wanted) or wanted.endswith(a) for a in (full, full.rpartition(".")[0])
-            ):
+            spellings = full, full.rpartition(".")[0]
+            if any(one.endswith(wanted) or wanted.endswith(one) for one in spellings):
                 matches.append(image)
         if not matches and (written.startswith(("/", "\\")) or written[1:2] == ":"):
             matches = candidates  # a path on another machine
@@ -93,7 +94,7 @@ def read_tables(
 ) -> ImageTables:
     """Read the tables among `files`. `splits` has each image's, and gains those that rows name."""
     options, inventory = choice.options, choice.inventory
-    names = [name for name in files if posixpath.basename(name).lower() in METADATA_NAMES]
+    names = [name for name in files if file_of(name).lower() in METADATA_NAMES]
     names = _named_tables(tree, files, options.table) if options.table else names
     tables = {name: _read(tree, name, splits, choice) for name in names}
     if discovered := not tables:
@@ -104,7 +105,7 @@ def read_tables(
     for name, table in tables.items():
         find, absent = _ImageFinder(tree, name, splits), []
         column_split = next(iter(records.find_columns(table.columns, ["split"])), None)
-        named_split = may_be_split(posixpath.basename(name))
+        named_split = may_be_split(file_of(name))
         renamed = _guess_columns(table, choice)
         for written, row in table.rows:
             if (image := find(written)) is None:
@@ -136,7 +137,7 @@ def _named_tables(tree: FileTree, files: Sequence[str], typed: str) -> list[str]
     if inside := [name for name in files if f"/{name}".endswith(f"/{comparable(typed)}")]:
         return inside
     for path in (tree.root / os.path.expanduser(typed), Path(typed)):
-        if isinstance(tree, Folder) and path.is_file():
+        if tree.extents is None and path.is_file():
             return [os.path.relpath(path, tree.root)]
     tables = [name for name in files if extension(name) in TABLE_SUFFIXES]
     raise UserError(
@@ -147,11 +148,7 @@ def _named_tables(tree: FileTree, files: Sequence[str], typed: str) -> list[str]
 def _read(
     tree: FileTree, name: str, splits: Mapping[str, str | None], choice: SplitChoice
 ) -> Table:
-    tree.watch(name, choice.inventory)
-    try:
-        raw = tree.read(name, math.inf)
-    except BadSample as error:
-        raise UserError(f"{error}. Check that it is there and that you may read it.") from None
+    raw = tree.read(name, choice.inventory)
     find = _ImageFinder(tree, name, splits)
     return Table(tree.root / name, raw, choice, lambda cell: find(cell) in splits)
 
@@ -208,11 +205,8 @@ def _discover(
 
 def _roles(table: Table, choice: SplitChoice) -> dict[str, str]:
     """The table's own name for its "caption" column and its "label" column, where it has them."""
-    captions = records.caption_columns(table.columns, choice.options)
-    usual = {
-        "caption": ", ".join(captions),
-        "label": records.label_column(table.columns, choice.options),
-    }
+    captions = ", ".join(records.caption_columns(table.columns, choice.options))
+    usual = {"caption": captions, "label": records.label_column(table.columns, choice.options)}
     return {role: name for role, name in usual.items() if name} | _guess_columns(table, choice)
 
 
@@ -224,7 +218,7 @@ def _guess_columns(table: Table, choice: SplitChoice) -> dict[str, str]:
     free = [name for name in free if not _RESULTS.search(name)]
 
     def words(column: str) -> float:
-        values: Iterable[object] = (row.get(column) for _, row in table.first)
+        values = (row.get(column) for _, row in table.first)
         texts = [v for value in values for v in (value if isinstance(value, list) else [value])]
         counts = [len(text.split()) for text in texts if isinstance(text, str)]
         return sum(counts) / len(counts) if counts else 0
@@ -234,11 +228,9 @@ def _guess_columns(table: Table, choice: SplitChoice) -> dict[str, str]:
         guesses["label"] = max(named, key=words)  # class_name rather than class_index
     if not options.caption_column and not records.caption_columns(table.columns, options):
         texts = [name for name in free if name not in named and words(name)]
+        spaced = {name: name.lower().replace("_", " ") for name in texts}
         hinted = [
-            n
-            for hint in _CAPTION_HINTS
-            for n in texts
-            if re.search(hint, n.lower().replace("_", " "))
+            name for hint in _CAPTION_HINTS for name in texts if re.search(hint, spaced[name])
         ]
         sentences = [name for name in texts if words(name) >= min(len(texts) + 1, 3)]
         if hinted or len(sentences) == 1:

@@ -3,7 +3,7 @@
 import hashlib
 import random
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -12,16 +12,8 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
+from gencore.data.formats import records
 from gencore.data.formats.file_lists import list_names
-from gencore.data.formats.records import (
-    class_names,
-    fields_of,
-    find_columns,
-    image_column,
-    label_column,
-    read_captions,
-    read_label,
-)
 from gencore.data.formats.splits import SplitChoice
 from gencore.data.images import decode_image, to_rgb
 from gencore.data.order import spread
@@ -85,17 +77,15 @@ class PythonDataset(IndexedSource):
             )
         self._range = _pixel_range([row[key] for row in rows if (key := self._image_key(row))])
         if self._range:
-            choice.inventory.note(
-                f"Pixels are read as running from {self._range[0]} to {self._range[1]}."
-            )
-        label = label_column(rows[0], self._options)
+            choice.inventory.note("Pixels are read as running from {} to {}.".format(*self._range))
+        label = records.label_column(rows[0], self._options)
         self.classes = _declared_classes(dataset, label) if label else ()
-        if label and not self.classes and isinstance(rows[0][label], str):
-            self.classes = class_names(self._column(label), choice)
-        is_named = label and isinstance(rows[0][label], str)
-        self._numbers = {name: n for n, name in enumerate(self.classes)} if is_named else {}
+        self._numbers: dict[str, int] = {}
+        if label and isinstance(rows[0][label], str):
+            self.classes = self.classes or records.class_names(self._column(label), choice)
+            self._numbers = records.numbered(self.classes)
         samples = [self._sample("", row) for row in rows]
-        self.fields = frozenset().union(*map(fields_of, samples))
+        self.fields = frozenset().union(*map(records.fields_of, samples))
         self.fingerprint = _fingerprint(len(dataset), samples)
 
     def __len__(self) -> int:
@@ -134,21 +124,21 @@ class PythonDataset(IndexedSource):
         return [row[name] for index in range(len(self)) if (row := self._try_row(index))]
 
     def _image_key(self, row: Mapping[str, Any]) -> str | None:
-        key = image_column(row, self._options)
+        key = records.image_column(row, self._options)
         if key is None and not self._options.image_column:
             pictures = [name for name in row if isinstance(row[name], Image.Image)]
-            key = next(iter(find_columns(row, ["pixel_values", "images", *pictures])), None)
+            key = next(iter(records.find_columns(row, ["pixel_values", "images", *pictures])), None)
         return key if key is not None and row[key] is not None else None
 
     def _sample(self, key: str, row: Mapping[str, Any]) -> Sample:
-        image, label = self._image_key(row), label_column(row, self._options)
+        image, label = self._image_key(row), records.label_column(row, self._options)
         value: Any = row[label] if label else None
         value = value.item() if _role(value) == "label" and hasattr(value, "item") else value
         return Sample(
             key,
             load_image=partial(_picture, row[image], self._range) if image else None,
-            captions=read_captions(row, self._options),
-            label=read_label(value, self._numbers),
+            captions=records.read_captions(row, self._options),
+            label=records.read_label(value, self._numbers),
             metadata={k: v for k, v in row.items() if isinstance(v, int | float | str)},
         )
 
@@ -156,16 +146,13 @@ class PythonDataset(IndexedSource):
 @contextmanager
 def _seeded(seed: int) -> Iterator[None]:
     """A dataset's own random transforms use the global generators, which a resume must repeat."""
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-    try:
+    with ExitStack() as restore, torch.random.fork_rng(devices=[]):
+        restore.callback(random.setstate, random.getstate())
+        restore.callback(np.random.set_state, np.random.get_state())
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.default_generator.manual_seed(seed)
         yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
 
 
 def _role(value: Any) -> str:
@@ -231,9 +218,8 @@ def _picture(image: Any, pixel_range: tuple[int, int] | None, min_side: int | No
     if not _is_within(pixels.min(), pixels.max(), (low, high)):
         raise BadSample(f"its pixels do not run from {low} to {high}")
     levels = ((pixels.astype(np.float32) - low) * (255 / (high - low))).round().clip(0, 255)
-    return to_rgb(
-        Image.fromarray((levels[..., 0] if levels.shape[2] == 1 else levels).astype(np.uint8))
-    )
+    levels = levels[..., 0] if levels.shape[2] == 1 else levels
+    return to_rgb(Image.fromarray(levels.astype(np.uint8)))
 
 
 def _fingerprint(length: int, samples: list[Sample]) -> str:

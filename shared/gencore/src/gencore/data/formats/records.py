@@ -65,9 +65,7 @@ def _text(value: Any) -> str:
     if value is None or value != value:  # NaN is how pandas writes a missing value.
         return ""
     text = decode_text(value) if isinstance(value, bytes) else str(value)
-    text = unicodedata.normalize("NFC", text)
-    # Half of a surrogate pair, which JSON allows, would stop a tokenizer.
-    return text.replace("\r\n", "\n").strip().encode(errors="replace").decode()
+    return unicodedata.normalize("NFC", text).replace("\r\n", "\n").strip()
 
 
 def whole_number(value: Any) -> int | None:
@@ -80,30 +78,24 @@ def whole_number(value: Any) -> int | None:
     return None
 
 
-def in_class_order(names: Iterable[str]) -> list[str]:
-    """Numbers by their value, so that class 2 is the folder 2; then the others as text."""
-    return sorted(
-        names, key=lambda n: (0, int(n), n) if n.isdecimal() and len(n) < 19 else (1, 0, n)
-    )
-
-
 def class_names(labels: Iterable[Any], choice: SplitChoice) -> list[str]:
     """The classes of a label column that holds names; empty if it holds numbers."""
-    names = sorted(set(map(_text, {x for x in labels if isinstance(x, str | int)})) - {""})
-    names = names if choice.options.reader == 1 else in_class_order(names)
+    values = {label for label in labels if isinstance(label, str | int)}
+    names = choice.class_order(set(map(_text, values)) - {""})
     words = [name for name in names if whole_number(name) is None]
+    note = choice.inventory.note
     if words and len(words) < len(names) / 2:
-        choice.inventory.note(
-            f"The labels are numbers except for {list_names(words, 3)}, so all are read as names."
-        )
+        note(f"The labels are numbers except for {list_names(words, 3)}, so all are read as names.")
     alike: dict[str, str] = {}
     for name in words:
         first = alike.setdefault(unicodedata.normalize("NFKC", name).casefold().strip("."), name)
         if first != name and len(name) > 1:
-            choice.inventory.note(
-                f"The labels {first!r} and {name!r} look alike but count as two classes."
-            )
+            note(f"The labels {first!r} and {name!r} look alike but count as two classes.")
     return names if words else []
+
+
+def numbered(classes: Iterable[str]) -> dict[str, int]:
+    return {name: number for number, name in enumerate(classes)}
 
 
 def read_label(value: Any, numbers: Mapping[str, int]) -> int | None:
@@ -127,9 +119,9 @@ def sample_from_members(key: str, members: Mapping[str, bytes], options: DataOpt
     )
 
 
-def read_json(raw: bytes) -> dict[str, Any] | None:
+def read_json(raw: bytes | str) -> dict[str, Any] | None:
     try:
-        metadata = json.loads(decode_text(raw))
+        metadata = json.loads(decode_text(raw) if isinstance(raw, bytes) else raw)
     except (ValueError, RecursionError) as error:
         raise BadSample(f"its .json is not valid JSON: {error}") from None
     return metadata if isinstance(metadata, dict) else None
@@ -150,22 +142,15 @@ def survey(sample: Sample, choice: SplitChoice) -> set[str]:
     """The fields of a sample made of files. Notes which of them gave its caption and its label."""
     inventory, names = choice.inventory, {*(sample.metadata or {}), *sample.members}
 
-    def origin(column: str | None) -> str | None:
-        in_file = column in sample.members
-        return column and (
-            f"the .{column} files" if in_file else f"the key {column} in the .json files"
-        )
+    def origin(column: str | None) -> str:
+        is_file = column in sample.members
+        return f"the .{column} files" if is_file else f"the key {column} in the .json files"
 
-    if sample.captions and not inventory.captions_from:
-        inventory.captions_from = origin(next(iter(caption_columns(names, choice.options)), None))
-    if sample.label is not None and not inventory.classes_from:
-        inventory.classes_from = origin(label_column(names, choice.options))
-    if (
-        sample.metadata
-        and not sample.captions
-        and "json" in sample.members
-        and not inventory.unread
-    ):
+    if not inventory.captions_from and (columns := caption_columns(names, choice.options)):
+        inventory.captions_from = origin(columns[0])
+    if not inventory.classes_from and (column := label_column(names, choice.options)):
+        inventory.classes_from = None if sample.label is None else origin(column)
+    if "json" in sample.members and sample.metadata and not (sample.captions or inventory.unread):
         inventory.unread.append(f"the keys {list_names(sample.metadata)} in the .json files")
     return fields_of(sample)
 
@@ -179,11 +164,11 @@ def label_by_shard(source: Source, classes: Sequence[str], choice: SplitChoice) 
     return True
 
 
-def note_packed_folder(sample: Sample, name_in_shard: str, choice: SplitChoice) -> None:
-    """A packed folder of images passes for a shard, but loses its classes and splits."""
-    if len(sample.members) == 1 and sample.load_image and "/" in name_in_shard:
+def note_packed_folder(key: str, name_in_shard: str, choice: SplitChoice) -> None:
+    """For a first sample that is a bare image. A packed folder passes for a shard."""
+    if "/" in name_in_shard:
         choice.inventory.note(
-            f"{sample.key} seems to come from a packed folder. Read as a shard, its subfolders "
+            f"{key} seems to come from a packed folder. Read as a shard, its subfolders "
             "give no classes or splits. Unpack it to have them."
         )
 

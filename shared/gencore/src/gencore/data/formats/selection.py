@@ -3,31 +3,63 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
 from gencore.data.formats.file_lists import digest, list_names
 from gencore.data.formats.records import fields_of
-from gencore.data.inventory import READER_1_NOTE, Inventory
-from gencore.data.source import BadSample, IndexedSource, Sample, Source, StreamSource
+from gencore.data.inventory import Inventory
+from gencore.data.source import BadSample, Found, IndexedSource, Sample, Source, StreamSource
 from gencore.errors import UserError
 from gencore.settings.data_options import DataOptions
 
 _WAYS_OUT = {
     "image": "Name the column or member with --source.image-column.",
-    "caption": (
-        "Put a .txt beside each image, add a metadata.csv with file_name and caption, "
-        "or name the column with --source.caption-column."
-    ),
-    "label": (
-        "Sort the images into a folder for each class, "
-        "or name the column with --source.label-column."
-    ),
+    "caption": "Put a .txt beside each image, add a metadata.csv with file_name and caption, "
+    "or name the column with --source.caption-column.",
+    "label": "Sort the images into a folder for each class, "
+    "or name the column with --source.label-column.",
 }
 
 
-class _Selection(Source):
+class _View(Source):
+    def __init__(self, source: Source, name: str) -> None:
+        self._source: Any = source
+        self.name, self.kind, self.fingerprint = name, source.kind, source.fingerprint
+        self.split, self.classes, self.fields = source.split, source.classes, source.fields
+        self.first_digest, self.inventory = source.first_digest, source.inventory
+
+    def unchecked(self) -> Source:
+        return self._source.unchecked()
+
+
+class Subset(_View, IndexedSource):
+    """The samples of `source` at the indices `chosen`, under the same fingerprint."""
+
+    def __init__(self, source: IndexedSource, chosen: np.ndarray) -> None:
+        super().__init__(source, source.name)
+        self._chosen: Any = chosen
+
+    def __len__(self) -> int:
+        return len(self._chosen)
+
+    def __getitem__(self, index: int) -> Sample:
+        return self.draw(index, 0)
+
+    def draw(self, index: int, seed: int) -> Sample:
+        return self._source.draw(int(self._chosen[index]), seed)
+
+    def key(self, index: int) -> str:
+        return self._source.key(int(self._chosen[index]))
+
+    def files(self, indices: Iterable[int] | None = None) -> Iterable[Path]:
+        if indices is None:
+            return self._source.files(None if len(self) == len(self._source) else self._chosen)
+        return self._source.files(self._chosen[index] for index in indices)
+
+
+class _Selection(_View):
     def __init__(
         self,
         source: Source,
@@ -36,19 +68,14 @@ class _Selection(Source):
         need: Sequence[str],
         blank_captions: bool = False,
     ):
-        self.name, self.kind, self.split = name, source.kind, source.split
-        self.classes, self.fields = source.classes, source.fields
-        self.first_digest = source.first_digest
+        _View.__init__(self, source, name)
+        if (count := source.sample_count()) == 0:
+            raise UserError(f"{name} ({source.kind}) holds no samples. Check that it is complete.")
         self.inventory = inventory = source.inventory or Inventory()
-        inventory.reader = options.reader
         if options.split and source.split is None:
             raise UserError(f"{name} has no splits. Leave out --source.split.")
         if "tar" in source.fields and "image" not in source.fields:
-            raise UserError(
-                f"{name} holds more tars. Unpack it, and give the folder of those tars."
-            )
-        if options.reader == 1:
-            inventory.note(READER_1_NOTE)
+            raise UserError(f"{name} holds more tars. Unpack it, and give the folder of those.")
         self._need, self._fast = tuple(need), options.fast_images
         self._class_caption = None
         if source.classes and "caption" not in source.fields and not options.caption_column:
@@ -57,6 +84,10 @@ class _Selection(Source):
             inventory.captions_from = "the names of the classes"
         columns = options.image_column, options.caption_column, options.label_column
         self.fingerprint = digest([source.fingerprint, columns, self._class_caption])
+        self._chosen: Any = range(count or 0)
+        if count and options.max_samples is not None and options.max_samples < count:
+            self._chosen = _spread(options.max_samples, count)
+            self.fingerprint = digest([self.fingerprint, options.max_samples])
         self._is_blank = blank_captions and not ("caption" in self.fields or options.caption_column)
         for field in need:
             if field not in self.fields and not (field == "caption" and self._is_blank):
@@ -91,44 +122,9 @@ class _Selection(Source):
         return sample
 
 
-class IndexedSelection(_Selection, IndexedSource):
-    def __init__(
-        self,
-        source: IndexedSource,
-        name: str,
-        options: DataOptions,
-        need: Sequence[str],
-        blank_captions: bool = False,
-    ):
-        if not len(source):
-            raise UserError(f"{name} ({source.kind}) holds no samples. Check that it is complete.")
-        super().__init__(source, name, options, need, blank_captions)
-        self._source, self._chosen = source, None
-        if options.max_samples is not None and options.max_samples < len(source):
-            self._chosen = _spread(options.max_samples, len(source))
-            self.fingerprint = digest([self.fingerprint, options.max_samples])
-
-    def __len__(self) -> int:
-        return len(self._source if self._chosen is None else self._chosen)
-
-    def _position(self, index: int) -> int:
-        index = range(len(self))[index]
-        return index if self._chosen is None else int(self._chosen[index])
-
-    def __getitem__(self, index: int) -> Sample:
-        return self._complete(self._source[self._position(index)])
-
+class IndexedSelection(_Selection, Subset):
     def draw(self, index: int, seed: int) -> Sample:
-        return self._complete(self._source.draw(self._position(index), seed))
-
-    def key(self, index: int) -> str:
-        return self._source.key(self._position(index))
-
-    def files(self, indices: Iterable[int] | None = None) -> Iterable[Path]:
-        return self._source.files(self._chosen if indices is None else map(self._position, indices))
-
-    def unchecked(self) -> Source:
-        return self._source
+        return self._complete(super().draw(index, seed))
 
 
 def _spread(count: int, total: int) -> np.ndarray:
@@ -140,16 +136,9 @@ def _spread(count: int, total: int) -> np.ndarray:
 
 
 class StreamSelection(_Selection, StreamSource):
-    def __init__(
-        self,
-        source: StreamSource,
-        name: str,
-        options: DataOptions,
-        need: Sequence[str],
-        blank_captions: bool = False,
-    ):
-        super().__init__(source, name, options, need, blank_captions)
-        self._source, self.shards = source, source.shards
+    @property
+    def shards(self) -> Sequence[str]:  # type: ignore[override]
+        return self._source.shards
 
     def key(self, shard: int) -> str:
         return self._source.key(shard)
@@ -157,11 +146,8 @@ class StreamSelection(_Selection, StreamSource):
     def files(self, indices: Iterable[int] | None = None) -> Iterable[Path]:
         return self._source.files()
 
-    def unchecked(self) -> Source:
-        return self._source
-
-    def read(self, shard: int) -> Iterator[Sample | tuple[str, BadSample]]:
-        with closing(cast(Any, self._source.read(shard))) as records:
+    def read(self, shard: int) -> Iterator[Found]:
+        with closing(self._source.read(shard)) as records:
             for record in records:
                 try:
                     yield self._complete(record) if isinstance(record, Sample) else record

@@ -68,10 +68,8 @@ def matching_files(pattern: str, inventory: Inventory) -> list[str]:
     base = os.path.abspath(folder)
     files, missing = [], []
     for name in expand_braces(rest):
-        matches = (
-            sorted(glob.glob(name, root_dir=base, recursive=True)) if _is_glob(name) else [name]
-        )
-        for match in matches:
+        is_glob = re.search(r"[*?[]", name)
+        for match in sorted(glob.glob(name, root_dir=base, recursive=True)) if is_glob else [name]:
             path = os.path.join(base, match)
             if not os.path.exists(path):
                 missing.append(match)
@@ -79,7 +77,3 @@ def matching_files(pattern: str, inventory: Inventory) -> list[str]:
                 files.append(path)
     inventory.note_files("Files of the pattern that are missing", missing)
     return list(dict.fromkeys(files))
-
-
-def _is_glob(name: str) -> bool:
-    return "*" in name or "?" in name or "[" in name

@@ -1,17 +1,15 @@
 """Opening a list of tars or parquet files: one split of one configuration, indexed or streamed."""
 
-import os
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
-from gencore.data.formats.arrow_tables import Tables
-from gencore.data.formats.class_folders import folder_of, shard_classes
-from gencore.data.formats.file_lists import digest, list_names
+from gencore.data.formats.arrow_tables import list_rows
+from gencore.data.formats.class_folders import shard_classes
+from gencore.data.formats.file_lists import file_of, folder_of, list_names
 from gencore.data.formats.splits import SplitChoice, locate_splits, split_in_name
 from gencore.data.formats.tar_indexed import open_tars
 from gencore.data.formats.tar_streamed import TarStreams
-from gencore.data.source import IndexedSource, StreamSource
+from gencore.data.source import Source
 from gencore.errors import UserError
 
 TARS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
@@ -25,20 +23,15 @@ def choose_shards(
 ) -> tuple[str | None, list[str]]:
     """One split of the shards with these relative `names`. A `typed` pattern may mix datasets."""
     places = locate_splits(map(folder_of, names), map(folder_of, names))
-    splits = {
-        name: places[folder_of(name)].split or split_in_name(name.rpartition("/")[2], shard=True)
-        for name in names
-    }
+    splits = {n: places[folder_of(n)].split or split_in_name(file_of(n), shard=True) for n in names}
     split, chosen = choice.divide(splits, only)
 
     def configuration(name: str) -> str:
         """What stands before the split: en/ in en/train-0.parquet, or en- in en-train.parquet."""
         if top := places[folder_of(name)].top:
             return folder_of(top)
-        folder, _, file = name.rpartition("/")
-        return folder + re.sub(
-            r"\d", "", f"/{file.lower()}".partition(str(splits[name]))[0]
-        ).rstrip("/")
+        before = f"/{file_of(name).lower()}".partition(str(splits[name]))[0]
+        return folder_of(name) + re.sub(r"\d", "", before).rstrip("/")
 
     if split and not typed:
         require_one_configuration({configuration(name) for name in chosen if splits[name]}, choice)
@@ -57,20 +50,21 @@ def require_one_configuration(names: set[str], choice: SplitChoice) -> None:
         )
 
 
-def open_shards(
-    paths: Sequence[str], related: Sequence[str], choice: SplitChoice
-) -> IndexedSource | StreamSource:
+def open_shards(paths: Sequence[str], related: Sequence[str], choice: SplitChoice) -> Source:
     """`related` are the files of all splits, which share their classes."""
-    sizes = {path: choice.inventory.watch(path)[0] for path in paths}
     if not paths[0].lower().endswith(TARS):
-        return Tables("parquet", [*map(Path, paths)], [*map(Path, related or paths)], choice)
-    classes, labels = shard_classes(paths, related) if choice.options.reader > 1 else ([], [])
-    small = len(paths) <= MAX_INDEXED_SHARDS and sum(sizes.values()) <= MAX_INDEXED_BYTES
+        return list_rows("parquet", paths, related, choice)
+    classes, labels = shard_classes(paths, related)
     # A stream of one tar for each class would give batches of one or two classes.
-    if (small or classes) and not any(map(_is_compressed, paths)):
-        return open_tars([*map(Path, paths)], choice, classes, labels)
-    fingerprint = digest((os.path.basename(path), size) for path, size in sizes.items())
-    return TarStreams(paths, choice, fingerprint, classes, labels)
+    if can_be_indexed(paths, choice, any_size=bool(classes)):
+        return open_tars(paths, choice, classes, labels)
+    return TarStreams(paths, choice, classes, labels)
+
+
+def can_be_indexed(tars: Sequence[str], choice: SplitChoice, any_size: bool = False) -> bool:
+    size = sum(choice.inventory.watch(path)[0] for path in tars)
+    is_small = len(tars) <= MAX_INDEXED_SHARDS and size <= MAX_INDEXED_BYTES
+    return (is_small or any_size) and not any(map(_is_compressed, tars))
 
 
 def _is_compressed(path: str) -> bool:

@@ -2,11 +2,11 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from gencore.data.formats.file_lists import list_names
+from gencore.data.formats.file_lists import folder_of, list_names
 from gencore.data.inventory import Inventory
 from gencore.errors import UserError
 from gencore.settings.data_options import DataOptions
@@ -101,8 +101,15 @@ def locate_splits(folders: Iterable[str], with_data: Iterable[str]) -> dict[str,
 
 
 def splits_among(files: Iterable[str]) -> set[str]:
-    folders = {name.rpartition("/")[0] for name in files}
+    folders = set(map(folder_of, files))
     return {place.split for place in locate_splits(folders, folders).values() if place.split}
+
+
+def in_class_order(names: Iterable[str]) -> list[str]:
+    """Numbers by their value, so that class 2 is the folder 2; then the others as text."""
+    return sorted(
+        names, key=lambda n: (0, int(n), n) if n.isdecimal() and len(n) < 19 else (1, 0, n)
+    )
 
 
 @dataclass(frozen=True)
@@ -113,6 +120,9 @@ class SplitChoice:
     options: DataOptions
     held_out: bool
     inventory: Inventory = field(default_factory=Inventory)
+    class_order: Callable[[Iterable[str]], list[str]] = in_class_order
+    special_columns: Collection[str] = ("split", "json")
+    """Those of a parquet file that divide its rows, and that hold further columns."""
 
     def choose(self, splits: Collection[str]) -> str:
         """The split named in the options, else the usual one for the purpose."""

@@ -1,173 +1,126 @@
-"""Local WebDataset shards, indexed once and then read at random."""
+"""Listing local WebDataset shards, which are then read at random."""
 
 import os
 import tarfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from gencore.console import say
 from gencore.data.formats import records
-from gencore.data.formats.class_folders import folder_of
-from gencore.data.formats.file_lists import PackedStrings, digest, file_digest, is_image, list_names
-from gencore.data.formats.file_trees import Archive
+from gencore.data.formats.file_lists import (
+    digest,
+    file_digest,
+    file_of,
+    folder_of,
+    is_image,
+    list_names,
+)
+from gencore.data.formats.file_trees import FileTree
 from gencore.data.formats.image_folder import open_images
 from gencore.data.formats.metadata_tables import METADATA_NAMES
+from gencore.data.formats.sample_table import SampleTable
 from gencore.data.formats.splits import SplitChoice, splits_among
-from gencore.data.formats.tar_headers import file_places
-from gencore.data.formats.tar_keys import keys_and_fields
-from gencore.data.source import BadSample, IndexedSource, Sample
+from gencore.data.formats.tar_files import keys_and_fields, open_tar, visible_files
 from gencore.errors import UserError
 
-_MEMBER = np.dtype([("offset", np.int64), ("size", np.uint32), ("suffix", np.uint32)])
 _PROBES = 64
 
-Places = dict[str, tuple[int, int]]
+Extents = dict[str, tuple[int, int]]
 """The offset and size of files, by their name or by their field."""
+Listing = tuple[Extents, str | None]
+"""A tar's files, and what is wrong with it, if anything."""
 
 
 def open_tars(
-    paths: Sequence[Path], choice: SplitChoice, classes: Sequence[str], labels: Sequence[int]
-) -> IndexedSource:
+    paths: Sequence[str], choice: SplitChoice, classes: Sequence[str], labels: Sequence[int]
+) -> SampleTable:
     """`labels` are the shards' own, should their samples have neither labels nor captions."""
-    if (size := sum(path.stat().st_size for path in paths)) > 2 << 30:
+    if (size := sum(map(os.path.getsize, paths))) > 2 << 30:
         say(f"Indexing {size / (1 << 30):.0f} GiB of shards.")
-    listings: Iterable[tuple[Places, str | None]] = map(_list_files, paths)
-    if len(paths) == 1 and choice.options.reader > 1 and not classes:
+    listings: Iterable[Listing] = map(list_tar, paths)
+    if len(paths) == 1 and not classes:
         [(files, damage)] = listings = list(listings)
         if not damage and _is_packed_folder(files):
-            return open_images(Archive(paths[0], files), list(files), choice)
-    return TarShards(paths, listings, choice, classes, labels)
+            return open_images(FileTree(Path(paths[0]), files), list(files), choice)
+    table, counts = list_members(paths, listings, choice)
+    if len(splits := splits_among(key.partition("/")[2] for key in table.keys)) > 1:
+        raise UserError(
+            f"The tars of {choice.name} hold folders of several splits: {list_names(splits)}. "
+            "Give one tar, or unpack them."
+        )
+    if records.label_by_shard(table, classes, choice):
+        table.labels = np.repeat(labels, counts)
+        table.fingerprint = digest([table.fingerprint, list(labels)])
+    return table
 
 
-def _list_files(path: Path) -> tuple[Places, str | None]:
-    """A tar's files, and what is wrong with it, if anything."""
-    files: Places = {}
+def list_tar(path: str) -> Listing:
+    files: Extents = {}
     try:
-        with path.open("rb") as file:
-            for name, offset, length in file_places(file):
-                files[name] = offset, length
+        with open(path, "rb") as file, open_tar(file, "r:") as tar:
+            for member in visible_files(tar):
+                files[member.name] = member.offset_data, member.size
     except (tarfile.TarError, ValueError) as error:
         return files, str(error)
     return files, None
 
 
-def _is_packed_folder(files: Places) -> bool:
+def _is_packed_folder(files: Extents) -> bool:
     """Whether a tar has splits, a table, or nothing but images in several folders."""
     images = list(filter(is_image, files))
-    tables = (
-        name.rpartition("/")[2].lower() in (*METADATA_NAMES, "dataset.json") for name in files
-    )
+    tables = (file_of(name).lower() in (*METADATA_NAMES, "dataset.json") for name in files)
     is_bare = 2 * len(images) > len(files) and len(set(map(folder_of, images)) - {""}) > 1
     return bool(images) and (is_bare or any(tables) or len(splits_among(images)) > 1)
 
 
-class TarShards(IndexedSource):
-    kind = "WebDataset shards"
-
-    def __init__(
-        self,
-        paths: Sequence[Path],
-        listings: Iterable[tuple[Places, str | None]],
-        choice: SplitChoice,
-        classes: Sequence[str],
-        labels: Sequence[int],
-    ) -> None:
-        self._paths, self._options = list(paths), choice.options
-        suffixes: dict[str, int] = {}
-        members, counts, keyless, folders = [], [], list[str](), set[str]()
-
-        def keys() -> Iterator[str]:
-            for path, (files, damage) in zip(paths, listings, strict=True):
-                samples = _samples(path, files, damage, choice)
-                keyless.extend(f"{path.name}/{n}" for n in files if "." not in n.rpartition("/")[2])
-                folders.update(f"{folder_of(key)}/" for key in samples)
-                rows = [
-                    (offset, min(size, 0xFFFFFFFF), suffixes.setdefault(suffix, len(suffixes)))
-                    for places in samples.values()
-                    for suffix, (offset, size) in places.items()
-                ]
-                members.append(np.array(rows, _MEMBER))
-                counts.append(np.array([len(places) for places in samples.values()], np.int64))
-                yield from samples
-
-        self._keys = PackedStrings(keys())
-        if len(splits := splits_among(folders)) > 1 and choice.options.reader > 1:
-            raise UserError(
-                f"The tars of {choice.name} hold folders of several splits: {list_names(splits)}. "
-                "Give one tar, or unpack them."
-            )
-        choice.inventory.note_unread(keyless)
-        self._suffixes = list(suffixes)
-        self._members = np.concatenate(members)
-        self._first_member = np.concatenate([[0], *counts]).cumsum()
-        self._shard_ends = np.cumsum([len(shard) for shard in counts])
-        self.fingerprint = digest([*map(file_digest, paths), *map(np.ndarray.tobytes, members)])
-        self._labels: list[int] = []
-        self.fields = self._find_fields(choice)
-        if records.label_by_shard(self, classes, choice):
-            self._labels = list(labels)
-            self.fingerprint = digest([self.fingerprint, self._labels])
-
-    def _find_fields(self, choice: SplitChoice) -> frozenset[str]:
-        """Reads a spread of samples, and the first one that has each kind of member."""
-        _, firsts = np.unique(self._members["suffix"], return_index=True)
-        owners = np.searchsorted(self._first_member, firsts[:_PROBES], side="right") - 1
-        fields: set[str] = set()
-        for index in sorted({*owners.tolist(), *range(0, len(self), len(self) // _PROBES + 1)}):
-            try:
-                sample = self[index]
-            except BadSample as error:
-                self.unreadable = f"{self.key(index)}: {error}"
-                continue
-            fields |= records.survey(sample, choice)
-            if index == 0:
-                records.note_packed_folder(sample, self._keys[0], choice)
-        return frozenset(fields | {"tar"} & {*self._suffixes})
-
-    def __len__(self) -> int:
-        return len(self._keys)
-
-    def _shard(self, index: int) -> int:
-        return int(np.searchsorted(self._shard_ends, index, side="right"))
-
-    def key(self, index: int) -> str:
-        return f"{self._paths[self._shard(index)].name}/{self._keys[index]}"
-
-    def __getitem__(self, index: int) -> Sample:
-        places = self._members[self._first_member[index] : self._first_member[index + 1]]
-        members, shard = {}, self._shard(index)
-        try:
-            # Opened for each sample, so that no offset or descriptor is shared between processes.
-            with open(self._paths[shard], "rb", buffering=0) as file:
-                for offset, size, number in places.tolist():
-                    suffix = self._suffixes[number]
-                    if size > records.MAX_MEMBER_BYTES:
-                        raise records.too_large(f"its member {suffix}")
-                    members[suffix] = os.pread(file.fileno(), size, offset)
-                    if len(members[suffix]) < size:
-                        raise BadSample("its shard has shrunk since it was opened")
-        except OSError as error:
-            raise BadSample(f"its shard cannot be read: {error.strerror}") from error
-        sample = records.sample_from_members(self.key(index), members, self._options)
-        sample.label = self._labels[shard] if self._labels else sample.label
-        return sample
-
-    def files(self, indices: Iterable[int] | None = None) -> Iterable[Path]:
-        shards = (
-            range(len(self._paths)) if indices is None else sorted(set(map(self._shard, indices)))
+def list_members(
+    paths: Sequence[str],
+    listings: Iterable[Listing],
+    choice: SplitChoice,
+    split_names: Callable[..., list[tuple[str, str]]] = keys_and_fields,
+) -> tuple[SampleTable, list[int]]:
+    """The samples of all shards, and how many each shard has."""
+    root = Path(os.path.commonpath([*map(os.path.dirname, paths)]))
+    table = SampleTable("WebDataset shards", root, choice.options)
+    table.containers = [os.path.relpath(path, root) for path in paths]
+    numbers: dict[str, int] = {}
+    layouts, counts, keyless, probes = [], [], list[str](), []
+    for shard, (files, damage) in zip(table.containers, listings, strict=True):
+        pairs, rows = split_names(list(files), choice.options), []
+        samples = _whole_samples(
+            root / shard, zip(pairs, files.values(), strict=True), damage, choice
         )
-        return [self._paths[shard] for shard in shards]
+        for key, extents in samples.items():
+            if extents.keys() - numbers.keys():  # the first sample with a new kind of member
+                probes.append(len(table))
+            for field, (offset, size) in extents.items():
+                rows.append((offset, min(size, 2**32 - 1), numbers.setdefault(field, len(numbers))))
+            members = [(field, shard, *extent) for field, extent in extents.items()]
+            table.add(f"{file_of(shard)}/{key}", (), members, None)
+        keyless += (f"{file_of(shard)}/{name}" for name in files if "." not in file_of(name))
+        layouts.append(np.array(rows, "i8,u4,u4").tobytes())
+        counts.append(len(samples))
+    choice.inventory.note_unread(keyless)
+    table.fingerprint = digest([*map(file_digest, table.files()), *layouts])
+    table.fields = frozenset({"tar"} & numbers.keys())
+    spread = range(0, len(table), len(table) // _PROBES + 1)
+    table.survey(sorted({*probes[:_PROBES], *spread}), choice)
+    if len(table) and len(members := table.entry(0)[1]) == 1 and is_image(f".{members[0][0]}"):
+        records.note_packed_folder(table.key(0), table.key(0).partition("/")[2], choice)
+    return table, counts
 
 
-def _samples(
-    path: Path, files: Places, damage: str | None, choice: SplitChoice
-) -> dict[str, Places]:
-    samples: dict[str, Places] = {}
+def _whole_samples(
+    path: Path,
+    files: Iterable[tuple[tuple[str, str], tuple[int, int]]],
+    damage: str | None,
+    choice: SplitChoice,
+) -> dict[str, Extents]:
+    samples: dict[str, Extents] = {}
     size, last = path.stat().st_size, None
-    pairs = keys_and_fields(list(files), choice.options)
-    for (key, field), (offset, length) in zip(pairs, files.values(), strict=True):
+    for (key, field), (offset, length) in files:
         if field and offset + length > size:
             samples.pop(key, None)
             damage, last = "it is cut short", None

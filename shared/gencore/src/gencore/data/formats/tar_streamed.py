@@ -3,12 +3,13 @@
 import http.client
 import itertools
 import lzma
-import re
+import os
 import tarfile
 import time
 import zlib
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,28 +21,16 @@ from gencore.data.formats.addresses import (
     shown_address,
     without_secrets_of,
 )
-from gencore.data.formats.file_lists import digest
+from gencore.data.formats.file_lists import digest, file_of
 from gencore.data.formats.splits import SplitChoice, split_in_name, split_word
-from gencore.data.formats.tar_headers import open_tar, visible_files
-from gencore.data.formats.tar_keys import key_and_field
+from gencore.data.formats.tar_files import key_and_field, open_tar, visible_files
 from gencore.data.formats.transports import open_shard, retry_after
-from gencore.data.source import BadSample, BrokenShard, Sample, StreamSource
+from gencore.data.source import BadSample, BrokenShard, Found, Sample, StreamSource
 from gencore.errors import UserError
-from gencore.settings.data_options import DataOptions
 
 RETRY_DELAYS = (0.25, 1.0, 4.0)
 _PROBES = 64
 _FAILURES = (OSError, EOFError, ValueError, tarfile.TarError, zlib.error, lzma.LZMAError)
-
-Record = Sample | tuple[str, BadSample]
-
-
-def open_remote(address: str, shards: Sequence[str], choice: SplitChoice) -> "TarStreams":
-    """The fingerprint leaves out signatures and tokens, which may be renewed between starts."""
-    lasting = (
-        re.sub(r"\?\S*", "", address) if choice.options.reader == 1 else shown_address(address)
-    )
-    return TarStreams(shards, choice, digest([lasting]))
 
 
 class TarStreams(StreamSource):
@@ -51,13 +40,18 @@ class TarStreams(StreamSource):
         self,
         shards: Sequence[str],
         choice: SplitChoice,
-        fingerprint: str,
         classes: Sequence[str] = (),
         labels: Sequence[int] = (),
+        address: str = "",
     ) -> None:
-        """`labels` are the shards' own, should their samples have neither labels nor captions."""
-        self.shards, self._choice, self.fingerprint = shards, choice, fingerprint
+        """`labels` are the shards' own, should their samples have neither labels nor captions.
+
+        Remote shards come with the `address` that names them, whose tokens may be renewed.
+        """
+        self.shards, self._choice = shards, choice
         self._shard_classes, self._labels = classes, labels
+        sizes = ((os.path.basename(path), os.path.getsize(path)) for path in shards)
+        self.fingerprint = digest([shown_address(address)] if address else sizes)
 
     def key(self, shard: int) -> str:
         return shown_address(self.shards[shard])
@@ -80,9 +74,8 @@ class TarStreams(StreamSource):
             except BrokenShard as error:
                 failure = failure or error
         if not seen and failure:
-            raise UserError(
-                f"Cannot read {str(failure).rstrip('.')}. Check the address, and your access to it."
-            )
+            reason = str(failure).rstrip(".")
+            raise UserError(f"Cannot read {reason}. Check the address, and your access to it.")
         if not seen:
             raise UserError(f"The shards tried from {name} hold no samples. Check the address.")
         if self.fields.issuperset(need):
@@ -98,16 +91,8 @@ class TarStreams(StreamSource):
         self.fields |= fields
         if is_first:
             name = sample.key[len(self.key(shard)) + 1 :]
-            is_bare = len(self.shards) == len(sample.members) == 1 and choice.options.reader > 1
-            if (
-                is_bare
-                and any(map(split_word, name.split("/")[:-1]))
-                and not split_in_name(self.key(0).rpartition("/")[2])
-            ):
-                raise UserError(
-                    f"{choice.name} is a packed folder, whose splits a stream mixes. Unpack it."
-                )
-            records.note_packed_folder(sample, name, choice)
+            if len(sample.members) == 1:
+                self._check_packed_folder(sample, name)
             if records.label_by_shard(self, self._shard_classes, choice):
                 choice.inventory.note(
                     "Each shard is one class, so batches hold few classes. Uncompress the tars."
@@ -118,35 +103,47 @@ class TarStreams(StreamSource):
                 self.first_digest = digest([*names, name, *sample.members.values()])
         return fields | ({"label", "caption"} if self.classes else set())
 
-    def read(self, shard: int) -> Generator[Record, None, None]:
+    def _check_packed_folder(self, sample: Sample, name: str) -> None:
+        has_splits = any(map(split_word, name.split("/")[:-1]))
+        if len(self.shards) == 1 and has_splits and not split_in_name(file_of(self.key(0))):
+            raise UserError(
+                f"{self._choice.name} is a packed folder, whose splits a stream mixes. Unpack it."
+            )
+        if sample.load_image:
+            records.note_packed_folder(sample.key, name, self._choice)
+
+    def _split_name(self, name: str) -> tuple[str | None, str]:
+        key, field = key_and_field(name, self._choice.options)
+        return key if field else None, field
+
+    def read(self, shard: int) -> Generator[Found, None, None]:
         return self._read(shard, RETRY_DELAYS)
 
-    def _read(self, shard: int, delays: Sequence[float]) -> Generator[Record, None, None]:
+    def _read(self, shard: int, delays: Sequence[float]) -> Generator[Found, None, None]:
         address = self.shards[shard]
         done = failures = 0
         while True:
-            before = done
-            try:
-                with closing(_groups(address, self._choice.options)) as groups:
-                    for group in itertools.islice(groups, done, None):
-                        done += 1
-                        yield self._record(shard, group)
+            before, reading = done, _Reading(address, self._choice.options.stream_timeout)
+            with closing(reading.groups(self._split_name)) as groups:
+                for group in itertools.islice(groups, done, None):
+                    done += 1
+                    yield self._record(shard, group)
+            if reading.failure is None:
                 return
-            except _Cut as cut:
-                failures = 0 if done > before else failures
-                problem = f"{self.key(shard)}: {without_secrets_of(address, str(cut.cause))}"
-                wait = retry_after(address, cut.cause)
-                if failures >= len(delays) or wait is None:
-                    if cut.whole_last is not None and cut.position >= done:
-                        yield self._record(shard, cut.whole_last)
-                    raise BrokenShard(problem) from None
-                if wait or (failures == 0 and delays is RETRY_DELAYS):
-                    when = f" in {wait:.0f} s, as the server asks" * bool(wait)
-                    warn(f"{problem}. Trying again{when}.", every_rank=True)
+            failures = 0 if done > before else failures
+            problem = f"{self.key(shard)}: {without_secrets_of(address, str(reading.failure))}"
+            wait = retry_after(address, reading.failure)
+            if failures >= len(delays) or wait is None:
+                if reading.last is not None and reading.given >= done:
+                    yield self._record(shard, reading.last)
+                raise BrokenShard(problem)
+            if wait or (failures == 0 and delays is RETRY_DELAYS):
+                when = f" in {wait:.0f} s, as the server asks" * bool(wait)
+                warn(f"{problem}. Trying again{when}.", every_rank=True)
             time.sleep(max(delays[failures], wait))
             failures += 1
 
-    def _record(self, shard: int, group: dict[str, Any]) -> Record:
+    def _record(self, shard: int, group: dict[str, Any]) -> Found:
         key = f"{self.key(shard)}/{group['__key__']}"
         members = {name: data for name, data in group.items() if not name.startswith("__")}
         try:
@@ -160,52 +157,38 @@ class TarStreams(StreamSource):
         return sample
 
 
-class _Cut(Exception):
-    """A read that failed, with the sample at `position` if that seems to have arrived whole."""
-
-    def __init__(self, cause: Exception, whole_last: dict[str, Any] | None, position: int) -> None:
-        self.cause, self.whole_last, self.position = cause, whole_last, position
-
-
-def _groups(address: str, options: DataOptions) -> Generator[dict[str, Any], None, None]:
+@dataclass
+class _Reading:
     """One pass over a shard. A sample is given out once the next has begun, or the shard ended."""
-    from webdataset.tariterators import group_by_keys  # imports torch
 
+    address: str
+    timeout: float
+    given: int = 0
     failure: Exception | None = None
-    unfinished = None
+    last: dict[str, Any] | None = None
+    """After a failure, the sample that was held back, if it seems to have arrived whole."""
+    _unfinished: str = ""
 
-    def split_name(name: str) -> tuple[str | None, str]:
-        key, field = key_and_field(name, options)
-        return key if field else None, field
+    def groups(self, split_name: Callable[[str], Any]) -> Generator[dict[str, Any], None, None]:
+        from webdataset.tariterators import group_by_keys  # imports torch
 
-    def files() -> Generator[dict[str, Any], None, None]:
-        nonlocal failure, unfinished
+        usual_size = 0
+        with closing(self._files()) as files:
+            # The handler passes over a member whose name is repeated.
+            for group in group_by_keys(files, split_name, handler=lambda error: True):
+                if self.failure is None:
+                    self.given, usual_size = self.given + 1, len(group)
+                    yield group
+                elif group["__key__"] != split_name(self._unfinished)[0]:
+                    self.last = group if len(group) >= usual_size else None
+
+    def _files(self) -> Generator[dict[str, Any], None, None]:
         try:
-            with (
-                open_shard(address, options.stream_timeout) as stream,
-                open_tar(stream, "r|*") as tar,
-            ):
+            with open_shard(self.address, self.timeout) as stream, open_tar(stream, "r|*") as tar:
                 for member in visible_files(tar):
-                    unfinished = split_name(member.name)[0]
-                    fits = member.size <= records.MAX_MEMBER_BYTES
+                    self._unfinished, fits = member.name, member.size <= records.MAX_MEMBER_BYTES
                     data = tar.extractfile(member).read() if fits else None  # type: ignore[union-attr]
-                    unfinished = None
-                    yield {"fname": member.name, "data": data, "__url__": address}
+                    self._unfinished = ""
+                    yield {"fname": member.name, "data": data, "__url__": self.address}
         except (*_FAILURES, http.client.HTTPException) as error:
-            failure = error
-
-    position = usual_size = 0
-    last = None
-    with closing(files()) as members:
-        # The handler passes over a member whose name is repeated.
-        groups: Iterator[dict[str, Any]] = group_by_keys(
-            members, split_name, handler=lambda error: True
-        )
-        for group in groups:
-            if failure is None:
-                position, usual_size = position + 1, len(group)
-                yield group
-            elif group["__key__"] != unfinished and len(group) >= usual_size:
-                last = group
-    if failure is not None:
-        raise _Cut(failure, last, position)
+            self.failure = error

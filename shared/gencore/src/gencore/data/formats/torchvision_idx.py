@@ -8,8 +8,8 @@ import socket
 import struct
 import sys
 import zlib
+from collections.abc import Sequence
 from contextlib import redirect_stdout
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -41,36 +41,26 @@ _SPLITS = {
 }
 
 
-def _picture(image: Image.Image, min_side: int | None) -> Image.Image:
-    return to_rgb(image)
+class _Pairs(IndexedSource):
+    """The items of `dataset` are a Pillow image or an array of grey levels, with a label."""
 
-
-class IdxFiles(IndexedSource):
-    kind = "idx files"
-
-    def __init__(self, images: Path, labels: Path | None) -> None:
-        self._images = _read_idx(images, dimensions=3)
-        self._labels = None if labels is None else _read_idx(labels, dimensions=1)
-        self.fields = frozenset({"image"})
-        self.fingerprint = digest([self._images.tobytes()])
-        if self._labels is None:
-            return
-        if len(self._labels) != len(self._images):
-            raise UserError(f"{labels} and {images} differ in length. Download them again.")
-        self.fields |= {"label"}
-        self.fingerprint = digest([self.fingerprint, self._labels.tobytes()])
-        # The files name no classes, and Fashion-MNIST's are named exactly like MNIST's.
-        if self._labels.max(initial=0) < 10:
-            is_fashion = "fashion" in "/".join(images.parts[-3:]).lower()
-            self.classes = _CLOTHES if is_fashion else _DIGITS
+    def __init__(self, kind: str, dataset: Any, split: str, classes: Sequence[str]) -> None:
+        self.kind, self._dataset, self.split = kind, dataset, split
+        is_labelled = len(self) and self[0].label is not None
+        self.fields = frozenset({"image", "label"} if is_labelled else {"image"})
+        self.classes = classes if is_labelled else ()
 
     def __len__(self) -> int:
-        return len(self._images)
+        return len(self._dataset)
 
     def __getitem__(self, index: int) -> Sample:
-        label = None if self._labels is None else int(self._labels[index])
-        image = Image.fromarray(self._images[index])
-        return Sample(self.key(index), partial(_picture, image), label=label)
+        try:
+            image, target = self._dataset[index]
+        except OSError as error:
+            raise BadSample(f"the image cannot be read: {error}") from error
+        image = to_rgb(Image.fromarray(image) if isinstance(image, np.ndarray) else image)
+        label = int(target) if isinstance(target, int | np.integer) and target >= 0 else None
+        return Sample(self.key(index), lambda min_side: image, label=label)
 
 
 def _read_idx(path: Path, dimensions: int) -> np.ndarray:
@@ -84,7 +74,7 @@ def _read_idx(path: Path, dimensions: int) -> np.ndarray:
         raise UserError(f"{path} is not a whole idx file: {error}. Download it again.") from None
 
 
-def open_idx(root: Path, choice: SplitChoice) -> IdxFiles | None:
+def open_idx(root: Path, choice: SplitChoice) -> IndexedSource | None:
     """Open a folder of idx files, or return None if `root` holds none."""
     files = {path.name: path for path in sorted(root.glob("*-ubyte*")) if path.is_file()}
     matches = filter(None, map(_IDX_IMAGES.fullmatch, files))
@@ -92,42 +82,25 @@ def open_idx(root: Path, choice: SplitChoice) -> IdxFiles | None:
     if not splits:
         return None
     split = choice.choose(splits)
-    labels = [path for name, path in files.items() if name.startswith(f"{splits[split][1]}-labels")]
-    source = IdxFiles(files[splits[split][0]], labels[0] if labels else None)
-    source.split = split
-    choice.inventory.classes_from = labels[0].name if labels else None
+    file, prefix = files[splits[split][0]], f"{splits[split][1]}-labels"
+    label_file = next((path for name, path in files.items() if name.startswith(prefix)), None)
+    images = _read_idx(file, dimensions=3)
+    labels = _read_idx(label_file, dimensions=1) if label_file else np.full(len(images), -1)
+    if len(labels) != len(images):
+        raise UserError(f"{label_file} and {file} differ in length. Download them again.")
+    # The files name no classes, and Fashion-MNIST's are named exactly like MNIST's.
+    classes = _CLOTHES if "fashion" in "/".join(file.parts[-3:]).lower() else _DIGITS
+    pairs = list(zip(images, labels, strict=True))
+    source = _Pairs("idx files", pairs, split, classes if labels.max(initial=0) < 10 else ())
+    source.fingerprint = digest([images.tobytes()])
+    if label_file:
+        source.fingerprint = digest([source.fingerprint, labels.tobytes()])
+        choice.inventory.classes_from = label_file.name
     choice.inventory.note_unread(e.name for e in entries(root) if e.name not in files)
     return source
 
 
-class TorchvisionSet(IndexedSource):
-    kind = "torchvision data set"
-
-    def __init__(self, dataset: Any, name: str, split: str) -> None:
-        self._dataset, self.split = dataset, split
-        self.classes = list(getattr(dataset, "classes", None) or ())
-        if name in ("MNIST", "SVHN", "USPS"):
-            self.classes = _DIGITS
-        # Imagenette gives each class several names.
-        self.classes = [c if isinstance(c, str) else c[0] for c in self.classes]
-        labelled = len(self) and self[0].label is not None
-        self.fields = frozenset({"image", "label"} if labelled else {"image"})
-        self.classes = self.classes if labelled else ()
-        self.fingerprint = digest([name, split, len(self)])
-
-    def __len__(self) -> int:
-        return len(self._dataset)
-
-    def __getitem__(self, index: int) -> Sample:
-        try:
-            image, target = self._dataset[index]
-        except OSError as error:
-            raise BadSample(f"the image cannot be read: {error}") from error
-        label = int(target) if isinstance(target, int | np.integer) and target >= 0 else None
-        return Sample(self.key(index), partial(_picture, image), label=label)
-
-
-def open_torchvision(address: str, choice: SplitChoice) -> TorchvisionSet:
+def open_torchvision(address: str, choice: SplitChoice) -> IndexedSource:
     """Open `NAME[:ROOT]`, downloading the set if it is not there."""
     typed, _, folder = address.partition(":")
     name = {name.lower(): name for name in _SPLITS}.get(re.sub("[-_]", "", typed.lower()))
@@ -138,17 +111,15 @@ def open_torchvision(address: str, choice: SplitChoice) -> TorchvisionSet:
     root = Path(folder).expanduser().absolute() if folder else cache_folder() / "torchvision"
     kind = getattr(torchvision.datasets, name)
     by_name = "split" in inspect.signature(kind).parameters
-    make = partial(
-        kind, str(root), **({"split": split} if by_name else {"train": split == "train"})
-    )
+    which = {"split": split} if by_name else {"train": split == "train"}
     previous_timeout = socket.getdefaulttimeout()
     socket.setdefaulttimeout(choice.options.stream_timeout)  # torchvision sets none.
     try:
         with redirect_stdout(sys.stderr):
             try:
-                dataset = make(download=False)
+                dataset = kind(str(root), **which, download=False)
             except (RuntimeError, OSError):
-                dataset = make(download=True)
+                dataset = kind(str(root), **which, download=True)
     except Exception as error:  # Each set fails in a way of its own.
         raise UserError(
             f"{name} is not in {root} and cannot be downloaded: {' '.join(str(error).split())}. "
@@ -156,4 +127,9 @@ def open_torchvision(address: str, choice: SplitChoice) -> TorchvisionSet:
         ) from error
     finally:
         socket.setdefaulttimeout(previous_timeout)
-    return TorchvisionSet(dataset, name, split)
+    # Imagenette gives each class several names.
+    classes = [c if isinstance(c, str) else c[0] for c in getattr(dataset, "classes", None) or ()]
+    is_digits = name in ("MNIST", "SVHN", "USPS")
+    source = _Pairs("torchvision data set", dataset, split, _DIGITS if is_digits else classes)
+    source.fingerprint = digest([name, split, len(source)])
+    return source

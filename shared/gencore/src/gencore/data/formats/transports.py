@@ -9,181 +9,127 @@ import signal
 import subprocess
 import tempfile
 import time
-import urllib.error
-import urllib.request
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Generator, Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from email.utils import parsedate_to_datetime
-from typing import IO, Any
+from typing import Any
+from urllib.error import HTTPError
+from urllib.request import Request, urlopen
 
 from gencore.data.formats.addresses import REMOTE
+from gencore.hub import gated_error
 
 MAX_RETRY_AFTER = 600.0
+_CHUNK = 1 << 16
+
+_Chunks = Generator[bytes, None, None]
 
 
 @contextmanager
 def open_shard(address: str, timeout: float) -> Iterator[Any]:
     """A shard's bytes, unzipped. A failure or a stall raises `OSError` from a read."""
     with ExitStack() as stack:
-        stream: Any
-        if address.startswith("pipe:"):
-            stream = stack.enter_context(_command_output(address.removeprefix("pipe:"), timeout))
-        elif address.startswith(REMOTE):
-            raw = _HubFile(address) if address.startswith("hf:") else _Download(address, timeout)
-            stream = stack.enter_context(io.BufferedReader(raw, 1 << 16))
+        if address.startswith(REMOTE):
+            fetch = {"pipe": _run, "hf": _from_hub}.get(address.partition(":")[0], _download)
+            chunks = stack.enter_context(closing(fetch(address, timeout)))
+            stream: Any = io.BufferedReader(_ChunkFile(chunks), _CHUNK)
         else:
             stream = stack.enter_context(open(address, "rb"))
-        if stream.peek(1)[:1] == b"\x1f":
-            # Unlike tarfile's own unzipping, this checks the CRC and reads joined files.
-            stream = stack.enter_context(gzip.GzipFile(fileobj=stream))
-        yield stream
+        # Unlike tarfile's own unzipping, this checks the CRC and reads joined files.
+        yield gzip.GzipFile(fileobj=stream) if stream.peek(1)[:1] == b"\x1f" else stream
 
 
 def retry_after(address: str, error: Exception) -> float | None:
     """The seconds that a server asks for before another try; None if another is of no use."""
-    if not isinstance(error, urllib.error.HTTPError):
+    if not isinstance(error, HTTPError):
         return 0 if address.startswith(REMOTE) else None
     if error.code < 500 and error.code not in (408, 429):
         return None
-    asked = error.headers.get("Retry-After", "0").strip()
-    try:
-        wait = (
-            int(asked)
-            if asked.isdigit()
-            else parsedate_to_datetime(asked).timestamp() - time.time()
-        )
-    except ValueError:
-        return 0
-    return min(max(wait, 0), MAX_RETRY_AFTER)
+    if (asked := error.headers.get("Retry-After", "0").strip()).isdecimal():
+        return min(int(asked), MAX_RETRY_AFTER)
+    with suppress(ValueError):
+        return min(max(parsedate_to_datetime(asked).timestamp() - time.time(), 0), MAX_RETRY_AFTER)
+    return 0
 
 
-class _Download(io.RawIOBase):
-    """A reply's body. One that is cut short goes on from the byte that it had reached."""
-
-    _reply: Any = None
-
-    def __init__(self, url: str, timeout: float) -> None:
-        self._url, self._timeout = url.replace(" ", "%20"), timeout
-        self._position = self._opened_at = 0
-        self._reply = urllib.request.urlopen(self._url, timeout=timeout)
+class _ChunkFile(io.RawIOBase):
+    def __init__(self, chunks: _Chunks) -> None:
+        self._chunks, self._rest = chunks, b""
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        try:
-            data = self._reply.read1(len(buffer))
-            if not data and self._reply.length:
-                raise ConnectionError("the reply was cut short")
-        except (OSError, http.client.HTTPException):
-            if self._position == self._opened_at:
-                raise
-            self._go_on()
-            return self.readinto(buffer)
-        self._position += len(data)
-        buffer[: len(data)] = data
-        return len(data)
-
-    def _go_on(self) -> None:
-        version, self._opened_at = self._reply.headers["ETag"], self._position
-        self._reply.close()
-        request = urllib.request.Request(self._url, headers={"Range": f"bytes={self._position}-"})
-        self._reply = urllib.request.urlopen(request, timeout=self._timeout)
-        if self._reply.headers["ETag"] != version:
-            raise OSError("the file changed on the server while it was read")
-        left = 0 if self._reply.status == 206 else self._position  # A server may ignore Range.
-        while left:
-            if not (passed := len(self._reply.read(min(left, 1 << 20)))):
-                raise ConnectionError("the reply was cut short")
-            left -= passed
-
-    def close(self) -> None:
-        if self._reply is not None:
-            self._reply.close()
-        super().close()
-
-
-class _HubFile(io.RawIOBase):
-    """The Hub's client sends the user's token, waits when it is told to, and resumes."""
-
-    _file: Any = None
-
-    def __init__(self, address: str) -> None:
-        self._address = address
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        from huggingface_hub import HfFileSystem
-
-        from gencore.hub import gated_error
-
-        try:
-            self._file = self._file or HfFileSystem().open(self._address, "rb", block_size=0)
-            data = self._file.read(len(buffer))
-        except Exception as error:  # The client's HTTP library has errors of its own.
-            raise gated_error(error, self._address, "dataset") or OSError(
-                " ".join(str(error).split())
-            ) from None
-        buffer[: len(data)] = data
-        return len(data)
-
-    def close(self) -> None:
-        self._file = None  # Only then does the client let go of its connection.
-        super().close()
-
-
-class _Output(io.RawIOBase):
-    """A command's output, whose end is an error unless the command succeeded."""
-
-    def __init__(self, process: subprocess.Popen[bytes], errors: IO[bytes], timeout: float) -> None:
-        assert process.stdout is not None
-        self._process, self._errors, self._timeout = process, errors, timeout
-        self._descriptor = process.stdout.fileno()
-        self._poll = select.poll()
-        self._poll.register(self._descriptor, select.POLLIN)
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        if not self._poll.poll(min(self._timeout * 1000, 2**31 - 1)):
-            raise TimeoutError(f"the command sent nothing for {self._timeout:g} s")
-        count = os.readv(self._descriptor, [buffer])
-        if count == 0:
-            self._check_status()
+        data = self._rest or next(self._chunks, b"")
+        count = min(len(data), len(buffer))
+        buffer[:count], self._rest = data[:count], data[count:]
         return count
 
-    def _check_status(self) -> None:
-        try:
-            status = self._process.wait(self._timeout)
-        except subprocess.TimeoutExpired:
-            raise TimeoutError("the command closed its output but did not end") from None
-        if status != 0:
-            self._errors.seek(max(0, self._errors.seek(0, os.SEEK_END) - 300))
-            said = " ".join(self._errors.read().decode(errors="replace").split())
-            raise OSError(f"the command ended with status {status}" + (said and f": {said}"))
+
+def _download(url: str, timeout: float) -> _Chunks:
+    """A reply that is cut short goes on from the byte that it had reached."""
+    given, version = 0, None
+    while True:
+        headers = {"Range": f"bytes={given}-"} if given else {}
+        with urlopen(Request(url.replace(" ", "%20"), headers=headers), timeout=timeout) as reply:
+            if given and reply.headers["ETag"] != version:
+                raise OSError("the file changed on the server while it was read")
+            version, before = reply.headers["ETag"], given
+            position = given if reply.status == 206 else 0  # A server may ignore Range.
+            try:
+                while data := reply.read1(_CHUNK):
+                    position += len(data)
+                    if position > given:
+                        yield data[given - position :]
+                        given = position
+                if not reply.length:
+                    return
+                raise ConnectionError("the reply was cut short")
+            except (OSError, http.client.HTTPException):
+                if given == before:
+                    raise
 
 
-@contextmanager
-def _command_output(command: str, timeout: float) -> Iterator[io.BufferedReader]:
+def _from_hub(address: str, _timeout: float) -> _Chunks:
+    """The Hub's client has its own timeouts. It sends the user's token, and resumes."""
+    from huggingface_hub import HfFileSystem
+
+    try:
+        file = HfFileSystem().open(address, "rb", block_size=0)
+        while data := file.read(_CHUNK):
+            yield data
+    except Exception as error:  # The client's HTTP library has errors of its own.
+        reason = " ".join(str(error).split())
+        raise gated_error(error, address, "dataset") or OSError(reason) from None
+
+
+def _run(address: str, timeout: float) -> _Chunks:
+    """A command's output, whose end is an error unless the command succeeded."""
+    command, owner, poll = address.removeprefix("pipe:"), os.getpid(), select.poll()
+    pipes: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "bufsize": 0}
     with (
         tempfile.TemporaryFile() as errors,
         # In a session of its own, the command outlives a Ctrl-C until the trainer has saved.
         subprocess.Popen(
-            command,
-            shell=True,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=errors,
-            start_new_session=True,
-        ) as process,
+            command, shell=True, stderr=errors, start_new_session=True, **pipes
+        ) as job,
     ):
-        owner = os.getpid()
+        assert job.stdout is not None
+        poll.register(job.stdout, select.POLLIN)
         try:
-            yield io.BufferedReader(_Output(process, errors, timeout), 1 << 16)
+            while poll.poll(min(timeout * 1000, 2**31 - 1)):
+                if not (data := os.read(job.stdout.fileno(), _CHUNK)):
+                    break
+                yield data
+            else:
+                raise TimeoutError(f"the command sent nothing for {timeout:g} s")
+            if status := job.wait(timeout):
+                errors.seek(max(0, errors.seek(0, os.SEEK_END) - 300))
+                said = " ".join(errors.read().decode(errors="replace").split())
+                raise OSError(f"the command ended with status {status}" + (said and f": {said}"))
+        except subprocess.TimeoutExpired:
+            raise TimeoutError("the command closed its output but did not end") from None
         finally:
             if os.getpid() == owner:  # A forked copy must leave the command running.
                 with suppress(ProcessLookupError, PermissionError):
-                    os.killpg(process.pid, signal.SIGKILL)
+                    os.killpg(job.pid, signal.SIGKILL)

@@ -87,23 +87,21 @@ class Tally:
         common = self.reasons.most_common(3)
         return "".join(f"\n  {count:,} × {why}{keys.get(why, '')}" for why, count in common)
 
-
-def nothing_usable(name: str, tally: Tally, where: str = "") -> UserError:
-    way_out = "Loosen the filter or check" if tally.dropped else "Check"
-    return UserError(
-        f"No usable sample in {name}{where}: {tally.losses() or 'it is empty'}. "
-        f"{way_out} the data.{tally.causes()}"
-    )
-
-
-def check_bad_share(name: str, tally: Tally, share: float, *, whole: bool = False) -> None:
-    """Refuse data with too many bad samples. Short of the `whole` set, bad luck is allowed for."""
-    margin = 0 if whole else 5 * math.sqrt(tally.tried * share * (1 - share))
-    if tally.counts[BAD] > share * tally.tried + margin:
-        raise UserError(
-            f"{tally.counts[BAD]:,} of {tally.tried:,} samples read from {name} are bad, and at "
-            f"most {share:.0%} may be. Repair or remove them.{tally.causes()}"
+    def nothing_usable(self, name: str, where: str = "") -> UserError:
+        way_out = "Loosen the filter or check" if self.dropped else "Check"
+        return UserError(
+            f"No usable sample in {name}{where}: {self.losses() or 'it is empty'}. "
+            f"{way_out} the data.{self.causes()}"
         )
+
+    def check_bad_share(self, name: str, share: float, *, whole: bool = False) -> None:
+        """Refuse too many bad samples. Short of the `whole` set, bad luck is allowed for."""
+        margin = 0 if whole else 5 * math.sqrt(self.tried * share * (1 - share))
+        if self.counts[BAD] > share * self.tried + margin:
+            raise UserError(
+                f"{self.counts[BAD]:,} of {self.tried:,} samples read from {name} are bad, and at "
+                f"most {share:.0%} may be. Repair or remove them.{self.causes()}"
+            )
 
 
 class SkipLimits(NamedTuple):
@@ -114,9 +112,7 @@ class SkipLimits(NamedTuple):
 
 
 AT_START = SkipLimits({BAD: 256, FILTERED: 20_000, BROKEN: 20, EMPTY: 200}, seconds=10)
-IN_TRAINING = SkipLimits(
-    {BAD: 10_000, FILTERED: 1_000_000, BROKEN: 100, EMPTY: 10_000}, seconds=600
-)
+IN_TRAINING = SkipLimits({BAD: 10_000, FILTERED: 10**6, BROKEN: 100, EMPTY: 10_000}, seconds=600)
 
 
 class SkipStreak:
@@ -137,7 +133,7 @@ class SkipStreak:
         slow = time.monotonic() - self._since > self._limits.seconds
         if self._kinds[skip.kind] >= self._limits.skips[skip.kind] / (10 if slow else 1):
             where = f" after {self._kinds.total():,} tries in a row"
-            raise nothing_usable(self._name, self._tally, where)
+            raise self._tally.nothing_usable(self._name, where)
 
     def add_broken_shards(self, tally: Tally) -> None:
         """A single pass must end when shard after shard fails, not call what came of it whole."""

@@ -11,8 +11,9 @@ import torch
 from tqdm import tqdm
 
 from gencore.console import say
-from gencore.data.loader.bad_samples import BAD, IN_TRAINING, Skip, Tally, nothing_usable
-from gencore.data.loader.collate import Chunk, Row, RowMaker, collate, fetch
+from gencore.data.loader.bad_samples import BAD, IN_TRAINING, Skip, Tally
+from gencore.data.loader.collate import Chunk, Row, collate
+from gencore.data.loader.records import RowMaker, records
 from gencore.data.order import derive, random_words, shuffled
 from gencore.data.source import Filter, IndexedSource, Transform
 from gencore.errors import UserError
@@ -24,10 +25,11 @@ def select(source: IndexedSource, keep: Filter, world: World) -> tuple[np.ndarra
     start, stop = (len(source) * rank // world.size for rank in (world.rank, world.rank + 1))
     mask, tally, failure = np.zeros(stop - start, np.uint8), Tally(), None
     hidden = None if world.is_main else True
+    indices = tqdm(range(start, stop), "Filtering", delay=2, leave=False, disable=hidden)
     try:
-        for index in tqdm(range(start, stop), "Filtering", delay=2, leave=False, disable=hidden):
-            if isinstance(skip := fetch(source, index, keep), Skip):
-                tally.add(skip)
+        for index, _, sample in records(source, indices, keep):
+            if isinstance(sample, Skip):
+                tally.add(sample)
             else:
                 mask[index - start] = 1
     except UserError as error:
@@ -38,7 +40,7 @@ def select(source: IndexedSource, keep: Filter, world: World) -> tuple[np.ndarra
     tally = Tally.total(world.gather(vars(tally)))
     tally.usable = len(kept)
     if not tally.usable:
-        raise nothing_usable(source.name, tally)
+        raise tally.nothing_usable(source.name)
     say(f"Kept {len(kept):,} of {len(source):,} samples: {tally.losses() or 'none dropped'}.")
     return kept, tally
 
@@ -63,7 +65,7 @@ class IndexedFeed:
             self._selection = hashlib.sha256(self.kept.data).hexdigest()[:16]
 
     def read(self, worker: int, workers: int) -> Iterator[Chunk]:
-        maker, stride = RowMaker(self.transform), self.batch_size * self.ranks
+        maker, stride = RowMaker(self.source, self.transform), self.batch_size * self.ranks
         for start in itertools.count(self.position + worker * stride, workers * stride):
             positions = start + self.rank * self.batch_size + np.arange(self.batch_size)
             indices = self._indices(self.seed, positions)
@@ -81,7 +83,7 @@ class IndexedFeed:
         return places if self.kept is None else self.kept[places]
 
     def _row(self, maker: RowMaker, index: int, word: int, tally: Tally) -> Row:
-        row = maker.from_index(self.source, index, word)
+        row = maker.drawn(index, word)
         if not isinstance(row, Skip):
             return row
         tally.add(row)
@@ -89,11 +91,11 @@ class IndexedFeed:
         failures, tries = Tally(), min(self.size, int(IN_TRAINING.skips[BAD]))
         for start in range(0, tries, 16):
             for other in self._indices(word, np.arange(start, min(start + 16, tries))).tolist():
-                row = maker.from_index(self.source, other, derive(word, other))
+                row = maker.drawn(other, derive(word, other))
                 if not isinstance(row, Skip):
                     return row
                 failures.add(row)
-        raise nothing_usable(self.source.name, failures, " any more")
+        raise failures.nothing_usable(self.source.name, " any more")
 
     def advance(self, cursor: int) -> None:
         self.position = cursor

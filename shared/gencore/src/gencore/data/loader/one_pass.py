@@ -6,21 +6,20 @@ from dataclasses import dataclass
 import numpy as np
 
 from gencore.data.loader.bad_samples import BROKEN, Skip, Tally
-from gencore.data.loader.collate import Chunk, Row, RowMaker, collate, fetch
+from gencore.data.loader.collate import Chunk, Row, collate
+from gencore.data.loader.records import Record, RowMaker, records
 from gencore.data.order import derive, random_words
-from gencore.data.source import Filter, IndexedSource, Sample, Transform
+from gencore.data.source import Filter, IndexedSource, Source, Transform
 from gencore.errors import UserError
 
 _MOST_SKIPS_HELD = 1000
-
-Record = tuple[int, int, Sample | Skip]
-"""A shard's number, a record's number in it, and the record."""
 
 
 @dataclass
 class Pass:
     """A sample's randomness depends on the seed, its place in the source and its copy alone."""
 
+    source: Source
     transform: Transform
     keep: Filter | None
     batch_size: int
@@ -31,50 +30,24 @@ class Pass:
         for name, value in (("The batch size", self.batch_size), ("copies", self.copies)):
             if value < 1:
                 raise UserError(f"{name} is {value}. Use 1 or more.")
+        self._maker = RowMaker(self.source, self.transform)
 
-    def over_indices(self, source: IndexedSource, indices: np.ndarray) -> Iterator[Chunk]:
-        maker = RowMaker(self.transform)
-        copies = indices[:, None] * self.copies + np.arange(self.copies)
-        words = random_words(derive(self.seed, "pass"), copies)  # (samples, copies)
-        for start in range(0, len(indices), self.batch_size):
-            stretch = slice(start, start + self.batch_size)
-            yield from self._stretch(source, maker, indices[stretch], words[stretch])
+    def over(self, units: np.ndarray, worker: int = 0, workers: int = 1) -> Iterator[Chunk]:
+        """Several workers take turns, with a batch's worth of the `units` each."""
+        for start in range(worker * self.batch_size, len(units), workers * self.batch_size):
+            some, batch = units[start : start + self.batch_size], None
+            if self.keep is None and self.copies == 1:
+                batch = self._maker.whole_batch(some, random_words(derive(self.seed, "pass"), some))
+            if batch:
+                keys = [self.source.key(index) for index in some.tolist()]
+                yield Chunk(batch | {"key": keys}, Tally(usable=len(keys)))
+            else:
+                yield from self.chunks(records(self.source, some, self.keep))
 
-    def _stretch(
-        self, source: IndexedSource, maker: RowMaker, indices: np.ndarray, words: np.ndarray
-    ) -> Iterable[Chunk]:
-        plain = self.keep is None and self.copies == 1
-        if plain and (batch := maker.whole_batch(indices, words[:, 0])):
-            keys = [source.key(index) for index in indices.tolist()]
-            return [Chunk(batch | {"key": keys}, Tally(usable=len(keys)))]
-        pairs = zip(indices.tolist(), words.tolist(), strict=True)
-        return self._chunks(self._indexed(source, maker, *pair) for pair in pairs)
-
-    def _indexed(
-        self, source: IndexedSource, maker: RowMaker, index: int, words: list[int]
-    ) -> list[Row] | Skip:
-        sample = fetch(source, index, self.keep)
-        if isinstance(sample, Skip):
-            return sample
-        if maker.vectorised:
-            return _keyed(sample.key, (maker.from_index(source, index, word) for word in words))
-        return _keyed(sample.key, (maker.from_sample(sample, word) for word in words))
-
-    def over_records(self, records: Iterable[Record]) -> Iterator[Chunk]:
-        maker = RowMaker(self.transform)
-        return self._chunks(self._streamed(maker, *record) for record in records)
-
-    def _streamed(
-        self, maker: RowMaker, shard: int, number: int, sample: Sample | Skip
-    ) -> list[Row] | Skip:
-        words = (derive(self.seed, "pass", shard, number, copy) for copy in range(self.copies))
-        return _keyed(sample.key, (maker.from_sample(sample, word) for word in words))
-
-    def _chunks(self, outcomes: Iterable[list[Row] | Skip]) -> Iterator[Chunk]:
+    def chunks(self, found: Iterable[Record]) -> Iterator[Chunk]:
         """Full batches, then a short one. A chunk may hold no rows, only counts."""
-        rows: list[Row] = []
-        tally = Tally()
-        for outcome in outcomes:
+        rows, tally = list[Row](), Tally()
+        for outcome in map(self._copies, found):
             if isinstance(outcome, Skip):
                 tally.add(outcome)
                 # Handed over at once, so that an outage is noticed and a stop is not held up.
@@ -90,11 +63,17 @@ class Pass:
         if rows or tally.counts or tally.usable:
             yield Chunk(collate(rows), tally)
 
-
-def _keyed(key: str, copies: Iterable[Row | Skip]) -> list[Row] | Skip:
-    rows = []
-    for row in copies:
-        if isinstance(row, Skip):
-            return row
-        rows.append({**row, "key": key})
-    return rows
+    def _copies(self, record: Record) -> list[Row] | Skip:
+        rows, copies = [], np.arange(self.copies)
+        words: Iterable[int]
+        if isinstance(self.source, IndexedSource):
+            words = random_words(derive(self.seed, "pass"), record.unit * self.copies + copies)
+        else:
+            words = [
+                derive(self.seed, "pass", record.unit, record.number, c) for c in copies.tolist()
+            ]
+        for word in map(int, words):
+            if isinstance(row := self._maker.row(record, word), Skip):
+                return row
+            rows.append({**row, "key": record.sample.key})
+        return rows

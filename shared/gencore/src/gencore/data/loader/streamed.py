@@ -14,16 +14,14 @@ import numpy as np
 
 from gencore.console import warn
 from gencore.data.loader.bad_samples import Skip, SkipStreak, Tally
-from gencore.data.loader.collate import Chunk, Row, RowMaker, collate, read_shard
+from gencore.data.loader.collate import Chunk, Row, collate
+from gencore.data.loader.records import Record, RowMaker, records
 from gencore.data.order import derive, shuffled
-from gencore.data.source import Filter, Sample, StreamSource, Transform
+from gencore.data.source import Filter, StreamSource, Transform
 from gencore.processes.world import World
 
 OPEN_SHARDS = 2
 BUFFER_SAMPLES = 1000
-
-_Record = tuple[int, Sample | Skip]
-"""A sample with the word that seeds its generator."""
 
 
 class Cursor(NamedTuple):
@@ -67,11 +65,10 @@ class StreamFeed:
     def read(self, worker: int, workers: int) -> Iterator[Chunk]:
         # A loader always asks its first worker first, also when the turn was another's.
         worker = (worker + self._turn) % workers
-        maker, streak = RowMaker(self.transform), SkipStreak(self.source.name)
-        rows: list[Row] = []
-        tally = Tally()
-        for cursor, (word, sample) in self._records(self._reader(worker), self._cursors[worker]):
-            row = maker.from_sample(sample, word)
+        maker, streak = RowMaker(self.source, self.transform), SkipStreak(self.source.name)
+        rows, tally = list[Row](), Tally()
+        for cursor, record in self._records(self._reader(worker), self._cursors[worker]):
+            row = maker.row(record, derive(self.seed, "sample", cursor.epoch, *record[:2]))
             if isinstance(row, Skip):
                 tally.add(row)
                 streak.add(row)
@@ -83,30 +80,29 @@ class StreamFeed:
                 yield Chunk(collate(rows), tally, cursor)
                 rows, tally = [], Tally()
 
-    def _records(self, reader: int, cursor: Cursor) -> Iterator[tuple[Cursor, _Record]]:
+    def _records(self, reader: int, cursor: Cursor) -> Iterator[tuple[Cursor, Record]]:
         epoch, slot, passed = cursor
         count = len(self.source.shards)
         while True:
             slots = range(slot, count, self._readers)[:OPEN_SHARDS]
             order = shuffled(count, derive(self.seed, epoch), np.array(slots)).tolist()
             shards = [self._shard(reader, epoch, shard) for shard in order]
+            in_turn = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*shards)))
             rng = np.random.default_rng(derive(self.seed, "buffer", epoch, slot, reader))
-            for taken, record in enumerate(_shuffle(_interleave(shards), rng), start=1):
+            for taken, record in enumerate(_shuffle(in_turn, rng), start=1):
                 if taken > passed:
                     yield Cursor(epoch, slot, taken), record
             slot, passed = slot + OPEN_SHARDS * self._readers, 0
             if slot >= count:
                 epoch, slot = epoch + 1, self._first_slot(reader)
 
-    def _shard(self, reader: int, epoch: int, shard: int) -> Iterator[_Record]:
+    def _shard(self, reader: int, epoch: int, shard: int) -> Iterator[Record]:
         # With fewer shards than readers, those on one shard split its samples. The shares rotate,
         # so that no reader is left with an empty one for ever.
         count = len(self.source.shards)
         shares = len(range(reader % count, max(self._readers, count), count))
         turn = derive(self.seed, "share", epoch, shard)
-        share = (reader // count + turn) % shares
-        for number, sample in read_shard(self.source, shard, self.keep, share, shares):
-            yield derive(self.seed, "sample", epoch, shard, number), sample
+        return records(self.source, [shard], self.keep, (reader // count + turn) % shares, shares)
 
     def advance(self, cursor: Cursor) -> None:
         self._cursors[self._turn] = cursor
@@ -132,15 +128,10 @@ class StreamFeed:
         )
 
 
-def _interleave(shards: list[Iterator[_Record]]) -> Iterator[_Record]:
-    for records in itertools.zip_longest(*shards):
-        yield from filter(None, records)
-
-
-def _shuffle(records: Iterable[_Record], rng: np.random.Generator) -> Iterator[_Record]:
-    buffer: list[_Record] = []
-    for record in records:
-        if isinstance(record[1], Skip):
+def _shuffle(found: Iterable[Record], rng: np.random.Generator) -> Iterator[Record]:
+    buffer: list[Record] = []
+    for record in found:
+        if isinstance(record.sample, Skip):
             yield record
         elif len(buffer) < BUFFER_SAMPLES:
             buffer.append(record)

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from gencore.errors import UserError
 from gencore.hub import fetch_file, is_repository
-from gencore.migrations.models import upgraded_model_config
 from gencore.processes import mark_each_call
 from gencore.run_folder import CONFIG_NAME, METRICS_NAME, MODEL_NAME, is_run
 from gencore.runs.checkpoints import format as disk
@@ -87,7 +86,7 @@ def read_model(
             raise _not_a_run(path)
         step, mixed = mix(run_of(path), ema_width, until=model.step)
         model = replace(model, tensors=model.tensors | mixed, step=step, ema_width=ema_width)
-    return model and replace(model, config=without_commands(upgraded_model_config(model.config)))
+    return model and replace(model, config=without_commands(model.config))
 
 
 def _not_a_run(path: str | Path) -> UserError:

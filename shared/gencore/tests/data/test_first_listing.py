@@ -1,15 +1,15 @@
-"""Reader 1 lists what version 0.1 listed. Running this file with that version made the record."""
+"""The frozen rules list what the first release listed, of which that release made the record."""
 
 import gzip
 import io
 import json
 import tarfile
-import tempfile
 from pathlib import Path
 
 import pytest
 
 from gencore.data import DataOptions, IndexedSource, open_source
+from gencore.migrations.first_listing import with_first_rules
 
 RECORD = Path(__file__).with_name("listed-by-0.1.0.json")
 PIXEL = "P3 1 1 255 0 0 0 "  # An encoder's bytes, and so the fingerprint, could change with Pillow.
@@ -55,11 +55,11 @@ UNCHANGED = {
 }
 
 
-def listed(folder, files, **options):
+def listed(folder, files, options=DataOptions()):  # noqa: B008
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-    source = open_source(str(folder), DataOptions(**options))
+    source = open_source(str(folder), options)
     found = (
         [source[n] for n in range(len(source))]
         if isinstance(source, IndexedSource)
@@ -70,9 +70,12 @@ def listed(folder, files, **options):
 
 
 @pytest.mark.parametrize("case", CHANGED | UNCHANGED)
-def test_reader_1_gives_the_released_samples_labels_and_fingerprint(tmp_path, case):
+def test_the_first_rules_give_the_released_samples_labels_and_fingerprint(tmp_path, case):
     files = (CHANGED | UNCHANGED)[case]
-    assert listed(tmp_path, files, reader=1) == json.loads(RECORD.read_text())[case]
+    assert (
+        listed(tmp_path, files, with_first_rules(DataOptions()))
+        == json.loads(RECORD.read_text())[case]
+    )
 
 
 @pytest.mark.parametrize("case", UNCHANGED)
@@ -84,11 +87,3 @@ def test_what_was_read_rightly_keeps_its_fingerprint(tmp_path, case):
 def test_an_indexed_source_that_is_read_otherwise_has_another_fingerprint(tmp_path, case):
     now, before = listed(tmp_path, CHANGED[case]), json.loads(RECORD.read_text())[case]
     assert now[1:] != before[1:] and now[0] != before[0]
-
-
-if __name__ == "__main__":
-    lines = []
-    for case, files in (CHANGED | UNCHANGED).items():
-        with tempfile.TemporaryDirectory() as folder:
-            lines.append(f"{json.dumps(case)}: {json.dumps(listed(Path(folder), files))}")
-    RECORD.write_text("{\n" + ",\n".join(lines) + "\n}\n")

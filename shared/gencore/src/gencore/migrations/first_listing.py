@@ -1,36 +1,119 @@
-"""How version 0.1 listed a folder. Its runs and caches go on with these samples and labels.
+"""How the first release listed data. Its runs and caches go on with these samples and labels.
 
 It finds splits only at the top, takes any first-level folders for classes in text order, and reads
-only the tables named metadata. Nothing here may change.
+only the tables named metadata. What this gives may never change.
 """
 
+import csv
 import os
 import posixpath
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from gencore.data.formats import records
-from gencore.data.formats.class_folders import folder_of
-from gencore.data.formats.file_lists import comparable, entries, extension, is_image, walk
-from gencore.data.formats.file_trees import Folder
-from gencore.data.formats.image_folder import ImageFolder, side_files
+from gencore.data.formats.addresses import REMOTE
+from gencore.data.formats.file_lists import comparable, digest, entries, extension, is_image, walk
+from gencore.data.formats.file_trees import FileTree
+from gencore.data.formats.image_folder import list_images, side_files
+from gencore.data.formats.local_paths import recognise
 from gencore.data.formats.metadata_tables import Row, Table, merged
-from gencore.data.formats.shards import TARS, open_shards
+from gencore.data.formats.shard_patterns import expand_braces
+from gencore.data.formats.shards import TARS, can_be_indexed, open_shards
 from gencore.data.formats.splits import SplitChoice, split_in_name, split_word
+from gencore.data.formats.tar_indexed import list_members, list_tar
+from gencore.data.formats.tar_streamed import TarStreams
+from gencore.data.open import list_samples
+from gencore.data.source import Source
 from gencore.errors import UserError
-from gencore.locks import holds_lock
+from gencore.migrations.caches import FIRST_RULES_NOTE, has_first_rules
+from gencore.settings.data_options import DataOptions
 
+_MARK = ".listed-by-0.1"
 _TABLES = ("metadata.jsonl", "metadata.csv", "metadata.tsv")
 _NOT_CLASSES = ("images", "imgs", "annotations", "captions", "labels")
 
 
-def open_folder(root: Path, choice: SplitChoice, recognise: Callable[[Path], Any]) -> Any:
-    """`recognise` opens the layouts that both readers share, or gives None."""
-    if (known := recognise(root)) is not None:
+def with_first_rules(options: DataOptions, run: Path | None = None) -> DataOptions:
+    """The folder of the `run` itself is no data, since it was empty when the data was listed."""
+    return replace(options, lister=partial(_list, os.path.realpath(run) if run else None))
+
+
+def for_cache(options: DataOptions, manifest: dict[str, Any]) -> DataOptions:
+    return with_first_rules(options) if has_first_rules(manifest) else options
+
+
+def for_model(options: DataOptions, stored: Mapping[str, Any]) -> DataOptions:
+    """`options` with the `stored` settings for reading data."""
+    options = replace(options, **{key: stored[key] for key in stored.keys() - {"reader"}})
+    # The second release added `table`, and `reader`, which is 1 in the runs that it took over.
+    is_first = "table" not in stored or stored.get("reader") == 1
+    return with_first_rules(options) if is_first else options
+
+
+def for_run(options: DataOptions, stored: Mapping[str, Any], run: Path, marks: bool) -> DataOptions:
+    """Later checkpoints do not tell these rules, which streams and held-out data still need."""
+    if not (for_model(DataOptions(), stored).lister or (run / _MARK).exists()):
+        return options
+    if marks:
+        (run / _MARK).touch()
+    return with_first_rules(options, run)
+
+
+def _list(run: str | None, data: str, paths: list[str], choice: SplitChoice) -> Source:
+    choice.inventory.note(FIRST_RULES_NOTE)
+    choice = replace(choice, class_order=sorted, special_columns=())
+    tars = [path for path in paths if path.lower().endswith(TARS)]
+    if os.path.isdir(data):
+        return _open_folder(Path(paths[0]), choice, run)
+    if shards := tars or [path for path in paths if extension(path) == "parquet"]:
+        return _open_files(shards, None, choice)
+    if paths and os.path.basename(paths[0]).lower() in _TABLES:
+        return _open_folder(Path(paths[0]).parent, choice, run)
+    if paths or not data.startswith(REMOTE) or data.startswith("hf:"):
+        return list_samples(data, paths, choice)
+    stream = _Streams(expand_braces(data), choice, address=data)
+    stream.fingerprint = digest([re.sub(r"\?\S*", "", data)])
+    return stream
+
+
+def _at_first_dot(name: str) -> tuple[str, str]:
+    folder, slash, file = name.rpartition("/")
+    stem, _, field = file.partition(".")
+    return folder + slash + stem, field.lower()
+
+
+class _Streams(TarStreams):
+    def _check_packed_folder(self, sample: Any, name: str) -> None:
+        """Any tar was a shard."""
+
+    def _split_name(self, name: str) -> tuple[str | None, str]:
+        key, field = _at_first_dot(name)
+        return key if field else None, field
+
+
+class _Table(Table):
+    def _records(self, lines: list[str], at: int, delimiter: str) -> Iterator[Any]:
+        """A quote runs on until the next one, over any number of rows."""
+        reader = csv.reader(lines[at:], delimiter=delimiter, skipinitialspace=True)
+        return ((at + reader.line_num, [cell.strip() for cell in cells]) for cells in reader)
+
+
+def _open_shards(paths: Sequence[str], related: Sequence[str], choice: SplitChoice) -> Source:
+    if not paths[0].lower().endswith(TARS):
+        return open_shards(paths, [*paths, *related], choice)
+    if not can_be_indexed(paths, choice):
+        return _Streams(paths, choice)
+    listings = map(list_tar, paths)
+    return list_members(paths, listings, choice, lambda names, _: [*map(_at_first_dot, names)])[0]
+
+
+def _open_folder(root: Path, choice: SplitChoice, run: str | None) -> Source:
+    if (known := recognise(root, choice)) is not None:
         return known
-    choice.inventory.watch(root)
     folders = _subfolders(root)
     names = (entry.name.lower() for entry in entries(root))
     has_own = any(is_image(name) or name.endswith((*TARS, ".parquet", *_TABLES)) for name in names)
@@ -40,15 +123,16 @@ def open_folder(root: Path, choice: SplitChoice, recognise: Callable[[Path], Any
         splits = _split_folders(_subfolders(root.parent)) or [root.name]
         choice.choose([root.name])
     elif len(folders) == 1 and not has_own and not (root / folders[0]).is_symlink():
-        return open_folder(root / folders[0], choice, recognise)
+        return _open_folder(root / folders[0], choice, run)
     else:
-        return _open_contents(root, [], choice)
-    source = recognise(root) or _open_contents(root, [root.with_name(n) for n in splits], choice)
+        return _open_contents(root, [], choice, run)
+    siblings = [root.with_name(name) for name in splits]
+    source = recognise(root, choice) or _open_contents(root, siblings, choice, run)
     source.split = root.name
     return source
 
 
-def open_files(paths: Sequence[str], root: Path | None, choice: SplitChoice) -> Any:
+def _open_files(paths: Sequence[str], root: Path | None, choice: SplitChoice) -> Source:
     """Shards, of which the names tell the split if every one has it."""
     splits = {}
     for path in paths:
@@ -58,7 +142,7 @@ def open_files(paths: Sequence[str], root: Path | None, choice: SplitChoice) -> 
     split = None
     if None not in groups and any(split_word(str(group)) for group in groups):
         split = choice.choose(list(map(str, groups)))
-    source = open_shards([p for p in paths if split in (None, splits[p])], paths, choice)
+    source = _open_shards([p for p in paths if split in (None, splits[p])], paths, choice)
     source.split = split
     return source
 
@@ -73,11 +157,13 @@ def _split_folders(names: Sequence[str]) -> list[str]:
     return splits if not others or len(splits) >= max(2, others) else []
 
 
-def _open_contents(root: Path, splits: Sequence[Path], choice: SplitChoice) -> Any:
-    files = list(walk(root, skip=holds_lock))  # This run had written nothing when it began.
-    inner = set(map(folder_of, files))
-    folders = {root / above for name in inner for above in Path(name, "x").parents}
-    for folder in {root, root.parent, *splits, *folders} if splits else {root, *folders}:
+def _open_contents(root: Path, splits: list[Path], choice: SplitChoice, run: str | None) -> Source:
+    def enter(folder: str) -> Sequence[str]:
+        choice.inventory.watch(folder)
+        return ["/"] if os.path.realpath(folder) == run else []
+
+    files = list(walk(root, enter))
+    for folder in (root.parent, *splits) if splits else ():
         choice.inventory.watch(folder)
     images = list(filter(is_image, files))
     shards = [name for name in files if name.lower().endswith(TARS)] or [
@@ -86,9 +172,9 @@ def _open_contents(root: Path, splits: Sequence[Path], choice: SplitChoice) -> A
     if shards and len(images) < 3 * len(shards):
         paths = [str(root / name) for name in shards]
         if not splits:
-            return open_files(paths, root, choice)
+            return _open_files(paths, root, choice)
         related = [str(s / n) for s in splits for n in walk(s) if extension(n) == "parquet"]
-        return open_shards(paths, related, choice)
+        return _open_shards(paths, related, choice)
     if not images:
         raise UserError(f"{root} holds no images or shards. Check that the data is still there.")
     tables = [name for name in files if posixpath.basename(name).lower() in _TABLES]
@@ -97,12 +183,12 @@ def _open_contents(root: Path, splits: Sequence[Path], choice: SplitChoice) -> A
     images = sorted({*images, *(n for n in rows if is_image(n) or os.path.isfile(root / n))})
     classes, values = _classes(files, images, rows, splits, choice)
     numbers = {name.strip(): number for number, name in enumerate(classes)}
-    labels = [records.read_label(value, numbers) for value in values]
+    labels = {n: records.read_label(v, numbers) for n, v in zip(images, values, strict=True)}
     sides = side_files(files, images, choice.options)
     used = {*images, *tables, *(side for names in sides.values() for side in names)}
     choice.inventory.note_unread(name for name in files if name not in used)
     choice.inventory.captions_from = ", ".join(tables[:3]) or None
-    return ImageFolder(Folder(root), images, sides, rows, labels, classes, choice)
+    return list_images(FileTree(root), labels, sides, rows, classes, choice)
 
 
 def _classes(
@@ -138,9 +224,9 @@ def _tables_in(folder: Path) -> list[Path]:
     return [Path(entry) for entry in entries(folder) if entry.name.lower() in _TABLES]
 
 
-def _table(path: Path, choice: SplitChoice) -> Table:
+def _table(path: Path, choice: SplitChoice) -> _Table:
     choice.inventory.watch(path)
-    return Table(path, path.read_bytes(), choice, lambda cell: False)
+    return _Table(path, path.read_bytes(), choice, lambda cell: False)
 
 
 def _rows_by_image(

@@ -1,0 +1,34 @@
+"""Work that goes on reads its data by the list of samples that it began with."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from gencore.data.cache.manifest import CACHE_MANIFEST, SAMPLE_LIST, load_manifest
+from gencore.migrations import first_listing
+from gencore.run_folder import SAMPLE_LIST_NAME
+from gencore.settings.data_options import DataOptions
+
+
+def options_to_continue(
+    out: str | Path, options: DataOptions, manifest_name: str = CACHE_MANIFEST
+) -> DataOptions:
+    """`options` for the cache in the folder `out`, which may have been begun."""
+    folder = Path(out).expanduser()
+    if not os.path.isfile(folder / manifest_name):
+        return options
+    options = replace(options, sample_list=folder / SAMPLE_LIST)
+    return first_listing.for_cache(options, load_manifest(folder / manifest_name))
+
+
+def options_of_run(
+    folder: Path, options: DataOptions, state: Mapping[str, Any] | None, may_write: bool
+) -> DataOptions:
+    """`options` for the run in `folder`, given its checkpoint's `state` as it was stored."""
+    options = options_to_continue(folder / "cache", options)
+    if state is None:
+        return options
+    options = replace(options, sample_list=folder / SAMPLE_LIST_NAME)
+    return first_listing.for_run(options, state["config"]["source"], folder, may_write)
