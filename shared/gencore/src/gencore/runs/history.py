@@ -70,7 +70,7 @@ class History:
         """`thinned` reads only enough of a long log to draw its curves."""
         folder = folder.expanduser()
         settings = without_secrets(read_yaml(folder / CONFIG_NAME)) if is_run(folder) else {}
-        versions = settings.pop("versions", None)
+        versions, _ = settings.pop("versions", None), settings.pop("given", None)
         names = versions.keys() - {"format", "gencore", "torch"} if type(versions) is dict else ()
         if not names or not isinstance(settings.get("max_steps"), int):
             raise UserError(

@@ -1,60 +1,28 @@
-"""Line charts as SVG."""
+"""Where the points and ticks of a line chart go. chart.svg.jinja draws them."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from html import escape
+from collections.abc import Callable, Sequence
 from statistics import fmean
 
 from gencore.runs.history import Point
 
-# Okabe and Ito's colours, which stay apart under colour blindness.
-COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#d55e00", "#56b4e9", "#999999")
-_DASHES = ("none", "6 3", "2 2")
 _MAX_POINTS = 400
 _LEFT, _RIGHT, _TOP, _BOTTOM = 58, 344, 10, 160
 
 
-def stroke(number: int) -> str:
-    """The SVG attributes of the nth line."""
-    turn, colour = divmod(number, len(COLOURS))
-    return f'stroke="{COLOURS[colour]}" stroke-dasharray="{_DASHES[turn % len(_DASHES)]}"'
-
-
-def chart(name: str, lines: Mapping[int, Sequence[Point]]) -> str:
-    """`lines` by their number, which decides the colour."""
-    thinned = {number: _thinned(points) for number, points in lines.items()}
-    steps, values = zip(*(point for points in thinned.values() for point in points), strict=True)
-    low, high = min(values), max(values)
-    is_log = low > 0 and high > 30 * low
-    x = _scale(0, max(steps), _LEFT, _RIGHT, float)
-    y = _scale(low, high, _BOTTOM, _TOP, math.log if is_log else float)
-    parts = []
-    for value in _powers(low, high) if is_log else _ticks(low, high):
-        parts.append(
-            f'<path class="rule" d="M{_LEFT} {y(value):.1f}H{_RIGHT}"/>'
-            f'<text x="{_LEFT - 6}" y="{y(value) + 4:.1f}" text-anchor="end">{value:.4g}</text>'
-        )
-    for step in _ticks(0, max(steps)):
-        if step == int(step):
-            label = f"{step / 1000:g}k" if step >= 10_000 else f"{step:g}"
-            parts.append(f'<text x="{x(step):.1f}" y="178" text-anchor="middle">{label}</text>')
-    for number, points in thinned.items():
-        places = [(f"{x(step):.1f}", f"{y(value):.1f}") for step, value in points]
-        parts.append(f'<polyline {stroke(number)} points="{" ".join(map(",".join, places))}"/>')
-        for (step, value), (left, top) in list(zip(points, places, strict=True))[
-            0 if len(points) <= 12 else -1 :
-        ]:
-            parts.append(
-                f'<circle cx="{left}" cy="{top}" r="3" fill="{COLOURS[number % len(COLOURS)]}">'
-                f"<title>{value:.5g} at step {step:,.0f}</title></circle>"
-            )
-    latest = f"{next(iter(lines.values()))[-1][1]:.5g}" if len(lines) == 1 else ""
-    return (
-        f"<figure><figcaption><b>{escape(name)}</b> {latest}"
-        f"{' <small>log scale</small>' * is_log}</figcaption>"
-        f'<svg class="chart" viewBox="0 0 360 184" role="img" aria-label="{escape(name)} by step">'
-        f"{''.join(parts)}</svg></figure>"
-    )
+class Chart:
+    def __init__(self, lines: Sequence[Sequence[Point] | None]) -> None:
+        """A line's place decides its colour, so one that a run lacks is None."""
+        given = {number: points for number, points in enumerate(lines) if points}
+        self.latest = next(iter(given.values()))[-1][1] if len(given) == 1 else None
+        self.lines = {number: _thinned(points) for number, points in given.items()}
+        steps, values = zip(*(point for line in self.lines.values() for point in line), strict=True)
+        low, high = min(values), max(values)
+        self.is_log = low > 0 and high > 30 * low
+        self.x = _scale(0, max(steps), _LEFT, _RIGHT, float)
+        self.y = _scale(low, high, _BOTTOM, _TOP, math.log if self.is_log else float)
+        self.step_ticks = _ticks(0, max(steps))
+        self.value_ticks = _powers(low, high) if self.is_log else _ticks(low, high)
 
 
 def _thinned(points: Sequence[Point]) -> list[Point]:
@@ -66,8 +34,8 @@ def _thinned(points: Sequence[Point]) -> list[Point]:
 def _scale(
     low: float, high: float, start: float, end: float, warp: Callable[[float], float]
 ) -> Callable[[float], float]:
-    span = warp(high) - warp(low)
-    return lambda value: start + (end - start) * ((warp(value) - warp(low)) / span if span else 0.5)
+    span, size = warp(high) - warp(low), end - start
+    return lambda at: round(start + size * ((warp(at) - warp(low)) / span if span else 0.5), 1)
 
 
 def _ticks(low: float, high: float) -> list[float]:

@@ -31,7 +31,7 @@ def score_table(runs: Sequence[History]) -> Table:
         same = {key: value for key, value in settings.items() if not _INCIDENTAL.fullmatch(key)}
         groups[json.dumps(same, sort_keys=True)][settings.get("seed")] = run
     settings_of = [json.loads(group) for group in groups]
-    differing = _differing(settings_of)
+    differing = differing_keys(settings_of)
     scores_of = [[_scores(run) for run in group.values()] for group in groups.values()]
     columns = sorted({column for group in scores_of for scores in group for column in scores})
 
@@ -75,7 +75,7 @@ def _titles(columns: Sequence[tuple[str, str]]) -> list[str]:
     """Each score's name, with whatever tells it from the other columns of that name."""
     titles = []
     for name, how in columns:
-        keys = _differing(
+        keys = differing_keys(
             [json.loads(other) for same, other in columns if same == name], all_of=True
         )
         told = ", ".join(f"{key} {json.loads(how).get(key)}" for key in keys)
@@ -83,7 +83,7 @@ def _titles(columns: Sequence[tuple[str, str]]) -> list[str]:
     return titles
 
 
-def _differing(entries: Sequence[Mapping[str, Any]], *, all_of: bool = False) -> list[str]:
+def differing_keys(entries: Sequence[Mapping[str, Any]], *, all_of: bool = False) -> list[str]:
     """Without `all_of`, a key that an entry lacks is no difference: packages have their own."""
     keys = dict.fromkeys(key for entry in entries for key in entry)
     return [k for k in keys if len({repr(e.get(k)) for e in entries if all_of or k in e}) > 1]
