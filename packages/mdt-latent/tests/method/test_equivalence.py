@@ -7,10 +7,8 @@ import pytest
 import torch
 from mdt_latent_cases import SIZES, peer
 
-from gencore.processes import World
-from gencore.settings import RunConfig
-from gencore.training import distribute
-from gencore_testing import saved_activations
+import gencore_equivalence as shared
+from gencore_equivalence import outcome
 from mdt_latent import Config, DiT, choose_tokens, edm_loss, heun_sample
 from mdt_latent.method.token_dropping import TokenDropping
 
@@ -56,15 +54,13 @@ def our_loss(net, mode):
     return edm_loss(net, latents, LABELS, sigma=sigma, noise=noise, **tokens).total.mean()
 
 
-def outcome(loss, model):
-    model.zero_grad()
-    loss.backward()
-    return {"loss": loss} | {n: p.grad for n, p in model.named_parameters() if p.requires_grad}
-
-
-def spread(model, world=None, **settings):
-    blocks = [*model.blocks, *model.decoder_blocks]
-    return distribute(model, world or World(), RunConfig(**settings), blocks=blocks)
+def parts(mode):
+    """The arguments of the shared checks."""
+    return (
+        lambda: twins(mode)[0],
+        lambda model: [*model.blocks, *model.decoder_blocks],
+        lambda net: our_loss(net, mode),
+    )
 
 
 @each_mode
@@ -112,26 +108,12 @@ def test_the_sampler_gives_the_originals_samples(mode):
     [("plain", False), ("masked", False), ("routed", False), ("routed", True)],
 )
 def test_there_is_no_graph_break(mode, checkpointing):
-    torch.compiler.reset()
-    model, _ = twins(mode)
-    expected = outcome(our_loss(model, mode), model)
-    net = spread(model, activation_checkpointing=checkpointing)
-    compiled = torch.compile(net, fullgraph=True, backend="eager")
-    torch.testing.assert_close(outcome(our_loss(compiled, mode), model), expected)
+    shared.assert_compiles_to_one_graph(*parts(mode), checkpointing=checkpointing)
 
 
 @each_mode
 def test_activation_checkpointing_saves_less_for_the_same_gradients(mode):
-    def run(checkpointing):
-        model = twins(mode)[0]
-        net = spread(model, activation_checkpointing=checkpointing)
-        with saved_activations() as saved:
-            loss = our_loss(net, mode)
-        return outcome(loss, model), sum(tensor.numel() for tensor in saved)
-
-    (expected, much), (found, little) = run(False), run(True)
-    torch.testing.assert_close(found, expected)
-    assert little < much / 2
+    shared.assert_checkpointing_saves_half(*parts(mode))
 
 
 @pytest.mark.parametrize(
@@ -152,7 +134,5 @@ def test_the_original_preset_steps_at_full_size(mode, millions):
 
 
 @each_mode
-def test_a_pass_counts_its_arithmetic(mode, capsys):
-    world = World(peak_flops=1e12)
-    our_loss(spread(twins(mode)[0], world), mode)
-    assert world.flops > 0 and capsys.readouterr().err == ""
+def test_a_pass_counts_its_arithmetic(mode):
+    shared.assert_meters_a_real_pass(*parts(mode))

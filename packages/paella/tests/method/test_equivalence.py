@@ -1,19 +1,19 @@
 """The fast paths compute what the benchmarks' baseline does, and work at full size."""
 
+from functools import partial
+
 import paella_baseline as baseline
 import pytest
 import torch
 
+import gencore_equivalence as shared
 import paella
 from gencore.layers import swap_in_cpu_kernels
-from gencore.processes import World
-from gencore.settings import RunConfig
-from gencore.training import distribute
-from gencore.training.flops import counting_flops
-from gencore_testing import relative_error, saved_activations
+from gencore_testing import relative_error
 
 SIZES = {"num_labels": 24, "c_hidden": 128, "c_clip": 12, "c_r": 8, "context_dim": 10}
 SIZES |= {"down_levels": (1, 2, 1), "up_levels": (1, 1, 1), "num_heads": 2}
+LAYERS = paella.DenoiseUNet.layers
 
 
 def new_model():
@@ -42,6 +42,10 @@ def loss_of(net, tokens, *text, drop=None):
     """It draws in the baseline's order."""
     r, noise = torch.rand(len(tokens)), torch.randint_like(tokens, 24)
     return paella.denoising_loss(net, tokens, *text, r, torch.rand(tokens.shape), noise, drop).loss
+
+
+def step_loss(net, grid=8):
+    return loss_of(net, *inputs(grid), drop=torch.tensor([True, False]))
 
 
 def assert_same_gradients(model, expected):
@@ -78,27 +82,11 @@ def test_the_sampler_projects_each_caption_once():
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_training_compiles_to_one_graph(checkpointing):
-    model, eager = new_model(), new_model()
-    config = RunConfig(activation_checkpointing=checkpointing)
-    net = distribute(model, World(), config, blocks=model.layers())
-    for each in (torch.compile(net, fullgraph=True, backend="eager"), eager):
-        loss_of(each, *inputs(), drop=torch.tensor([True, False])).backward()
-    assert_same_gradients(model, eager)
+    shared.assert_compiles_to_one_graph(new_model, LAYERS, step_loss, checkpointing=checkpointing)
 
 
 def test_activation_checkpointing_saves_less_for_the_same_gradients():
-    def run(checkpointing):
-        model = new_model()
-        config = RunConfig(activation_checkpointing=checkpointing)
-        net = distribute(model, World(), config, blocks=model.layers())
-        with saved_activations() as saved:
-            loss = loss_of(net, *inputs(grid=32))
-        loss.backward()
-        return model, sum(tensor.numel() for tensor in saved)
-
-    (model, fewer), (expected, more) = run(True), run(False)
-    assert_same_gradients(model, expected)
-    assert fewer < more / 2
+    shared.assert_checkpointing_saves_half(new_model, LAYERS, partial(step_loss, grid=32))
 
 
 def test_the_original_model_takes_a_step_at_full_size():
@@ -109,11 +97,5 @@ def test_the_original_model_takes_a_step_at_full_size():
     assert sum(parameter.grad.numel() for parameter in model.parameters()) == 1_254_144_904
 
 
-def test_a_pass_is_counted_for_utilisation(capsys):
-    model, world = new_model(), World(peak_flops=1e12)
-    net = distribute(model, world, RunConfig(), blocks=model.layers())
-    with counting_flops() as forward:
-        loss_of(new_model(), *inputs())
-    loss_of(net, *inputs())
-    assert world.flops == pytest.approx(3 * forward.get_total_flops(), rel=0.02)
-    assert not capsys.readouterr().err
+def test_a_pass_is_counted_for_utilisation():
+    shared.assert_meters_a_real_pass(new_model, LAYERS, step_loss)

@@ -1,14 +1,14 @@
 """The fast paths compute what the benchmarks' baseline does, and work at full size."""
 
+from functools import partial
+
 import prior_baseline as baseline
 import pytest
 import torch
 
+import gencore_equivalence as shared
 import prior
-from gencore.processes import World
-from gencore.settings import RunConfig
-from gencore.training import distribute
-from gencore_testing import assert_plain_torch, relative_error, saved_activations
+from gencore_testing import assert_plain_torch, relative_error
 
 SIZES = {"image_dim": 12, "hidden_dim": 16, "time_dim": 8, "num_blocks": 3}
 
@@ -29,6 +29,14 @@ def inputs(width=12, count=6):
     torch.manual_seed(1)
     image, text, noise = torch.randn(3, count, width)
     return image, text, torch.rand(count), noise
+
+
+def blocks_of(model):
+    return model.blocks
+
+
+def loss_of(net, count=6):
+    return prior.prior_loss(net, *inputs(count=count), torch.arange(count) < 2).loss
 
 
 def assert_same_gradients(model, expected):
@@ -55,27 +63,11 @@ def test_the_samples_are_the_baselines():
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_training_compiles_to_one_graph(checkpointing):
-    model, eager = new_model(), new_model()
-    config = RunConfig(activation_checkpointing=checkpointing)
-    net = distribute(model, World(), config, blocks=model.blocks)
-    for each in (torch.compile(net, fullgraph=True, backend="eager"), eager):
-        prior.prior_loss(each, *inputs(), torch.arange(6) < 2).loss.backward()
-    assert_same_gradients(model, eager)
+    shared.assert_compiles_to_one_graph(new_model, blocks_of, loss_of, checkpointing=checkpointing)
 
 
 def test_activation_checkpointing_saves_less_for_the_same_gradients():
-    def run(checkpointing):
-        model = new_model()
-        config = RunConfig(activation_checkpointing=checkpointing)
-        net = distribute(model, World(), config, blocks=model.blocks)
-        with saved_activations() as saved:
-            loss = prior.prior_loss(net, *inputs(count=256)).loss
-        loss.backward()
-        return model, sum(tensor.numel() for tensor in saved)
-
-    (model, fewer), (expected, more) = run(True), run(False)
-    assert_same_gradients(model, expected)
-    assert fewer < more / 2
+    shared.assert_checkpointing_saves_half(new_model, blocks_of, partial(loss_of, count=256))
 
 
 def test_the_original_model_takes_a_step_at_full_size():
@@ -85,12 +77,10 @@ def test_the_original_model_takes_a_step_at_full_size():
     assert sum(parameter.grad.numel() for parameter in model.parameters()) == 899_770_624
 
 
-def test_a_pass_is_counted_for_utilisation(capsys):
-    model, world = new_model(), World(peak_flops=1e12)
-    prior.prior_loss(distribute(model, world, RunConfig(), blocks=model.blocks), *inputs())
-    weights = sum(parameter.numel() for parameter in model.parameters() if parameter.ndim == 2)
-    assert world.flops == 6 * (6 * weights - 2 * 12 * 16)  # the input needs no gradient
-    assert not capsys.readouterr().err
+def test_a_pass_is_counted_for_utilisation():
+    weights = sum(p.numel() for p in new_model().parameters() if p.ndim == 2)
+    # The input needs no gradient.
+    assert shared.metered_flops(new_model(), blocks_of, loss_of) == 6 * (6 * weights - 2 * 12 * 16)
 
 
 def test_the_network_is_plain_torch():

@@ -7,11 +7,10 @@ import seqaware_ddpm_baseline as baseline
 import torch
 from seqaware_ddpm_cases import original_unet, peer, settings
 
+import gencore_equivalence as shared
 from gencore.layers import swap_in_cpu_kernels
-from gencore.processes import World
-from gencore.settings import RunConfig
-from gencore.training import distribute
-from gencore_testing import relative_error, saved_activations
+from gencore_equivalence import outcome
+from gencore_testing import relative_error
 from seqaware_ddpm import Config, beta_schedule, sample_images, sequence_aware_loss
 from seqaware_ddpm.original.diffusers import their_name
 from seqaware_ddpm.pipeline import new_network
@@ -44,11 +43,6 @@ def our_loss(net, passes=2):
     return sequence_aware_loss(net, *inputs(passes), **arguments).loss
 
 
-def outcome(loss, model):
-    loss.backward()
-    return {"loss": loss} | {name: p.grad for name, p in model.named_parameters()}
-
-
 def assert_same(found, expected):
     """Some gradients, such as that of a key's bias, are nothing but rounding."""
     floor = 1e-6 * max(tensor.abs().max().item() for n, tensor in expected.items() if n != "loss")
@@ -56,8 +50,12 @@ def assert_same(found, expected):
     torch.testing.assert_close(found, expected, atol=floor, rtol=1e-4)
 
 
-def spread(model, world=None, **changes):
-    return distribute(model, world or World(), RunConfig(**changes), blocks=model.blocks())
+def with_dropout():
+    return twins(dropout=0.1)[0]
+
+
+def blocks_of(model):
+    return model.blocks()
 
 
 @pytest.mark.parametrize("passes", [1, 2, 3])
@@ -92,23 +90,14 @@ def test_the_sampler_gives_the_originals_samples():
 def test_there_is_no_graph_break(mode):
     torch.compiler.reset()
     model = twins(dropout=0.1)[0].train(mode != "sampling")
-    net = spread(model, activation_checkpointing=mode == "checkpointing")
+    net = shared.spread(model, blocks_of, activation_checkpointing=mode == "checkpointing")
     compiled = torch.compile(net, fullgraph=True, backend="eager")
     tolerance = 1e-5 if mode == "sampling" else 0.02  # dropout's masks differ
     assert our_loss(compiled).item() == pytest.approx(our_loss(model).item(), rel=tolerance)
 
 
 def test_activation_checkpointing_saves_less_for_the_same_gradients():
-    def run(checkpointing):
-        model = twins(dropout=0.1)[0]
-        net = spread(model, activation_checkpointing=checkpointing)
-        with saved_activations() as saved:
-            loss = our_loss(net)
-        return outcome(loss, model), sum(tensor.numel() for tensor in saved)
-
-    (expected, much), (found, little) = run(False), run(True)
-    assert_same(found, expected)
-    assert little < much / 2
+    shared.assert_checkpointing_saves_half(with_dropout, blocks_of, our_loss)
 
 
 def test_the_original_preset_steps_at_full_size():
@@ -120,7 +109,5 @@ def test_the_original_preset_steps_at_full_size():
     assert all(p.grad.shape == p.shape for p in model.parameters())
 
 
-def test_a_pass_counts_its_arithmetic(capsys):
-    world = World(peak_flops=1e12)
-    our_loss(spread(twins(dropout=0.1)[0], world))
-    assert world.flops > 0 and capsys.readouterr().err == ""
+def test_a_pass_counts_its_arithmetic():
+    shared.assert_meters_a_real_pass(with_dropout, blocks_of, our_loss)

@@ -9,12 +9,11 @@ import torch
 import torchvision
 import vqvae_hpu_baseline as plain
 from tiny import SHAPE
+from torch.utils._pytree import tree_leaves
 from vqvae_hpu_cases import SIZES, Peer, make_gan
 
-from gencore.processes import World
-from gencore.settings import RunConfig
-from gencore.training import distribute
-from gencore_testing import relative_error, saved_activations
+import gencore_equivalence as shared
+from gencore_testing import relative_error
 from vqvae_hpu import VQGAN, VQVAE, Config
 from vqvae_hpu.build import describe
 from vqvae_hpu.method.discriminator import DiscriminatorPass
@@ -117,20 +116,19 @@ def test_the_discriminators_pass_compiles_to_one_graph():
 
 
 def test_activation_checkpointing_saves_less_for_the_same_gradients():
-    start = make_gan(WIDE)
+    start, gans = make_gan(WIDE), []
 
-    def step(**settings):
-        gan = copy.deepcopy(start)
-        net = distribute(gan.vqvae, World(), RunConfig(**settings), blocks=blocks_of(gan.vqvae))
-        with saved_activations() as saved:
-            loss = gan.generator_loss(*WIDE.pictures(CPU), 1, net=net).total
-        loss.backward()
-        activations = [x for x in saved if x.shape[:1] in [(4,), (8,)]]  # not the weights
-        return sum(x.numel() for x in activations), gradients(gan.vqvae)
+    def new_model():
+        gans.append(copy.deepcopy(start))
+        return gans[-1].vqvae
 
-    (saved, actual), (usual, expected) = step(activation_checkpointing=True), step()
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
-    assert saved < usual / 2
+    def loss_of(net):
+        return gans[-1].generator_loss(*WIDE.pictures(CPU), 1, net=net).total
+
+    def is_no_weight(tensor):
+        return tensor.shape[:1] in [(4,), (8,)]
+
+    shared.assert_checkpointing_saves_half(new_model, blocks_of, loss_of, is_no_weight)
 
 
 def test_the_original_model_takes_a_step_at_full_size():
@@ -145,12 +143,17 @@ def test_the_original_model_takes_a_step_at_full_size():
     assert sum(x.numel() for x in gradients(gan.discriminator).values()) == 2_765_633
 
 
-def test_both_networks_count_towards_utilisation(capsys):
-    gan, world, (images, masks) = make_gan(TINY), World(peak_flops=1e12), TINY.pictures(CPU)
-    g_net, d_net = (
-        distribute(x, world, RunConfig()) for x in (gan.vqvae, DiscriminatorPass(gan.discriminator))
+def test_both_networks_count_towards_utilisation():
+    gan, (images, masks) = make_gan(TINY), TINY.pictures(CPU)
+
+    def total(outputs):
+        return sum(x.sum() for x in tree_leaves(outputs) if getattr(x, "requires_grad", False))
+
+    shared.assert_meters_a_real_pass(
+        lambda: copy.deepcopy(gan.vqvae), blocks_of, lambda net: total(net(images, masks))
     )
-    fakes = gan.generator_loss(images, masks, 1, net=g_net).output.reconstruction
-    of_tokenizer = world.flops
-    gan.discriminator_loss([images], [fakes], 1, net=d_net)
-    assert 0 < of_tokenizer < world.flops and not capsys.readouterr().err
+    shared.assert_meters_a_real_pass(
+        lambda: DiscriminatorPass(copy.deepcopy(gan.discriminator)),
+        lambda _: (),
+        lambda net: total(net([images], [masks])),
+    )
