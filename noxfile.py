@@ -1,4 +1,7 @@
-"""`nox` runs every check. One package alone: `nox -s "tests(prior)"`."""
+"""`nox` runs the checks of a change, and `nox -s nightly` the long rest.
+
+One package alone: `nox -s "tests(prior)"`.
+"""
 
 import os
 import shutil
@@ -19,8 +22,10 @@ TORCH_ENVIRONMENT = ROOT / ".nox" / "torch"
 PYTEST = ["python", "-m", "pytest", "-n", "2", "--dist", "loadgroup", "--durations", "5"]
 # The tests start hundreds of processes, which should not each compile the libraries again.
 TEST_ENV = {"OMP_NUM_THREADS": "1", "PYTHONDONTWRITEBYTECODE": ""}
+NO_TESTS = 5  # pytest's status when it has selected none
+WITHOUT_PIP = ["--without-pip"]  # for environments that uv fills; it saves each of them 4 s
 
-nox.options.sessions = ["ruff", "mypy", "actionlint", "tests", "bare", "contract"]
+nox.options.sessions = ["ruff", "mypy", "actionlint", "tests", "contract"]
 nox.options.default_venv_backend = "venv"
 
 
@@ -32,7 +37,7 @@ def ruff(session: nox.Session) -> None:
     session.run("ruff", "format", "--check")
 
 
-@nox.session(reuse_venv=True)
+@nox.session(reuse_venv=True, venv_params=WITHOUT_PIP)
 def mypy(session: nox.Session) -> None:
     """Check the types of all source."""
     install_beside_torch(session, "mypy", "types-PyYAML", "types-tqdm", str(PROJECTS["gencore"]))
@@ -53,26 +58,36 @@ def actionlint(session: nox.Session) -> None:
     session.run("actionlint", *ROOT.glob(".github/workflows/*.yml"))
 
 
-@nox.session
+@nox.session(venv_params=WITHOUT_PIP)
 @nox.parametrize("name", list(PROJECTS), ids=list(PROJECTS))
 def tests(session: nox.Session, name: str) -> None:
     """One project's tests, with nothing installed but what it declares."""
-    folder = PROJECTS[name]
-    extras = ["test"]
-    if name == "gencore":  # its tests cover its optional parts too
-        declared = tomllib.loads((folder / "pyproject.toml").read_text())["project"]
-        extras = [extra for extra in declared["optional-dependencies"] if extra != "hpu"]
-    install_beside_torch(session, "pytest-xdist", f"{folder}[{','.join(extras)}]")
-    session.run(*PYTEST, str(folder / "tests"), *session.posargs, env=TEST_ENV)
+    if not any(PROJECTS[name].glob("tests/**/test_*.py")):
+        session.skip("the contract is its only test")
+    install_beside_torch(session, "pytest-xdist", with_test_extras(name))
+    folder = str(PROJECTS[name] / "tests")
+    session.run(*PYTEST, "-m", "not nightly", folder, *session.posargs, env=TEST_ENV)
+
+
+@nox.session(venv_params=WITHOUT_PIP)
+def contract(session: nox.Session) -> None:
+    """What every package must do, through its real commands. One: `-- --project prior`."""
+    readers = f"{PROJECTS['gencore']}[datasets]"
+    install_beside_torch(session, "pytest", "pytest-xdist", readers, *map(str, PACKAGES.values()))
+    session.run(*PYTEST, "-m", "not nightly", "tests", *session.posargs, env=TEST_ENV)
 
 
 @nox.session
-def contract(session: nox.Session) -> None:
-    """What every package must do, through its real commands. One: `-- --project prior`."""
+def nightly(session: nox.Session) -> None:
+    """What a plain `nox` leaves out: the whole contract on every package, and the slow tests."""
     share_torch(session)
-    tools = ["pytest", "pytest-xdist", "accelerate", "ipykernel"]
-    session.install("--no-compile", *tools, *map(str, PACKAGES.values()))
-    session.run(*PYTEST, "tests", *session.posargs, env=TEST_ENV)
+    tools = ["pytest-xdist", "accelerate", "ipykernel"]
+    session.install("--no-compile", *tools, *map(with_test_extras, PACKAGES))  # pip, as users do
+    install_beside_torch(session, with_test_extras("gencore"))
+    for folder in (ROOT, *PROJECTS.values()):
+        command = [*PYTEST, "-m", "nightly", str(folder / "tests"), *session.posargs]
+        session.run(*command, env=TEST_ENV, success_codes=[0, NO_TESTS])
+    session.notify("bare", posargs=[])
 
 
 @nox.session
@@ -113,10 +128,10 @@ def quality(session: nox.Session) -> None:
     session.run("python", "benchmarks/quality.py", *session.posargs, stderr=None)
 
 
-@nox.session
+@nox.session(venv_params=WITHOUT_PIP)
 def bare(session: nox.Session) -> None:
     """Every benchmark at a tiny size, from the tree, with none of our packages installed."""
-    small = ["braceexpand", "lazy_loader", "pyyaml", "safetensors", "tqdm", "tyro"]
+    small = ["braceexpand", "lazy_loader", "pydantic", "pyyaml", "safetensors", "tqdm", "tyro"]
     install_beside_torch(session, *small)
     flags = ["--scale", "tiny", "--rounds", "1", "--no-compile", *session.posargs]
     session.run("python", "benchmarks/run.py", *flags, env=TEST_ENV, silent=True)
@@ -147,6 +162,14 @@ def install(session: nox.Session, name: str) -> None:
             session.run("python", "-m", "pip", "uninstall", "-y", name, "gencore", silent=True)
 
 
+def with_test_extras(name: str) -> str:
+    """gencore's tests cover its optional parts too."""
+    declared = tomllib.loads((PROJECTS[name] / "pyproject.toml").read_text())["project"]
+    extras = declared.get("optional-dependencies", {}).keys() - {"hpu"}
+    wanted = extras if name == "gencore" else extras & {"test"}
+    return f"{PROJECTS[name]}[{','.join(sorted(wanted))}]"
+
+
 def build_project(session: nox.Session, folder: Path, out: Path) -> None:
     """A source archive, and a wheel that is built from it."""
     session.install("build")
@@ -155,7 +178,7 @@ def build_project(session: nox.Session, folder: Path, out: Path) -> None:
 
 
 def install_beside_torch(session: nox.Session, *requirements: str) -> None:
-    """With uv, which fills an environment in seconds. The contract uses pip, as users do."""
+    """With uv, which fills an environment in seconds."""
     share_torch(session)
     # uv does not follow the path to torch, and would install another.
     overrides = Path(session.create_tmp(), "overrides.txt")

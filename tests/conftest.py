@@ -5,6 +5,8 @@ from importlib.metadata import entry_points
 import pytest
 from trainers import ENV, STEPS, TRAINERS, run
 
+from gencore_pytest import SELECTION, is_listed
+
 os.environ.update(ENV)  # for the commands that run in this process
 
 # A package's tests stay in one process, so that they share its finished runs.
@@ -15,14 +17,30 @@ def pytest_addoption(parser):
     parser.addoption("--project", help="only this package's tests; gencore: those of no package")
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m nightly` chooses
 def pytest_collection_modifyitems(config, items):
+    items[:] = [item for item in items if trainer_of(item) in (None, *able_trainers(item))]
+    for item in items:
+        is_a_repeat = trainer_of(item) and trainer_of(item) is not able_trainers(item)[0]
+        if is_a_repeat and not is_listed(item, SELECTION["each_package"]):
+            item.add_marker("nightly")
     if project := config.getoption("--project"):
         items[:] = [item for item in items if project in projects_of(item)]
 
 
+def trainer_of(item):
+    return item.callspec.params.get("trainer") if hasattr(item, "callspec") else None
+
+
+def able_trainers(item):
+    """The packages that declare what a test needs. mdt-latent, which has most, is first."""
+    needs = " ".join(words for at, words in SELECTION["needs"].items() if is_listed(item, [at]))
+    able = [trainer for trainer in TRAINERS if trainer.declared >= set(needs.split())]
+    return sorted(able, key=lambda trainer: trainer.name != "mdt-latent")
+
+
 def projects_of(item):
-    trainer = getattr(item, "callspec", None) and item.callspec.params.get("trainer")
-    named = item.get_closest_marker("projects")
+    trainer, named = trainer_of(item), item.get_closest_marker("projects")
     return [trainer.name] if trainer else [*(named.args if named else ()), "gencore"]
 
 
@@ -35,7 +53,7 @@ def trainer(request):
 def finished(trainer, tmp_path_factory):
     """A run that was never stopped, and that drew pictures on its way. Copy it to change it."""
     run_dir = tmp_path_factory.mktemp("finished") / "a run $(x)"
-    run(trainer.training(run_dir, "--sample-every", STEPS // 2))
+    run(trainer.training(run_dir, "--sample-every", STEPS // 2), fresh=True)
     return run_dir
 
 

@@ -20,6 +20,8 @@ import tarfile
 import tempfile
 from pathlib import Path
 
+sys.path.append(str(Path(__file__).parents[1] / "shared" / "testing"))
+
 from forking import in_fork, run_here
 from trainers import ENV, TRAINERS, metrics, picture_folder, run
 

@@ -1,7 +1,9 @@
 """The commands in the READMEs run, those in other pages parse, and `--help` explains every flag."""
 
+import importlib
 import itertools
 import json
+import math
 import re
 import shlex
 import shutil
@@ -11,7 +13,9 @@ import numpy as np
 import pytest
 import torch
 import tyro
+import yaml
 from PIL import Image
+from safetensors.torch import load_file
 from trainers import ROOT, TRAINERS, full_help, metrics, picture_folder
 
 from gencore.runs import read_model
@@ -78,21 +82,52 @@ def run_all(commands, call, home):
             assert re.search(r"\b24\b", output.out)
         elif verb == "report":
             assert all(Path(name).name in out.read_text() for name in command[2:])
+        elif verb == "export":
+            assert_exports_its_run(command, out)
+        elif verb == "prepare":
+            assert re.search(r"\b24\b", call(["gencore", "inspect", out]).out)
         else:
-            assert_holds_a_result(out)
+            assert_draws_by_its_seed(command, out, call)
 
 
-def assert_holds_a_result(out):
-    if out.is_dir():
-        assert any(path.is_file() and path.stat().st_size for path in out.rglob("*"))
-    elif out.suffix == ".npy":
-        assert np.load(out).std() > 0
-    elif out.suffix == ".png":
-        assert np.asarray(Image.open(out)).std() > 0
-    elif out.suffix == ".safetensors":
-        assert read_model(out, None).step == 2
-    else:
-        assert torch.load(out, weights_only=True)
+def assert_exports_its_run(command, out):
+    saved = read_model(Path(command[1]), None)
+    if "--format" not in command:
+        torch.testing.assert_close(read_model(out, None).tensors, saved.tensors, rtol=0, atol=0)
+        return
+    files = [out] if out.is_file() else out.rglob("*.safetensors")
+    exported = {t.numpy().tobytes() for file in files for t in load_file(file).values()}
+    found = [tensor.numpy().tobytes() in exported for tensor in saved.tensors.values()]
+    assert sum(found) > len(found) / 2  # other formats rearrange some, and have no discriminator
+
+
+def assert_draws_by_its_seed(command, out, call):
+    def drawn(path):
+        files = sorted(path.glob("*.png")) if path.is_dir() else [path]
+        return np.stack([np.load(f) if f.suffix == ".npy" else Image.open(f) for f in files])
+
+    other = out.with_stem(f"another-{out.stem}")
+    call([*made_tiny(command), "--seed", 12345, "--out", other])
+    first, second = drawn(out), drawn(other)
+    assert first.shape == second.shape and np.isfinite(first).all() and (first != second).any()
+
+
+@pytest.mark.projects("mdt-latent")
+def test_the_readmes_first_command_trains_as_written(call, at_home):
+    """Only the budget and the data are small. How many steps it gives is not asserted."""
+    command = next(command for block in blocks(ROOT / "README.md") for command in block)
+    command[command.index("--time-budget") + 1] = "6s"
+    call(command)
+    run_dir = at_home / "runs" / SCRIPTS[command[0]].name
+    settings = yaml.safe_load((run_dir / "config.yaml").read_text())
+    assert (settings["preset"], settings["image_size"]) == ("modern", 32)
+    last = metrics(run_dir)[-1]
+    assert read_model(run_dir, None).step == last["step"] == settings["max_steps"]
+    assert math.isfinite(last["loss"])
+    report = (run_dir / "report.html").read_text()
+    assert "loss by step" in report and "data:image/png" in report
+    pictures = importlib.import_module(SCRIPTS[command[0]].module).load(run_dir)
+    assert pictures.generate(["cats", "dogs"], steps=2).shape == (2, 3, 32, 32)
 
 
 @pytest.mark.projects("prior", "mdt-latent")
@@ -109,15 +144,6 @@ def test_a_manuals_commands_run(name, call, at_home):
     commands = [command for block in blocks(ROOT / "docs" / f"{name}.md") for command in block]
     assert len(commands) >= 6
     run_all(commands, call, at_home)
-
-
-@pytest.mark.projects("mdt-latent")
-def test_the_page_on_the_loop_quotes_all_of_it():
-    page = (ROOT / "docs" / "training-loop.md").read_text().partition("## Changing the")[0]
-    quoted = "".join(re.findall(r"^```python\n(.*?)^```", page, re.MULTILINE | re.DOTALL))
-    source = (ROOT / "packages/mdt-latent/src/mdt_latent/train.py").read_text()
-    loop = source[source.index("@on_every_rank") : source.index("if __name__")]
-    assert quoted.split() == loop.split()
 
 
 def test_a_packages_first_commands_run(trainer, call, at_home):

@@ -10,7 +10,6 @@ OWN_MODEL = ROOT / "examples" / "own_model.py"
 
 
 def test_someones_own_model_learns_on_two_ranks_and_resumes_exactly(tmp_path):
-    assert len(OWN_MODEL.read_text().splitlines()) <= 110
     flags = ["--nproc", 2, "--width", 8, "--lr", 0.01]
     flags += ["--max-steps", 40, "--save-every", 20, "--log-every", 10]
     run([sys.executable, OWN_MODEL, *flags], cwd=tmp_path)

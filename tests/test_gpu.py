@@ -3,6 +3,7 @@
 The packages need only be importable, so benchmarks/first_gpu.py can run these from a bare tree.
 """
 
+import json
 import math
 import os
 import shutil
@@ -13,6 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from forking import in_fork, run_here
+from store import sampling
 from trainers import STEPS, metrics, same_bits, weights
 
 from gencore.processes.devices import BACKENDS
@@ -51,8 +53,12 @@ def in_fp32(trainer, tmp_path_factory):
 def test_fp32_resumes_exactly_and_loads_on_the_cpu(trainer, in_fp32, tmp_path):
     assert_resumes_exactly(trainer, in_fp32[0], "--precision", "fp32")
     for device in {DEVICE, "cpu"}:
-        flags = ["--device", device, *trainer.flags("eval")]
-        in_fork(run_here, trainer.command("eval", in_fp32[0], *flags))
+        in_fork(run_here, sampling(trainer, in_fp32[0], tmp_path / device, "--device", device))
+        assert any((tmp_path / device).iterdir())
+        if "eval" in trainer.verbs:
+            flags = ["--device", device, *trainer.flags("eval")]
+            scores, _ = in_fork(run_here, trainer.command("eval", in_fp32[0], *flags))
+            assert json.loads(scores)["step"] == STEPS
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])

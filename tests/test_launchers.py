@@ -31,7 +31,7 @@ needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="finds ranks thr
 @pytest.fixture(scope="module")
 def expected(tmp_path_factory):
     run_dir = tmp_path_factory.mktemp("nproc")
-    run(PRIOR.training(run_dir, "--nproc", 2))
+    run(PRIOR.training(run_dir, "--nproc", 2), fresh=True)
     return weights(run_dir)
 
 
@@ -101,7 +101,7 @@ def test_torchrun_restarts_after_a_killed_rank(expected, port, tmp_path):
 @needs_proc
 def test_a_killed_rank_ends_the_others_with_one_message(tmp_path):
     command = PRIOR.training(tmp_path, "--nproc", 2, "--workers", 1, "--max-steps", 1_000_000)
-    with started(command) as process:
+    with started(command, fresh=True) as process:
         wait_for_checkpoint(process, tmp_path, 2)
         os.kill(last_child(process), signal.SIGKILL)
         _, errors = process.communicate(timeout=TIMEOUT)  # until no process holds the pipe

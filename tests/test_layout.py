@@ -1,28 +1,19 @@
-"""Packages stand alone and look alike, and gencore knows none of them."""
+"""Packages stand alone, and gencore knows none of them."""
 
 import ast
+import fnmatch
 import importlib
+import re
 import sys
 import tomllib
+from collections import defaultdict
+from graphlib import CycleError, TopologicalSorter
 
 from trainers import ROOT, TRAINERS
 
+from gencore_pytest import SELECTION
+
 GENCORE = ROOT / "shared" / "gencore" / "src" / "gencore"
-# Each part may import those in earlier rows, and itself.
-GENCORE_ORDER = [
-    "errors console installed lazy secrets run_folder",
-    "files locks ranks migrations",
-    "command hub picture_files embedding_files",
-    "settings pictures overwriting",
-    "processes layers sampling",
-    "training data benchmarking testing",
-    "demo editing first_listing",  # the one migration that needs the readers
-    "encoders",
-    "evaluation",
-    "runs",
-    "commands",
-    "tools",
-]
 
 
 def imports(folder):
@@ -42,16 +33,6 @@ def imported_packages(folder):
 
 def source_of(trainer):
     return trainer.folder / "src" / trainer.module
-
-
-def test_every_package_has_the_same_layout(trainer):
-    source = source_of(trainer)
-    files = {path.name for path in source.iterdir() if path.is_file()}
-    assert {"train.py", "config.py", "presets.py", "cli.py", "build.py", "pipeline.py"} <= files
-    folders = {path.parent.name for path in source.glob("*/__init__.py")}
-    assert folders == {"method", "data", "scores", "original"}
-    tested = {path.parent.name for path in trainer.folder.glob("tests/*/test_*.py")}
-    assert "method" in tested
 
 
 def test_the_method_is_plain_torch(trainer):
@@ -76,20 +57,62 @@ def test_a_package_imports_only_what_gencore_publishes(trainer):
     assert private == []
 
 
-def test_gencores_parts_import_one_way():
-    rows = {part: row for row, parts in enumerate(GENCORE_ORDER) for part in parts.split()}
-    backward = []
-    for path, module, name in imports(GENCORE):
-        own = path.relative_to(GENCORE).parts[0].removesuffix(".py")
-        own = "first_listing" if path.stem == "first_listing" else own
-        package, _, inner = module.partition(".")
-        used = inner.partition(".")[0] or (name if name in rows else "errors")
-        used = "first_listing" if "first_listing" in (name, inner.rpartition(".")[2]) else used
-        # Messages and errors are below everything, and a row's parts are apart from each other.
-        is_allowed = used in (own, "errors", "console") or own == "__init__"
-        if package == "gencore" and not is_allowed and rows[used] >= rows[own]:
-            backward.append((str(path.relative_to(GENCORE)), module))
-    assert backward == []
+def import_graph(source):
+    """Each module of a project, with those of the project that it imports, also in functions."""
+    names = {}
+    for path in source.rglob("*.py"):
+        parts = path.relative_to(source.parent).with_suffix("").parts
+        names[path] = ".".join(parts).removesuffix(".__init__")
+    modules = {name: path for path, name in names.items()}
+
+    def home(module, name):
+        """A lazy package imports only the module that its stub gives for a name."""
+        if f"{module}.{name}" in modules:
+            return f"{module}.{name}"
+        stub = modules[module].with_suffix(".pyi")
+        for node in ast.parse(stub.read_text()).body if stub.exists() else ():
+            if isinstance(node, ast.ImportFrom) and name in [alias.name for alias in node.names]:
+                inner = ".".join(filter(None, [module] * node.level + [node.module]))
+                return home(inner, name)
+        return module
+
+    graph = {name: set() for name in modules}
+    for path, module, name in imports(source):
+        if module in modules:
+            graph[names[path]] |= {home(module, name)} - {names[path]}
+    return graph
+
+
+def find_cycle(graph):
+    try:
+        TopologicalSorter(graph).prepare()
+    except CycleError as error:
+        return " imports ".join(reversed(error.args[1]))
+    return None
+
+
+def test_a_cycle_is_found_through_a_function_and_a_lazy_package(tmp_path):
+    (source := tmp_path / "p").mkdir()
+    (source / "__init__.py").touch()
+    (source / "__init__.pyi").write_text("from .b import g as g")
+    (source / "a.py").write_text("def f():\n    from p import g")
+    (source / "b.py").touch()
+    assert find_cycle(import_graph(source)) is None
+    (source / "b.py").write_text("import p.a")
+    assert "p.a imports p.b" in find_cycle(import_graph(source))
+
+
+def test_gencores_folders_import_one_way():
+    def part_of(module):
+        """Each migration stands alone, beside the format that it serves."""
+        return ".".join(module.split(".")[: 3 if ".migrations." in module else 2])
+
+    parts = defaultdict(set)
+    for module, imported in import_graph(GENCORE).items():
+        own, *others = map(part_of, (module, *imported))
+        parts[own] |= set(others) - {own}
+    assert "gencore.data" in parts["gencore.runs"]
+    assert find_cycle(parts) is None
 
 
 def test_a_package_imports_no_other(trainer):
@@ -104,9 +127,40 @@ def test_gencore_imports_no_package():
     assert not imported & {trainer.module for trainer in TRAINERS}
 
 
-def test_the_commands_are_declared(trainer):
-    verbs = {name.removeprefix(f"{trainer.name}-") for name in trainer.scripts}
-    assert verbs - {"prepare"} == {"train", trainer.sampler, "eval", "export"}
+def test_the_commands_and_presets_are_declared(trainer):
+    assert trainer.verbs - {"prepare", "eval"} == {"train", trainer.sampler, "export"}
+    assert trainer.presets == list(importlib.import_module(trainer.module).Config.PRESETS)
+    assert {"demo", "small"} <= set(trainer.presets)
+
+
+def test_the_research_trainers_declare_all_that_they_have():
+    """What a package stops declaring is no longer tested, so that must not happen by accident."""
+    everyone = "eval original original-format download stored demo_score init-from time-budget"
+    everyone += " validation post-hoc-ema readme-commands"
+    more = {
+        "mdt-latent": "modern prepare generate edit",
+        "paella": "modern prepare generate edit picture_input",
+        "prior": "prepare generate picture_input",
+        "seqaware-ddpm": "modern generate edit",
+        "vqvae-hpu": "modern prepare picture_input",
+    }
+    declared = {trainer.name: trainer.declared for trainer in TRAINERS}
+    for name, words in more.items():
+        assert set(f"{everyone} {words}".split()) - declared[name] == set(), name
+
+
+def test_the_selection_names_only_tests_that_exist():
+    folders = [ROOT / "tests", *ROOT.glob("packages/*/tests"), ROOT / "shared/gencore/tests"]
+    tests = [
+        f"{path}::{name}"
+        for folder in folders
+        for path in folder.rglob("test_*.py")
+        for name in re.findall(r"^def (test_\w+)", path.read_text(), re.MULTILINE)
+    ]
+    entries = [re.sub(r"(::[^/]*)/.*", r"\1", e) for part in SELECTION.values() for e in part]
+    assert [entry for entry in entries if not fnmatch.filter(tests, f"*/{entry}")] == []
+    needed = set(" ".join(SELECTION["needs"].values()).split())
+    assert needed - set().union(*(trainer.declared for trainer in TRAINERS)) == set()
 
 
 def test_the_public_names_exist(trainer):

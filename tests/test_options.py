@@ -33,7 +33,8 @@ def test_the_average_can_be_chosen_after_training(trainer, finished, call, tmp_p
     flags = ["--post-hoc-ema", "--post-hoc-every", 5, "--peak-tflops", 1e-3, "--save-every", STEPS]
     call(trainer.training(run_dir, *flags))
     assert same_bits(weights(run_dir), weights(finished))
-    assert all(row["mfu"] > 0 for row in metrics(run_dir))
+    flops = [1e9 * row["mfu"] / row["samples_per_s"] for row in metrics(run_dir)]  # of a sample
+    assert min(flops) > 1000
 
     def exported(width):
         out = tmp_path / str(width)

@@ -4,7 +4,7 @@ import re
 
 import pytest
 import yaml
-from trainers import ENV, refused, run, snapshot
+from trainers import ENV, TRAINERS, picture_folder, refused, run, same_bits, snapshot, weights
 
 COMMON_FLAGS = """preset config data run-dir max-steps global-batch-size save-every log-every
 keep-last seed device precision compile nproc workers wandb-project init-from print-config"""
@@ -51,7 +51,9 @@ def test_the_default_preset_follows_the_data(trainer):
     demo = printed(trainer)
     assert (demo["preset"], demo["run_dir"]) == ("demo", f"runs/{trainer.name}")
     assert printed(trainer, "--data", "photos")["preset"] == "small"
-    assert printed(trainer, "--preset", "original")["preset"] == "original"
+    assert [
+        printed(trainer, "--preset", name)["preset"] for name in trainer.presets
+    ] == trainer.presets
 
 
 def test_flags_beat_the_file_and_the_file_beats_the_preset(trainer, tmp_path):
@@ -62,12 +64,28 @@ def test_flags_beat_the_file_and_the_file_beats_the_preset(trainer, tmp_path):
     assert {key: settings[key] for key in expected} == expected
 
 
-@pytest.mark.parametrize("preset", ["demo", "small", "original"])
-def test_printed_settings_read_back_unchanged(trainer, preset, tmp_path):
-    first = run(trainer.command("train", "--preset", preset, "--print-config")).stdout
-    (tmp_path / "config.yaml").write_text(first)
-    again = run(trainer.command("train", "--config", tmp_path / "config.yaml", "--print-config"))
-    assert again.stdout == first
+def test_printed_settings_read_back_unchanged(trainer, call, tmp_path):
+    for preset in trainer.presets:
+        first = call(trainer.command("train", "--preset", preset, "--print-config")).out
+        (tmp_path / "config.yaml").write_text(first)
+        again = trainer.command("train", "--config", tmp_path / "config.yaml", "--print-config")
+        assert call(again).out == first
+
+
+@pytest.mark.parametrize(
+    ("trainer", "preset"),
+    [pytest.param(t, name, id=f"{t.name}-{name}") for t in TRAINERS for name in t.presets],
+)
+def test_printed_settings_train_what_the_command_trains(trainer, preset, call, tmp_path):
+    data = ["--data", picture_folder(tmp_path / "photos", 12)] * (preset != "demo")
+    flags = ["--preset", preset, *data, *trainer.tiny(preset), "--device", "cpu", "--workers", 0]
+    flags += ["--max-steps", 3, "--global-batch-size", 4, "--sample-every", 0]
+    (tmp_path / "printed.yaml").write_text(
+        call(trainer.command("train", *flags, "--print-config")).out
+    )
+    for name, given in (("typed", flags), ("read", ["--config", tmp_path / "printed.yaml"])):
+        call(trainer.command("train", *given, "--run-dir", tmp_path / name))
+    assert same_bits(weights(tmp_path / "read"), weights(tmp_path / "typed"))
 
 
 def test_bad_settings_are_refused(trainer, tmp_path):

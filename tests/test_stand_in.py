@@ -55,19 +55,21 @@ def training(trainer, run_dir, *flags, steps=3):
 
 
 def every_command(trainer, folder, *flags, steps=3):
-    run_dir = folder / "run"
+    run_dir, has_eval = folder / "run", "eval" in trainer.verbs
     return [
         training(trainer, run_dir, "--sample-every", 99, *flags, steps=steps),
         sampling(trainer, run_dir, folder / "samples"),
-        trainer.command("eval", run_dir, *trainer.flags("eval"), "--num", 4),
+        *[trainer.command("eval", run_dir, *trainer.flags("eval"), "--num", 4)] * has_eval,
     ]
 
 
 def test_every_command_runs_on_cuda_and_no_step_waits(trainer, tmp_path):
-    options = ["--precision", "bf16", "--post-hoc-ema", "--post-hoc-every", 99, "--accumulation", 2]
+    options = ["--precision", "bf16", "--accumulation", 2, "--peak-tflops", 1e-12]
+    options += ["--post-hoc-ema", "--post-hoc-every", 99] * ("post-hoc-ema" in trainer.declared)
     commands = every_command(trainer, tmp_path, *options, "--ema-decay", 0.9)
     precision = "fp32" if trainer.name == "prior" else "bf16"  # prior-eval has no other
-    commands[2] += ["--precision", precision] * (precision != "fp32")
+    for evaluation in commands[2:]:
+        evaluation += ["--precision", precision] * (precision != "fp32")
     if f"{trainer.name}-prepare" in trainer.scripts:
         flags = [flag.replace("{run}", str(tmp_path / "run")) for flag in trainer.flags("prepare")]
         flags += ["--data", picture_folder(tmp_path / "photos", 4), "--out", tmp_path / "cache"]
@@ -79,9 +81,12 @@ def test_every_command_runs_on_cuda_and_no_step_waits(trainer, tmp_path):
     outputs, waits = in_fork(on_stand_in, "cuda", commands)
     assert same_bits(weights(tmp_path / "export"), weights(tmp_path / "run"))
     assert waits == []
-    assert json.loads(outputs[2])["precision"] == precision
-    assert math.isfinite(metrics(tmp_path / "run")[-1]["loss"])
-    assert metrics(tmp_path / "run")[-1]["mfu"] >= 0
+    if "eval" in trainer.verbs:
+        assert json.loads(outputs[2])["precision"] == precision
+    last = metrics(tmp_path / "run")[-1]
+    assert math.isfinite(last["loss"]) and last["step"] == 3
+    # With a peak of one FLOP/s, that ratio is the arithmetic of a sample.
+    assert last["mfu"] / last["samples_per_s"] > 1000
 
 
 def test_validation_and_the_search_for_copies_run_on_cuda(trainer, tmp_path):
@@ -94,20 +99,11 @@ def test_validation_and_the_search_for_copies_run_on_cuda(trainer, tmp_path):
     assert math.isfinite(metrics(tmp_path / "run")[-1]["val_loss"])
 
 
-MODERN = {
-    "mdt-latent": "--model.hidden-size 16 --model.num-heads 2 --augment True --eval.num-steps 2",
-    "seqaware-ddpm": "--model.ch 8 --augment True --sampling.timesteps 2",
-    "paella": "--unet.c-hidden 32 --num-codebook-vectors 8 --text-encoders demo --sampling.steps 2",
-    "vqvae-hpu": "--model.ch-mult 1 1 1",
-}
-
-
 def test_modern_runs_on_a_budget_and_no_step_waits(trainer, tmp_path):
-    if trainer.name not in MODERN:
-        pytest.skip("it has no such preset")
     flags = ["--preset", "modern", "--data", picture_folder(tmp_path / "photos", 12)]
     flags += ["--image-size", 16, "--global-batch-size", 2, "--val-share", 0, "--sample-every", 0]
-    flags += ["--log-every", 999, "--save-every", 999, *MODERN[trainer.name].split()]
+    flags += ["--log-every", 999, "--save-every", 999, *trainer.tiny("modern")]
+    flags += ["--augment", True] * (trainer.name in ("mdt-latent", "seqaware-ddpm"))
     commands = [
         trainer.command("train", *flags, "--run-dir", tmp_path / "run", "--max-steps", 3),
         trainer.command(
@@ -152,7 +148,8 @@ def test_conditions_autoencoders_and_edits_run_and_no_step_waits(kind, tmp_path)
 @pytest.mark.parametrize("kind", ["mps", "hpu"])
 def test_every_command_runs_without_float64(trainer, kind, tmp_path):
     outputs, _ = in_fork(on_stand_in, kind, every_command(trainer, tmp_path, steps=2))
-    assert json.loads(outputs[2])["sample_count"] == 4
+    assert metrics(tmp_path / "run")[-1]["step"] == 2 and any((tmp_path / "samples").iterdir())
+    assert [json.loads(scores)["sample_count"] for scores in outputs[2:]] in ([4], [])
 
 
 def test_fp16_resumes_exactly_from_the_devices_own_generator(trainer, tmp_path):

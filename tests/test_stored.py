@@ -78,8 +78,6 @@ def test_stored_runs_on_files_go_on_as_they_would_have(trainer, stored, call):
 
 
 def test_stored_caches_and_shards_train_as_they_did(trainer, stored, call):
-    if f"{trainer.name}-prepare" not in trainer.scripts:
-        pytest.skip("it has no frozen encoder")
     for folder in (folder / "on-files" for folder in stored):
         if expected := json.loads((folder / "losses.json").read_text()).get("prepared"):
             released = ["--config", folder / "run" / "config.yaml"]  # presets may change

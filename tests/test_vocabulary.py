@@ -76,8 +76,6 @@ def test_eval_takes_the_shared_flags_and_says_what_it_scored(trainer, finished, 
 
 
 def test_python_users_generate(trainer, finished):
-    if "generate" not in trainer.contract:
-        pytest.skip("it reconstructs")
     model = importlib.import_module(trainer.module).load(finished)
     conditions = json.loads(trainer.contract["generate"])
     options = {"num": 3, "steps": 2, "seed": 1}

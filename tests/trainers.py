@@ -14,6 +14,8 @@ import numpy as np
 from PIL import Image
 from safetensors.numpy import load_file
 
+from gencore_forks import ARE_WANTED, Fork
+
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
 STEPS = 40
@@ -34,9 +36,18 @@ class Trainer:
         self.contract = tomllib.loads((folder / "tests" / "contract.toml").read_text())
         self.sampler = "sample" if f"{self.name}-sample" in self.scripts else "reconstruct"
         self.presets = self.flags("presets")
+        self.verbs = {script.removeprefix(f"{self.name}-") for script in self.scripts}
+        keys = self.contract.keys() - {"train", "sample", "eval", "prepare", "stored"}
+        stored = ["stored"] * (folder / "tests" / "stored").is_dir()
+        self.declared = {*self.verbs, *self.presets, *self.flags("offers"), *keys, *stored}
+        """What tests/selection.toml may ask of a package."""
 
     def flags(self, name):
         return self.contract.get(name, "").split()
+
+    def tiny(self, preset):
+        """Flags with which a preset is quick and needs no download."""
+        return self.flags(f"train_{preset}") or self.flags("train")
 
     def command(self, verb, *arguments):
         return [BIN / f"{self.name}-{verb}", *arguments]
@@ -53,11 +64,11 @@ class Trainer:
 TRAINERS = [Trainer(path.parent) for path in sorted(ROOT.glob("packages/*/pyproject.toml"))]
 
 
-def run(command, status=0, **options):
-    options = {"env": ENV, "timeout": TIMEOUT, **options}
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
-    assert result.returncode == status, result.stderr
-    return result
+def run(command, status=0, *, timeout=TIMEOUT, **options):
+    with started(command, **options) as process:
+        stdout, stderr = process.communicate(timeout=timeout)
+    assert process.returncode == status, stderr
+    return subprocess.CompletedProcess(command, status, stdout, stderr)
 
 
 def full_help(script, *arguments):
@@ -77,15 +88,23 @@ def refused(command, *phrases, **options):
 
 
 @contextmanager
-def started(command, env=ENV):
-    """A command in its own process group, none of which outlives the block."""
-    process = subprocess.Popen(
-        list(map(str, command)), env=env, stderr=subprocess.PIPE, text=True, start_new_session=True
-    )
+def started(command, env=ENV, cwd=".", *, fresh=False):
+    """A command in its own process group, none of which outlives the block.
+
+    One of ours is a fork that has imported torch, unless it is to be `fresh` or has another `env`.
+    """
+    command = list(map(str, command))
+    is_ours = any(Path(command[0]).name in trainer.scripts for trainer in TRAINERS)
+    is_ours |= command[0] == sys.executable and Path(command[1]).parent == ROOT / "examples"
+    if ARE_WANTED and env is ENV and not fresh and is_ours:
+        process = Fork(command, env=env, cwd=cwd, capture=True, own_group=True)
+    else:
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        process = subprocess.Popen(command, env=env, cwd=cwd, start_new_session=True, **pipes)
     try:
         yield process
     finally:
-        with suppress(ProcessLookupError):
+        with suppress(ProcessLookupError, PermissionError):  # macOS, for a group that has ended
             os.killpg(process.pid, signal.SIGKILL)
         process.communicate()
 
@@ -94,7 +113,7 @@ def wait_for_checkpoint(process, run_dir, step):
     """Return once the running `process` has saved a checkpoint at or after `step`."""
     deadline = time.monotonic() + TIMEOUT
     while max(checkpoint_steps(run_dir), default=0) < step:
-        assert process.poll() is None, process.stderr.read()
+        assert process.poll() is None, process.communicate()[1]
         assert time.monotonic() < deadline
         time.sleep(0.002)
 

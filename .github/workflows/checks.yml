@@ -54,6 +54,5 @@ jobs:
           python-version: "3.11"
       - run: pip install nox && nox -s "tests($PROJECT)"
       - run: nox -s contract -- --project "$PROJECT"
-      - run: nox -s bare -- "$PROJECT"
       - if: matrix.project != 'gencore'
         run: nox -s "install($PROJECT)"
