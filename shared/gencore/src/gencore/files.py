@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +17,11 @@ def decode_text(raw: bytes) -> str:
     from bs4.dammit import UnicodeDammit
 
     return UnicodeDammit(raw, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
+
+
+def is_unicode(text: str) -> bool:
+    """False for half of a surrogate pair, which JSON allows and tokenizers refuse."""
+    return not re.search("[\ud800-\udfff]", text)
 
 
 def sync(path: Path) -> None:

@@ -77,6 +77,16 @@ def test_metadata_as_people_save_it(tmp_path, name, content):
     assert (accented.metadata["score"], level(accented)) == (0.5, 9)
 
 
+def test_half_of_an_emoji_in_a_caption_skips_only_its_sample(tmp_path):
+    rows = [{"file_name": f"{n}.png", "text": text} for n, text in enumerate(["🙂", "\ud83d"])]
+    files = {"0.png": picture(), "1.png": picture()}
+    root = write(tmp_path, files | {"metadata.jsonl": "\n".join(map(json.dumps, rows))})
+    source = open_source(root, need=CAPTIONED)
+    assert source[0].captions == ("🙂",) and len(samples(open_source(root))) == 2
+    with pytest.raises(BadSample, match="not valid Unicode"):
+        source[1]
+
+
 def test_rows_give_several_captions_and_named_classes(tmp_path):
     table = "file_name,caption,label\na.png,x,dog\na.png,y,dog\ngone.png,z,cat\n"
     source = open_source(write(tmp_path, {"a.png": picture(), "metadata.csv": table}))

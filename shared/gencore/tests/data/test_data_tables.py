@@ -64,6 +64,18 @@ def test_hugging_face_layouts(tmp_path, monkeypatch):
         assert (source.split, level(source[0]), source[0].captions) == ("validation", 1, ("ant",))
 
 
+def test_a_saved_dataset_with_an_empty_or_damaged_split(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    rows = datasets.Dataset.from_dict({"image": [picture(3)]})
+    datasets.DatasetDict(train=rows, test=rows.select([])).save_to_disk(tmp_path)
+    for data in (tmp_path, tmp_path / "train"):
+        assert [level(sample) for sample in samples(open_source(data))] == [3]
+    with pytest.raises(UserError, match=r"empty|no samples"):
+        open_source(tmp_path, split="held_out")
+    with pytest.raises(UserError, match="damaged"):
+        open_source(write(tmp_path, {"train/state.json": "{"}))
+
+
 def test_a_mistyped_path_is_not_mistaken_for_a_hub_failure(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     code = "from gencore.data import open_source; open_source('dta/photos')"

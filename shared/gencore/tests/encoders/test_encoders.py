@@ -30,7 +30,7 @@ from gencore.errors import UserError
 from gencore.hub import fetching, require
 from gencore_testing import seeded_weight
 
-AWKWARD = ["a cat", "", "dog " * 50_000, "赤い円 🙂 кот", "broken \ud800 text"]
+AWKWARD = ["a cat", "", "dog " * 50_000, "赤い円 🙂 кот"]
 TINY = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
 TINY["num_attention_heads"] = 2
 VISION = {**TINY, "image_size": 16, "patch_size": 8}
@@ -393,3 +393,8 @@ def test_published_dinov2():
     )
     expected = hf.AutoModel.from_pretrained(name)(**batch).pooler_output
     close(encoder(torch.from_numpy(np.array(sample)).permute(2, 0, 1)[None]), expected)
+
+
+def test_a_caption_that_is_not_unicode_is_refused_by_name():
+    with pytest.raises(UserError, match=r"broken \\ud800 text"):
+        load_text_encoder("demo")(["a cat", "broken \ud800 text"])

@@ -8,9 +8,9 @@ from functools import partial
 from pathlib import Path
 
 from gencore import UserError
-from gencore.data import IndexedSource, Inventory, Sample, decode_image
+from gencore.data import DataOptions, IndexedSource, Inventory, Sample, decode_image
 from gencore.data.formats import (
-    PackedStrings,
+    SampleTable,
     SplitChoice,
     digest,
     is_image,
@@ -69,17 +69,17 @@ def open_layout(layout: str, root: Path, request: SplitChoice, *, masks: bool) -
     return Paired(root, beside, masks=masks)
 
 
-class Paired(IndexedSource):
+class Paired(SampleTable):
     """Images whose masks have the same name in other folders. They are `members["masks"]`."""
 
-    kind = "images with masks"
     fields = frozenset({"image", "masks"})
 
     def __init__(
         self, root: Path, beside: dict[str, list[tuple[str, str]]], *, masks: bool
     ) -> None:
         """`beside` gives, for each folder of images, the folders and suffixes of their masks."""
-        self._root, self.split = root.absolute(), "+".join(beside) or None
+        super().__init__("images with masks", root.absolute(), DataOptions())
+        self.split = "+".join(beside) or None
         rows: list[list[str]] = []
         sizes: list[int] = []
         self.inventory = Inventory()
@@ -92,28 +92,23 @@ class Paired(IndexedSource):
             sizes += [stamp(root / folder / name)[0] for name in names]
             used = {name for column in columns for name in column}
             self.inventory.note_unread({posixpath.join(folder, name) for name in files} - used)
-        self._rows = PackedStrings("\0".join(row) for row in rows)
+        for row in rows:
+            self.add(row[0], *row)
         self.fingerprint = digest(zip(rows, sizes, strict=True))
         if self.split:
             self.classes = sorted({row[0].split("/")[1] for row in rows if row[0].count("/") > 1})
         self.inventory.classes_from = "the folders' names" if self.classes else None
         self._labels = {name: number for number, name in enumerate(self.classes)}
 
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def key(self, index: int) -> str:
-        return self._rows[index].partition("\0")[0]
-
     def __getitem__(self, index: int) -> Sample:
-        image, *masks = (self._root / name for name in self._rows[index].split("\0"))
+        image, *masks = (self.root / name for name in self.entry(index))
         label = self._labels.get(image.parent.name)
         load = partial(decode_image, image)
         return Sample(self.key(index), load, label=label, members={"masks": masks}, path=image)
 
     def files(self, indices: Iterable[int] | None = None) -> Iterable[Path]:
-        rows = (self._rows[index] for index in (range(len(self)) if indices is None else indices))
-        return (self._root / name for row in rows for name in row.split("\0"))
+        rows = map(self.entry, range(len(self)) if indices is None else indices)
+        return (self.root / name for row in rows for name in row)
 
 
 def _partners(root: Path, images: Sequence[str], folder: str, suffix: str) -> list[str]:
@@ -129,42 +124,28 @@ def _partners(root: Path, images: Sequence[str], folder: str, suffix: str) -> li
     return [posixpath.join(folder, by_stem[name.rpartition(".")[0]]) for name in images]
 
 
-class Annotated(IndexedSource):
+class Annotated(SampleTable):
     """One annotation file in COCO's format, and a folder of images."""
 
-    kind = "annotated images"
     fields = frozenset({"image", "annotations"})
 
     def __init__(self, file: Path, folder: Path, split: str | None = None) -> None:
         if not file.is_file() or not folder.is_dir():
-            raise UserError(
-                f"This layout needs the file {file} and the folder {folder}. Check both."
-            )
-        self.inventory = Inventory()
+            raise UserError(f"This layout needs the file {file} and the folder {folder}.")
+        super().__init__("annotated images", folder.absolute(), DataOptions())
         images, by_image = read_annotations(file)
-        used = {os.path.relpath(file, folder), *(str(image["file_name"]) for image in images)}
-        self.inventory.note_others(folder, used)
-        self._folder, self.split = folder.absolute(), split
-        self._records = PackedStrings(
-            json.dumps([image, by_image[image["id"]]]) for image in images
-        )
-        self.fingerprint = digest(self._records[index] for index in range(len(images)))
-
-    def __len__(self) -> int:
-        return len(self._records)
-
-    def key(self, index: int) -> str:
-        return self[index].key
+        for image in images:
+            self.add(str(image["file_name"]), image, by_image[image["id"]])
+        self.fingerprint = digest(json.dumps(self.entry(index)) for index in range(len(self)))
+        self.inventory, self.split = Inventory(), split
+        self.inventory.note_others(folder, {os.path.relpath(file, folder), *self.keys})
 
     def files(self, indices: Iterable[int] | None = None) -> Iterable[Path]:
-        return (
-            self._folder / self.key(n) for n in (range(len(self)) if indices is None else indices)
-        )
+        keys = self.keys if indices is None else map(self.key, indices)
+        return (self.root / key for key in keys)
 
     def __getitem__(self, index: int) -> Sample:
-        record, annotations = json.loads(self._records[index])
-        name = str(record["file_name"])
-        path, members = self._folder / name, {"annotations": annotations}
-        return Sample(
-            name, partial(decode_image, path), metadata=record, members=members, path=path
-        )
+        record, annotations = self.entry(index)
+        path, members = self.root / self.key(index), {"annotations": annotations}
+        load = partial(decode_image, path)
+        return Sample(self.key(index), load, metadata=record, members=members, path=path)

@@ -15,10 +15,6 @@ from gencore.data.source import BadSample, Sample
 from gencore.errors import UserError
 
 MAX_PIXELS = 128_000_000
-IMAGE_SUFFIXES = (
-    *("jpg", "jpeg", "png", "webp", "avif", "bmp", "gif", "tif", "tiff", "jfif", "ppm", "pgm"),
-    *("heic", "heif"),  # Pillow cannot read these; listed so that they are reported, not ignored.
-)
 # Pillow knows more formats, but hands some of them (EPS) to an interpreter.
 _FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "PPM")
 

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from gencore.errors import UserError
+from gencore.files import is_unicode
 
 Device = torch.device | str
 _MAX_CHARACTERS_PER_TOKEN = 100
@@ -46,9 +47,10 @@ class TextEncoder:
     def _run(self, captions: Sequence[str], pad: bool) -> TextFeatures:
         if isinstance(captions, str):
             raise TypeError("Pass a list of captions, not one string.")
-        # Tokenizers work through the whole text before they cut it, and refuse lone surrogates.
-        limit = self.length * _MAX_CHARACTERS_PER_TOKEN
-        texts = [text[:limit].encode(errors="replace").decode() for text in captions]
+        # Tokenizers work through the whole text before they cut it.
+        texts = [text[: self.length * _MAX_CHARACTERS_PER_TOKEN] for text in captions]
+        if broken := [text for text in texts if not is_unicode(text)]:
+            raise UserError(f"The caption {broken[0][:80]!r} is not valid Unicode. Type it again.")
         features = self._encode(texts, pad) if texts else (part[:0] for part in self._probe)
         return TextFeatures(*(part.float() for part in features))
 

@@ -110,10 +110,8 @@ def _split(name: str) -> tuple[str, str | None]:
 
         repository, revision = split_revision(model.removeprefix("hf-hub:"))
         wanted = ["open_clip*", "*token*", "*vocab*", "merges.txt", "*.model", "config.json"]
-        return (
-            f"local-dir:{snapshot_download(repository, revision=revision, allow_patterns=wanted)}",
-            None,
-        )
+        folder = snapshot_download(repository, revision=revision, allow_patterns=wanted)
+        return f"local-dir:{folder}", None
     if model.startswith(("hf-hub:", "local-dir:")):
         return model.replace("local-dir:~", f"local-dir:{Path.home()}"), None
     architecture, _, weights = model.partition("/")

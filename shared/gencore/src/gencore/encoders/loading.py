@@ -58,10 +58,8 @@ def load_encoder_pair(
         image = from_open_clip.image_encoder(image_name, clip, device)
         return from_open_clip.text_encoder(text_name, clip, device, _MAX_LENGTH), image
     model = from_transformers.load_model(text_name, "text")
-    return (
-        from_transformers.text_encoder(text_name, model, device, _MAX_LENGTH, False),
-        from_transformers.image_encoder(image_name, model, device, image_size),
-    )
+    text = from_transformers.text_encoder(text_name, model, device, _MAX_LENGTH, False)
+    return text, from_transformers.image_encoder(image_name, model, device, image_size)
 
 
 def share_space(text_name: str, image_name: str) -> bool:

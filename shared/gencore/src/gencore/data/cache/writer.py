@@ -123,10 +123,8 @@ class _OpenPart:
 class _Job:
     def __init__(self, out: Path, layout: Layout, one_pass: Pass) -> None:
         self.out, self.source, self.layout, self.one_pass = out, one_pass.source, layout, one_pass
-        self.manifest_path, self.work_folder = (
-            out / layout.manifest_name,
-            (out / SAMPLE_LIST).parent,
-        )
+        self.manifest_path = out / layout.manifest_name
+        self.work_folder = (out / SAMPLE_LIST).parent
         self.is_indexed = isinstance(self.source, IndexedSource)
         units = range(self.source.unit_count())
         size = min(max(-(-len(units) // _PARTS_WANTED), _SMALLEST_PART), _LARGEST_PART)

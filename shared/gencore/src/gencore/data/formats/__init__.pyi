@@ -6,5 +6,6 @@ from .file_lists import is_image as is_image
 from .file_lists import list_names as list_names
 from .file_lists import stamp as stamp
 from .file_lists import walk as walk
+from .sample_table import SampleTable as SampleTable
 from .selection import IndexedSelection as IndexedSelection
 from .splits import SplitChoice as SplitChoice

@@ -10,9 +10,12 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from gencore.data.images import IMAGE_SUFFIXES
 from gencore.run_folder import FOLDERS, PLAN_NAME, WRITTEN, is_run
 
+IMAGE_SUFFIXES = (
+    *("jpg", "jpeg", "png", "webp", "avif", "bmp", "gif", "tif", "tiff", "jfif", "ppm", "pgm"),
+    *("heic", "heif"),  # Pillow cannot read these; listed so that they are reported, not ignored.
+)
 _SYSTEM_NAMES = {"__macosx", "thumbs.db", "desktop.ini", "$recycle.bin", "@eadir", "__pycache__"}
 _SYSTEM_NAMES |= {"lost+found", "system volume information"}
 _RUN_FILES = frozenset({*FOLDERS, *WRITTEN, PLAN_NAME, "tensorboard", "wandb", "best.safetensors"})

@@ -1,7 +1,7 @@
 """Hugging Face datasets, from the Hub or from a `save_to_disk` folder."""
 
+import json
 from pathlib import Path
-from typing import Any
 
 from gencore.data.formats.arrow_tables import list_rows
 from gencore.data.formats.shard_patterns import expand_braces
@@ -18,29 +18,33 @@ _KIND = "Hugging Face data set"
 def open_saved(root: Path, choice: SplitChoice) -> Source | None:
     """Open what `save_to_disk` wrote, or return None if `root` is something else."""
     is_one = (root / "state.json").is_file() and (root / "dataset_info.json").is_file()
-    if not (is_one or (root / "dataset_dict.json").is_file()):
+    top = root.parent if is_one else root
+    if not ((has_splits := (top / "dataset_dict.json").is_file()) or is_one):
         return None
-    load = require("datasets", "datasets").load_from_disk
+    # Not `load_from_disk`, which fails on a whole dataset if one of its splits is empty.
     try:
-        if not is_one:
-            splits = load(str(root))
-            return _open(splits, choice.choose(splits), choice)
-        has_siblings = (root.parent / "dataset_dict.json").is_file()
-        splits = {**(load(str(root.parent)) if has_siblings else {}), root.name: load(str(root))}
-    except (ValueError, LookupError, TypeError) as error:
+        names = json.loads((top / "dataset_dict.json").read_bytes())["splits"] if has_splits else []
+        files = {name: _saved_files(top / name) for name in names + [root.name] * is_one}
+    except (ValueError, KeyError, TypeError) as error:
         raise UserError(f"{root} is a damaged {_KIND} ({error!r}). Save it again.") from error
-    source = _open(splits, root.name, choice)
-    source.split = choice.choose([root.name]) if has_siblings or split_word(root.name) else None
+    if has_splits:
+        return _open(files, choice.choose([root.name] if is_one else files), choice)
+    source = _open(files, root.name, choice)
+    source.split = choice.choose([root.name]) if split_word(root.name) else None
     return source
 
 
-def _open(splits: Any, split: str, choice: SplitChoice) -> Source:
+def _saved_files(folder: Path) -> list[str]:
+    state = json.loads((folder / "state.json").read_bytes())
+    return [str(folder / file["filename"]) for file in state["_data_files"]]
+
+
+def _open(files: dict[str, list[str]], split: str, choice: SplitChoice) -> Source:
     """The rows are read from the library's Arrow files, so that they decode as parquet's do."""
-    files = {name: [file["filename"] for file in splits[name].cache_files] for name in splits}
     if not files[split]:
         raise UserError(f"The split {split} of {choice.name} is empty. Choose another.")
     source = list_rows(_KIND, files[split], [p for paths in files.values() for p in paths], choice)
-    source.split = source.split or str(split)
+    source.split = source.split or split
     return source
 
 
@@ -63,7 +67,8 @@ def open_hub(address: str, choice: SplitChoice, absent: str | None = None) -> So
             f"{absent or ''} The {_KIND} {repository} cannot be loaded: {reason}. Check the name, "
             "the network and your login; choose a configuration as hf:NAME:CONFIG.".strip()
         ) from error
-    return _open(splits, choice.choose([*map(str, splits)]), choice)
+    files = {str(name): [file["filename"] for file in splits[name].cache_files] for name in splits}
+    return _open(files, choice.choose(files), choice)
 
 
 def _is_on_hub(name: str) -> bool:

@@ -7,9 +7,9 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
-from gencore.data.formats.file_lists import extension, list_names
+from gencore.data.formats.file_lists import IMAGE_SUFFIXES, extension, list_names
 from gencore.data.formats.splits import SplitChoice
-from gencore.data.images import IMAGE_SUFFIXES, decode_image
+from gencore.data.images import decode_image
 from gencore.data.source import BadSample, Sample, Source
 from gencore.files import decode_text
 from gencore.settings.data_options import DataOptions

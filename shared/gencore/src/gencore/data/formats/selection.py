@@ -12,6 +12,7 @@ from gencore.data.formats.records import fields_of
 from gencore.data.inventory import Inventory
 from gencore.data.source import BadSample, Found, IndexedSource, Sample, Source, StreamSource
 from gencore.errors import UserError
+from gencore.files import is_unicode
 from gencore.settings.data_options import DataOptions
 
 _WAYS_OUT = {
@@ -115,6 +116,8 @@ class _Selection(_View):
             sample.captions = (self._class_caption.replace("{}", name),)
         if self._is_blank:
             sample.captions = ("",)
+        if self._need != ("image",) and not all(map(is_unicode, sample.captions)):
+            raise BadSample("its caption is not valid Unicode")
         fields = fields_of(sample)
         for field in self._need:
             if field not in fields:
