@@ -25,14 +25,11 @@ _MOST_LINES = 4000
 Point = tuple[float, float]
 
 
-def end_of_step(folder: Path, step: int) -> int:
+def end_of_step(path: Path, step: int) -> int:
     """Where the last whole line of the metrics up to `step` ends. It is sought from the end."""
-    if not (folder / METRICS_NAME).stat().st_size:
+    if not path.stat().st_size:
         return 0
-    with (
-        (folder / METRICS_NAME).open("rb") as file,
-        mmap(file.fileno(), 0, access=ACCESS_READ) as text,
-    ):
+    with path.open("rb") as file, mmap(file.fileno(), 0, access=ACCESS_READ) as text:
         end = text.rfind(b"\n") + 1
         while end:
             start = text.rfind(b"\n", 0, end - 1) + 1
@@ -97,7 +94,8 @@ class History:
         counts = {name: int(series.pop(name)[-1][1]) for name in list(series) if _is_count(name)}
         skipped = _skipped(folder)
         # A run that encodes its data first meets the bad samples there, and never again.
-        cache = _cache_summary(folder / "cache" / CACHE_MANIFEST)
+        manifest = folder / "cache" / CACHE_MANIFEST
+        cache = _object(manifest.read_bytes()) if manifest.is_file() else {}
         for name, count in cache.get("counts", {}).items():
             counts[name] = counts.get(name, 0) + count
         skipped |= cache.get("skipped", {})
@@ -129,13 +127,6 @@ def _skipped(folder: Path) -> dict[str, str]:
     return {str(entry["name"]): str(entry.get("reason")) for entry in entries if "name" in entry}
 
 
-def _cache_summary(path: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError):
-        return {}
-
-
 def _lines(path: Path) -> Iterator[tuple[int, bytes]]:
     if path.is_file():
         with path.open("rb") as file:
@@ -159,10 +150,10 @@ def _thinned(lines: Iterable[tuple[int, bytes]]) -> list[tuple[int, bytes]]:
     return sorted({*last.values(), *itertools.chain(*kept.values())})
 
 
-def _object(line: bytes) -> dict[str, Any]:
-    """The line's JSON object, which is empty if it holds none."""
+def _object(text: bytes) -> dict[str, Any]:
+    """The text's JSON object, which is empty if it holds none."""
     try:
-        row = json.loads(line)
+        row = json.loads(text)
     except ValueError:
         return {}
     return row if isinstance(row, dict) else {}

@@ -150,7 +150,7 @@ class Log:
         """Steps past the checkpoint are about to be taken again, and no step may stand twice."""
         path = self._folder / METRICS_NAME
         path.touch()
-        os.truncate(path, end_of_step(self._folder, step))
+        os.truncate(path, end_of_step(path, step))
 
 
 def _pairs(values: Mapping[str, Any]) -> str:
