@@ -6,6 +6,7 @@ It runs on many processes, resumes exactly, keeps an EMA, and writes runs/own-mo
 """
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -18,24 +19,23 @@ from gencore.data import ImageTransform, open_source
 from gencore.demo import Scenes
 from gencore.pictures import grid
 from gencore.processes import on_every_rank, open_world
-from gencore.runs import Run, within_budget
-from gencore.settings import RunConfig, parse_training
-from gencore.training import EMA, Updater, distribute
+from gencore.runs import Job, Run, dry_run, plan_budget
+from gencore.settings import TrainingConfig, parse_training
+from gencore.training import EMA, Updater, distribute, make_optimizer
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(RunConfig):
-    """Train a flow-matching model. Each field below becomes a flag."""
+class Config(TrainingConfig):
+    """Train a flow-matching model. Each field becomes a flag, beside the inherited ones."""
 
     run_dir: str = "runs/own-model"
     image_size: int = 16
     width: int = 48
     lr: float = 2e-3
-    ema_decay: float = 0.99
 
     PACKAGE: ClassVar[str] = "own-model"
     PRESETS: ClassVar[dict[str, Any]] = {"demo": {"global_batch_size": 32}, "small": {}}
-    FIXED: ClassVar[tuple[str, ...]] = (*RunConfig.FIXED, "image_size", "width")
+    FIXED: ClassVar[tuple[str, ...]] = (*TrainingConfig.FIXED, "image_size", "width")
 
 
 class Network(nn.Module):
@@ -67,35 +67,61 @@ def sample(model: nn.Module, z: Tensor, steps: int = 20) -> Tensor:
     return (z + 1) / 2
 
 
-@on_every_rank  # --nproc
-@within_budget  # --time-budget
-def train(config: Config) -> Path:
-    with open_world(config) as world, Run(config, world) as run:
-        config, size = run.config, run.config.image_size
+class Setup:
+    """Builds all that has state, and restores it from the run's checkpoint if there is one."""
+
+    def __init__(self, run: Run[Config]) -> None:
+        config, world, size = run.config, run.world, run.config.image_size
         source = open_source(config.data, config.source) if config.data else Scenes(size)
-        config = config.with_length(source.sample_count())  # --epochs
-        batches = run.batches(source, ImageTransform(size))
+        run.config = config = config.with_length(source.sample_count())  # --epochs
+        self.run, self.batches = run, run.batches(source, ImageTransform(size))
         world.seed(config.seed)
         model = Network(config.width).to(world.device)
-        ema = EMA(model, config.ema_decay, warmup=True)
-        net = distribute(model, world, config, blocks=model.blocks)
-        optimizer = torch.optim.AdamW(model.parameters(), lr=config.lr)
-        updater = Updater(net, optimizer, world, max_grad_norm=1.0)
+        self.ema = EMA(model, config.ema_decay, warmup=config.ema_warmup)
+        self.post_hoc = run.post_hoc_ema(model)
+        self.net = distribute(model, world, config, blocks=model.blocks)
+        optimizer = make_optimizer(model, config, world)
+        self.updater = Updater.configured(self.net, optimizer, world, config)
+        run.resume(
+            {"model": model, "updater": self.updater, "ema": self.ema, "data": self.batches},
+            description={"width": config.width, "image_size": size},
+            export={"ema": ""},
+        )
+        self.jobs: list[Job] = [(config.sample_every, self.preview)]
 
-        parts: dict[str, Any] = {"model": model, "updater": updater, "ema": ema, "data": batches}
-        run.resume(parts, description={"width": config.width}, export={"ema": ""}, config=config)
+    def preview(self, step: int) -> None:
+        size = self.run.config.image_size
+        noise = torch.randn(16, 3, size, size, device=self.run.world.device)
+        self.run.log.picture(step, grid(sample(self.ema.module(), noise)))
+
+
+def take_step(setup: Setup, step: int) -> None:
+    run, updater = setup.run, setup.updater
+    run.world.seed(run.config.seed, step, run.world.rank)  # so a resumed run draws the same noise
+    for batch in updater.accumulate(next(setup.batches)):
+        with run.world.autocast():
+            loss = flow_loss(setup.net, batch["image"] / 127.5 - 1)  # pixels run from 0 to 255
+        updater.backward(loss)
+        run.log.record(loss=loss)
+    lr = run.config.learning_rate(step)
+    if updater.step(lr=lr):
+        setup.ema.update()
+        setup.post_hoc.update()
+    run.log.record(lr=lr)
+
+
+@on_every_rank  # --nproc
+def train(config: Config) -> Path:
+    with open_world(config) as world, Run(config, world) as run:
+        plan_budget(run, Setup, take_step)  # --time-budget
+        setup = Setup(run)
+        if config.dry_run:
+            return dry_run(run, partial(take_step, setup))
         for step in run.steps():
-            world.seed(config.seed, step, world.rank)  # so a resumed run draws the same noise
-            for batch in updater.accumulate(next(batches)):
-                with world.autocast():
-                    loss = flow_loss(net, batch["image"] / 127.5 - 1)
-                updater.backward(loss)
-                run.log.record(loss=loss)
-            if updater.step(lr=config.lr):
-                ema.update()
-            if run.is_due(step, config.sample_every):
-                noise = torch.randn(16, 3, size, size, device=world.device)
-                run.log.picture(step, grid(sample(ema.module(), noise)))
+            take_step(setup, step)
+            for every, job in setup.jobs:
+                if run.is_due(step, every):
+                    job(step)
             run.end_step(step)  # logs and saves when due, and stops after a signal
         return run.finish()
 

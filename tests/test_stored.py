@@ -15,6 +15,7 @@ from trainers import TRAINERS, flattened, metrics, same_bits, weights
 from gencore import UserError
 from gencore.data import Cache
 from gencore.runs import read_model
+from gencore.settings import parse_training
 
 
 def each_stored(pattern):
@@ -134,25 +135,34 @@ def another(value):
 
 
 @each_stored("presets/*.yaml")
-def test_stored_settings_keep_every_value(trainer, path, call, capsys):
+def test_stored_settings_keep_every_value(trainer, path, call, capsys, tmp_path):
     """Under whatever name a setting has today, its stored value must arrive there."""
-    create = importlib.import_module(trainer.module).Config.create
+    config_class = importlib.import_module(trainer.module).Config
     stored = flattened(yaml.safe_load(path.read_text()))
+    versions = {"format": stored["versions.format"]}
     stored = {k: v for k, v in stored.items() if not k.startswith(("versions.", "source.reader"))}
-    usual, lost, arrived = create(**stored).flat(), [], 0
+
+    def read(values):
+        (tmp_path / "edited.json").write_text(json.dumps(values | {"versions": versions}))
+        return parse_training(config_class, ["--config", str(tmp_path / "edited.json")]).flat()
+
+    usual, lost, arrived = read(stored), [], 0
     printed = call(trainer.command("train", "--config", path, "--print-config")).out
     assert flattened(yaml.safe_load(printed)).items() >= usual.items()
     for key, value in stored.items():
         if another(value) is None:
             continue
         try:
-            changed = create(**stored | {key: another(value)}).flat()
+            changed = read(stored | {key: another(value)})
         except UserError:
             continue  # it was read, and does not suit the others
-        if (value, another(value)) in [(usual[name], changed[name]) for name in usual]:
+        betas = zip(usual["betas"], changed["betas"], strict=True)
+        if (value, another(value)) in [*betas, *((usual[name], changed[name]) for name in usual)]:
             arrived += 1
         elif f"`{key}` has no effect" not in capsys.readouterr().err:
             lost.append(key)
     assert lost == [] and arrived > len(stored) / 2
-    if path.stem == "original":  # the research recipe never changes; its data's place may
-        assert create(preset="original").flat() | {"data": usual["data"]} == usual
+    if path.stem == "original":  # the research recipe never changes
+        # Its data's place may, and a file that lists paella's levels asks for exactly those.
+        free = {key: usual[key] for key in usual.keys() & {"data", "drop_levels"}}
+        assert config_class.create(preset="original").flat() | free == usual

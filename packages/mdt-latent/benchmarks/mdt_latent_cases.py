@@ -12,7 +12,7 @@ from torch import Tensor
 from gencore.training import EMA, Updater, distribute
 from gencore_benchmarking import Bench, Case, Scale, Side, Step
 from mdt_latent import Config, DiT, edm_loss, heun_sample, sample_latents, training_sigmas
-from mdt_latent.build import make_optimizer
+from mdt_latent.build import optimizer_for
 from mdt_latent.method.sizes import default_route
 from mdt_latent.method.token_dropping import TokenDropping
 
@@ -114,7 +114,7 @@ def _ours(size: Size, mode: str, bench: Bench) -> Step:
     dropping = TokenDropping(model.pos_embed.shape[1], 0.5 * (mode == "masked"), model.routes)
     ema = EMA(model, config.ema_decay)
     net = distribute(model, world, bench.config, blocks=[*model.blocks, *model.decoder_blocks])
-    updater = Updater(net, make_optimizer(model, config, world), world)
+    updater = Updater(net, optimizer_for(model, config, world), world)
     moments, labels = _batch(size, bench)
 
     def step() -> None:

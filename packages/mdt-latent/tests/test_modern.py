@@ -108,15 +108,16 @@ def test_what_cannot_work_is_refused(modern, settings, message):
         modern(**settings)
 
 
-def test_each_rung_is_a_larger_network_unless_a_size_is_typed():
+def test_each_size_is_a_larger_network_unless_a_size_is_typed():
     config, counts = Config.create(data="x", time_budget="1h"), []
-    for rung, _ in config.ladder():
+    for rung, _ in [({}, 0), *config.LADDER]:
         sizes = vars(updated(config, rung).model)
         with torch.device("meta"):
             model = ConvDiT(**{k: sizes[k] for k in ("depth", "hidden_size", "num_heads")})
         counts.append(sum(p.numel() for p in model.parameters()))
     assert counts == sorted(set(counts)) and counts[0] < 1e6 < 4e8 < counts[-1]
-    assert not Config.create(data="x", time_budget="1h", backbone="DiT-S/2").ladder()
+    assert config.choose_size and not config.is_typed(*Config.SIZES)
+    assert Config.create(data="x", time_budget="1h", backbone="DiT-S/2").is_typed(*Config.SIZES)
 
 
 def test_smalls_cooldown_follows_the_length_unless_it_is_typed():

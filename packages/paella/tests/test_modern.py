@@ -42,9 +42,9 @@ def test_modern_learns_cools_down_and_resumes_exactly(train, photos):
     assert torch.equal(again.generate("a red circle"), steady)
 
 
-def test_each_rung_is_a_larger_network():
+def test_each_size_is_a_larger_network():
     config, counts = paella.Config.create(data="x", time_budget="1h"), []
-    for rung, _ in config.ladder():
+    for rung, _ in [({}, 0), *config.LADDER]:
         with torch.device("meta"):
             model = paella.DenoiseUNet(512, **asdict(updated(config, rung).resolved().unet))
         counts.append(sum(p.numel() for p in model.parameters()))

@@ -1,7 +1,7 @@
 """A step with two passes and with one, and DDIM, against the original and diffusers."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -11,10 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gencore.layers import swap_in_cpu_kernels
+from gencore.settings import flatten, updated
 from gencore.training import Updater, distribute
 from gencore_benchmarking import Bench, Case, Scale, Step
 from seqaware_ddpm import Config, antithetic_timesteps, beta_schedule, sample_images
-from seqaware_ddpm.build import make_average, make_optimizer
+from seqaware_ddpm.build import make_average, optimizer_for
 from seqaware_ddpm.method.noise_schedule import alpha_bars
 from seqaware_ddpm.method.objective import sequence_losses
 from seqaware_ddpm.pipeline import new_network
@@ -70,11 +71,13 @@ def cases(scale: Scale) -> Iterator[Case]:
 def settings(scale: Scale) -> Config:
     changes, batch = _SIZES[scale]
     config = Config.from_layers({"preset": "original"})
-    return replace(config, model=replace(config.model, **changes), global_batch_size=batch)
+    return updated(
+        config, Config.translate(flatten({"model": changes, "global_batch_size": batch}))
+    )
 
 
 def original_unet(config: Config) -> baseline.UNet:
-    sizes = asdict(config.model)
+    sizes = asdict(config.design().model)
     del sizes["channels"], sizes["resamp_with_conv"], sizes["architecture"]
     return baseline.UNet(**sizes)
 
@@ -84,11 +87,11 @@ def peer(config: Config) -> Any:
 
     from seqaware_ddpm.original.diffusers import network_settings
 
-    return UNet2DModel.from_config(network_settings(config.model))
+    return UNet2DModel.from_config(network_settings(config.design().model))
 
 
 def _shape(config: Config) -> tuple[int, ...]:
-    return config.global_batch_size, 3, config.model.image_size, config.model.image_size
+    return config.global_batch_size, 3, config.image_size, config.image_size
 
 
 def _images(config: Config, bench: Bench) -> Tensor:
@@ -102,8 +105,8 @@ def _ours(config: Config, passes: int, bench: Bench) -> Step:
     model = swap_in_cpu_kernels(new_network(config.design())).to(world.device)
     ema = make_average(model, config)
     net = distribute(model, world, bench.config, blocks=model.blocks())
-    optimizer = make_optimizer(model, config.optim, world)
-    updater = Updater(net, optimizer, world, max_grad_norm=config.optim.grad_clip)
+    optimizer = optimizer_for(model, config, world)
+    updater = Updater(net, optimizer, world, max_grad_norm=config.max_grad_norm)
     process = Process(config.design())
     images, signals = _images(config, bench), alpha_bars(process.betas).to(world.device)
 
@@ -115,7 +118,7 @@ def _ours(config: Config, passes: int, bench: Bench) -> Step:
         with world.autocast():
             losses = sequence_losses(net, x0, t, noise, signals, lamda=float(passes > 1))
         updater.backward(losses.loss)
-        if updater.step(lr=config.optim.lr):
+        if updater.step(lr=config.lr):
             ema.update()
 
     return step
@@ -134,7 +137,7 @@ def _diffusers(config: Config, bench: Bench) -> Step:
     from diffusers.training_utils import EMAModel
 
     model, scheduler = peer(config).to(bench.world.device), DDPMScheduler()
-    optimizer = torch.optim.Adam(model.parameters(), config.optim.lr)
+    optimizer = torch.optim.Adam(model.parameters(), config.lr)
     average = EMAModel(model.parameters())
     x0 = _images(config, bench) / 127.5 - 1
 

@@ -120,15 +120,16 @@ def test_ipndm_gives_gaussian_data_its_spread(steps, tolerance):
     torch.testing.assert_close(found, spread * noise, rtol=tolerance, atol=1e-5)
 
 
-def test_each_rung_is_a_larger_network_unless_a_size_is_typed():
+def test_each_size_is_a_larger_network_unless_a_size_is_typed():
     config, counts = Config.create(data="x", time_budget="1h", image_size=64), []
-    for rung, _ in config.ladder():
+    for rung, _ in [({}, 0), *config.LADDER]:
         with torch.device("meta"):
             counts.append(
                 sum(p.numel() for p in new_network(updated(config, rung).design()).parameters())
             )
     assert counts == sorted(set(counts)) and counts[0] < 2e6 < 1e8 < counts[-1]
-    assert not Config.create(data="x", time_budget="1h", model={"ch": 64}).ladder()
+    assert config.choose_size and not config.is_typed(*Config.SIZES)
+    assert Config.create(data="x", time_budget="1h", model={"ch": 64}).is_typed(*Config.SIZES)
 
 
 def test_many_epochs_turn_on_augmentation_which_resumes_and_exports(train, command, photos):

@@ -120,9 +120,9 @@ def test_a_typed_vocabulary_is_learnt_in_place_of_fsq(modern):
     assert len(weights(run)["quantize.embedding.weight"]) == 64 and metrics(run)[1]["revived"]
 
 
-def test_each_rung_is_a_larger_network():
+def test_each_size_is_a_larger_network():
     config, counts = Config.create(data="x", time_budget="1h"), []
-    for rung, _ in config.ladder():
+    for rung, _ in [({}, 0), *config.LADDER]:
         with torch.device("meta"):
             model = vqvae_hpu.VQVAE(**describe(updated(config, rung).resolved()))
         counts.append(sum(p.numel() for p in model.parameters()))

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
+from functools import partial
 from typing import ClassVar
 
 import torch
@@ -9,8 +10,8 @@ from safetensors.torch import load_file
 from torch import nn
 
 from gencore.processes import open_world
-from gencore.runs import Run, within_budget
-from gencore.settings import Fraction, Positive, PositiveCount, RunConfig
+from gencore.runs import Run, dry_run, plan_budget
+from gencore.settings import Fraction, Positive, PositiveCount, RunConfig, renamed
 from gencore.training import EMA, Updater, distribute, fast_optimizer
 
 
@@ -34,8 +35,12 @@ class ToyConfig(RunConfig):
         "original": {"lr": 0.03, "seed": 3, "model": {"width": 7}},
     }
     FIXED: ClassVar = (*RunConfig.FIXED, "model")
-    ALIASES: ClassVar = {"updates": "max_steps", "bs": "per_device_batch_size"}
-    IGNORED: ClassVar = ("unused",)
+    SIZES: ClassVar = ("model",)
+
+    @classmethod
+    def translate(cls, values):
+        names = {"updates": "max_steps", "bs": "per_device_batch_size"}
+        return super().translate(renamed(values, names, unused=("unused",)))
 
 
 def toy_model(width=5):
@@ -55,44 +60,57 @@ def toy_config(folder, **settings):
     return ToyConfig.create(**{"run_dir": str(folder), "device": "cpu", **settings})
 
 
-def train(folder, during=None, **settings):
+def train(folder, during=None, preview=None, **settings):
     """Returns the averaged weights. `during(run, step)` is called before each step ends."""
     config = toy_config(folder, **settings)
-
-    @within_budget
-    def train(config):
-        with open_world(config) as world:
-            return train_in(world, config, during)
-
-    return train(config)
+    with open_world(config) as world:
+        return train_in(world, config, during, preview)
 
 
-def train_in(world, config, during=None):
-    with Run(config, world) as run:
-        config = run.config
-        model = toy_model(config.model.width).to(world.device)
-        ema = EMA(model, 0.5, start=2)
-        post_hoc = run.post_hoc_ema(model)
-        net = distribute(model, world, config, blocks=[model[0]])
+class Setup:
+    def __init__(self, run, during, preview):
+        config, world = run.config, run.world
+        self.run, self.during, model = run, during, toy_model(config.model.width).to(world.device)
+        self.ema = EMA(model, 0.5, start=2)
+        self.post_hoc = run.post_hoc_ema(model)
+        self.net = distribute(model, world, config, blocks=[model[0]])
         optimizer = fast_optimizer(torch.optim.AdamW, model.parameters(), world, lr=config.lr)
-        updater = Updater(net, optimizer, world, max_grad_norm=0.5)
-        parts = {"model": model, "updater": updater, "ema": ema}
+        self.updater = Updater(self.net, optimizer, world, max_grad_norm=0.5)
+        self.jobs = [(config.sample_every, preview)] if preview else []
+        parts = {"model": model, "updater": self.updater, "ema": self.ema}
         run.resume(parts, description={"width": config.model.width}, export={"ema": ""})
+
+
+def take_step(setup, step):
+    run, world, updater = setup.run, setup.run.world, setup.updater
+    share = toy_batch(step).chunk(world.size)[world.rank].to(world.device)
+    for x in updater.accumulate(share.chunk(2)):
+        with world.autocast():
+            loss = toy_loss(setup.net, x)
+        updater.backward(loss)
+        run.log.record(loss=loss)
+    if updater.step():
+        setup.ema.update()
+        setup.post_hoc.update()
+    if setup.during:
+        setup.during(run, step)
+
+
+def train_in(world, config, during=None, preview=None):
+    with Run(config, world) as run:
+        set_up = partial(Setup, during=during, preview=preview)
+        plan_budget(run, set_up, take_step)
+        setup = set_up(run)
+        if config.dry_run:
+            dry_run(run, partial(take_step, setup))
+            return None
         for step in run.steps():
-            share = toy_batch(step).chunk(world.size)[world.rank].to(world.device)
-            for x in updater.accumulate(share.chunk(2)):
-                with world.autocast():
-                    loss = toy_loss(net, x)
-                updater.backward(loss)
-                run.log.record(loss=loss)
-            if updater.step():
-                ema.update()
-                post_hoc.update()
-            if during:
-                during(run, step)
+            take_step(setup, step)
+            for every, job in setup.jobs:
+                if run.is_due(step, every):
+                    job(step)
             run.end_step(step)
-        folder = run.finish()
-        return None if config.dry_run else load_file(folder / "model.safetensors")
+        return load_file(run.finish() / "model.safetensors")
 
 
 class Crash(Exception):

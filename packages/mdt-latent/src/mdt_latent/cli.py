@@ -4,9 +4,8 @@ import sys
 
 from gencore.command import command
 from gencore.commands import entry_point
-from gencore.console import say
 from mdt_latent import flags
-from mdt_latent.original.command_line import parse_jobs
+from mdt_latent.original.command_line import parse_jobs, run_jobs
 
 sample = entry_point(flags.Sample, "mdt_latent.sample:sample")
 evaluate = entry_point(flags.Evaluate, "mdt_latent.evaluate:evaluate")
@@ -19,7 +18,4 @@ def train() -> None:
     configs = parse_jobs(sys.argv[1:])
     from mdt_latent.train import train
 
-    for number, config in enumerate(configs, start=1):
-        if len(configs) > 1:
-            say(f"Job {number} of {len(configs)}: {config.run_dir}")
-        train(config)
+    run_jobs(configs, train)

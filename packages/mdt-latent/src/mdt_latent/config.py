@@ -3,19 +3,18 @@
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, Self
 
 from gencore import UserError
 from gencore.commands import parse_seeds
 from gencore.settings import (
-    BelowOne,
     Count,
     Fraction,
     NonNegative,
     Positive,
     PositiveCount,
-    RunConfig,
+    TrainingConfig,
     updated,
 )
 from mdt_latent import presets
@@ -37,8 +36,8 @@ class ModelConfig:
     """Their width. Below the number of values in a patch, the output cannot be sharp."""
     num_heads: PositiveCount = 8
     """Their attention heads."""
-    patch_size: PositiveCount = 8
-    """Side of the square of latents that makes a token."""
+    patch_size: PositiveCount | None = 8
+    """Side of the square of latents that makes a token. None: 4 on pixels, and otherwise 2."""
     mlp_ratio: Positive = 2.0
     """Inner width of each MLP, as a multiple of its block's."""
     decoder_depth: Count = 1
@@ -120,7 +119,7 @@ class EvalConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(RunConfig):
+class Config(TrainingConfig):
     """Train a diffusion transformer, or resume the run in --run-dir. With no flags: the demo.
 
     Hydra's arguments work beside the flags: key=value overrides of the original's tree,
@@ -148,20 +147,28 @@ class Config(RunConfig):
     data has classes."""
     text_encoder: str | None = None
     """For captions: a transformers name or folder, open_clip:ARCHITECTURE/WEIGHTS, or demo. Unset:
-    demo in the preset demo, and MiniLM in the others."""
+    MiniLM."""
     image_encoder: str | None = None
-    """Likewise for image embeddings, with DINOv2-small in the other presets."""
+    """Likewise for image embeddings, where it is DINOv2-small."""
+    demo_encoders: bool = True
+    """Where those two are unset, take the weight-free encoder demo, which needs no download."""
     image_encoder_size: PositiveCount | None = None
     """Side of that encoder's input, if not its own, as prior's --image-size. Smaller is faster."""
     cache: bool | None = None
     """Encode the data once, into the run's folder, not at every step. None: if the condition has an
-    encoder, and in the preset modern with an autoencoder or up to 20,000 images."""
+    encoder, or as --cache-images says."""
+    cache_images: bool = False
+    """Where --cache is None, also cache an autoencoder's latents, or up to 20,000 images."""
 
     codec: str | None = None
     """pixels, or the name or folder of a diffusers AutoencoderKL or VQModel. Unset: that of the
     shards or of --init-from; else pixels for images, and sd-vae for latents with 4 channels."""
+    largest_pixel_size: PositiveCount | None = None
+    """Where --codec is unset, images with a larger side go through sd-vae. None: no limit."""
     latent_scale: Positive | None = None
-    """Latents are multiplied by this. Unset: the codec's own factor."""
+    """Latents are multiplied by this. Unset: the codec's own factor, or --pixel-scale."""
+    pixel_scale: Positive | None = None
+    """That factor for pixels, which run from -1 to 1 before it. Unset: 1."""
     image_size: PositiveCount = 16
     """Images are scaled and cropped to this side, unless shards or --input-size decide it."""
     input_size: PositiveCount | None = None
@@ -181,36 +188,24 @@ class Config(RunConfig):
     """Raises the sampler's lowest noise level, 0.002."""
     sigma_max: Positive | None = 10.0
     """Lowers its highest, 80."""
+    inherit_noise_range: bool = False
+    """With --init-from, take those two from its model, unless they are given."""
     class_drop_prob: Fraction = 0.1
     """Share of samples trained without their condition, which guidance needs."""
 
     bold_positions: bool = True
     """Start with position tables that tell a few tokens apart more clearly than DiT's do."""
-    optimizer: Literal["adamw", "muon"] = "muon"
-    """muon orthogonalises the updates of the weight matrices, and leaves the rest to AdamW."""
-    lr: NonNegative = 6e-4
-    """The learning rate after the warm-up."""
-    warmup_steps: Count = 50
-    """Steps over which the rate rises from 0."""
+    optimizer: Literal["adamw", "adam", "rmsprop", "sgd", "muon"] = "muon"
+    lr: NonNegative | None = 6e-4  # type: ignore[assignment]
+    """The learning rate after the warm-up. None: for conv_dit 2e-3 × 96 / width, and a fifth of
+    that with --init-from."""
+    warmup_steps: NonNegative = 50
     cooldown: tuple[Count, Count] | None = (800, 2700)
     """Between these two steps the rate falls to a twentieth. Unset: see --cooldown-share."""
-    cooldown_share: Fraction = 0.0
-    """Without --cooldown, the rate falls likewise over this last share of the run."""
-    betas: tuple[BelowOne, BelowOne] = (0.9, 0.99)
-    """AdamW's decay rates."""
-    eps: Positive = 1e-8
-    """AdamW's epsilon."""
-    weight_decay: NonNegative = 0.0
-    """AdamW's weight decay, on every parameter."""
-    max_grad_norm: Positive | None = 1.0
-    """Gradients are clipped to this norm."""
-    ema_decay: Fraction = 0.99
-    """Decay of the weights' exponential moving average (EMA), which samples and is exported."""
-    ema_warmup: bool = True
-    """Use a lower decay at first, so that the EMA soon forgets the initial weights."""
     augment: bool | None = False
-    """For conv_dit: non-leaky augmentation and dropout. None: if the run has over 100 epochs;
-    on an autoencoder's latents, only dropout is then used."""
+    """For conv_dit: non-leaky augmentation. None: on pixels, if the run has over 100 epochs."""
+    dropout: Fraction | None = None
+    """For conv_dit. Unset: 0.1 with --augment, and also where only the latents keep that off."""
     repa: str | None = None
     """For conv_dit: also learn to predict the features of this model, such as
     facebook/dinov2-small (REPA)."""
@@ -222,13 +217,14 @@ class Config(RunConfig):
     PACKAGE: ClassVar[str] = "mdt-latent"
     PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = presets.PRESETS
     FIXED: ClassVar[tuple[str, ...]] = (
-        *RunConfig.FIXED,
+        *TrainingConfig.FIXED,
         *("model", "mode", "mask_ratio", "routes", "codec", "latent_scale", "sigma_data"),
-        *("image_size", "input_size", "in_channels", "num_classes", "bold_positions", "optimizer"),
+        *("image_size", "input_size", "in_channels", "num_classes", "bold_positions", "dropout"),
         *("augment", "repa", "condition", "text_encoder", "image_encoder", "image_encoder_size"),
         "cache",
     )
-    LAYERED: ClassVar[tuple[str, ...]] = ("backbone", *original_keys.KEYS)
+    LADDER: ClassVar[Sequence[tuple[Mapping[str, Any], int]]] = presets.LADDER
+    SIZES: ClassVar[tuple[str, ...]] = ("model",)
     MAIN_FLAGS: ClassVar[Mapping[str, str]] = {
         "--condition KIND": "What guides a picture: class, caption, image-embedding or none.",
         "--text-encoder NAME": "The frozen encoder of captions.",
@@ -244,24 +240,24 @@ class Config(RunConfig):
 
     @classmethod
     def translate(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return super().translate(original_keys.to_our_keys(values))
+        ours = original_keys.to_our_keys(values)
+        if "cooldown" in ours:  # so that --cooldown None is a constant rate
+            ours.setdefault("cooldown_share", 0.0)
+        if str(ours.get("eval.sampler")).lower() == "ipndm":
+            ours.setdefault("eval.churn", 0.0)
+        return super().translate(ours)
 
     def resolved(self) -> Self:
         config = super().resolved()
-        if max(config.sigma_min, 0.002) >= min(config.sigma_max or 80, 80):
+        lowest, highest = config.noise_range()
+        if lowest >= highest:
             raise UserError("`sigma_min` and `sigma_max` leave the sampler no range. Widen it.")
         if config.mode == "plain" and config.mask_ratio:
             raise UserError("--mode plain drops no tokens. Leave out it or --mask-ratio.")
-        if config.optimizer == "muon" and config.load_ckpt:
+        if config.optimizer != "adamw" and config.load_ckpt:
             raise UserError("--load-ckpt needs --optimizer adamw.")
-        if config.optimizer == "muon" and config.fused_adamw:
-            raise UserError("--fused-adamw needs --optimizer adamw.")
         if config.cooldown and config.cooldown[0] >= config.cooldown[1]:
             raise UserError("`cooldown` must be two steps, the earlier one first.")
-        if config.is_typed("cooldown") and not config.is_typed("cooldown_share"):
-            config = replace(config, cooldown_share=0.0)  # --cooldown None is a constant rate
-        if config.eval.sampler == "ipndm" and not config.is_typed("eval.churn"):
-            config = replace(config, eval=config.eval.changed(sampler="ipndm"))
         config.eval.changed().seed_list()
         config.eval.scales()
         if config.init_from is None:  # otherwise the sizes are yet to be read
@@ -272,11 +268,12 @@ class Config(RunConfig):
     def learning_rate(self, step: int) -> float:
         first, last = self.cooldown or ((1 - self.cooldown_share) * self.max_steps, self.max_steps)
         cooled = min(max(step - first, 0) / (last - first), 1) if last > first else 0
-        return self.lr * min(1, step / max(self.warmup_steps, 1)) * (1 - 0.95 * cooled)
+        assert self.lr is not None, "`resolve` fills it in"
+        return self.lr * self.warmup(step) * (1 - 0.95 * cooled)
 
-    def ladder(self) -> Sequence[tuple[Mapping[str, Any], int]]:
-        is_sized = any(key.startswith("model.") for key in self.typed_keys())
-        return presets.LADDER if self.preset == "modern" and not is_sized else ()
+    def noise_range(self) -> tuple[float, float]:
+        """The sampler's lowest and highest noise level."""
+        return max(self.sigma_min, 0.002), min(self.sigma_max or 80.0, 80.0)
 
     def token_dropping(self) -> tuple[float, list[Route]]:
         """The masked mode's ratio and the routed mode's routes. At most one of them is set."""

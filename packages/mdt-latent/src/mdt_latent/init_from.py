@@ -52,6 +52,9 @@ def adopt_settings(config: Config, start: Checkpoint, origin: str) -> Config:
             latent_scale=config.latent_scale or space["latent_scale"],
         )
         sigma_data = space["sigma_data"]
+    if config.inherit_noise_range and config.init_from:
+        own = LatentSpace(**start.description["space"]) if start.description else LatentSpace()
+        config = config.with_untyped({"sigma_min": own.sigma_min, "sigma_max": own.sigma_max})
     values = {f"model.{key}": sizes[key] for key in vars(config.model) if key in sizes}
     architecture = start.description["architecture"] if start.description else "dit"
     values["model.architecture"] = architecture
@@ -60,11 +63,11 @@ def adopt_settings(config: Config, start: Checkpoint, origin: str) -> Config:
     if not (sizes.get("decoder_depth") or config.token_dropping()[0]):  # its sizes play no part
         values = {key: value for key, value in values.items() if "decoder" not in key}
     values |= {key: sizes[key] for key in GEOMETRY}
-    if config.init_from and (config.is_typed("image_size") or config.is_typed("input_size")):
+    if config.init_from and config.is_typed("image_size", "input_size"):
         del values["input_size"]
     earlier = condition_of(start)
     if config.condition in ("auto", earlier.kind) and earlier.encoder:
-        values |= {k: v for k, v in settings_of(earlier).items() if not config.is_typed(k)}
+        config = config.with_untyped(settings_of(earlier))
     elif config.init_from and config.condition not in ("auto", earlier.kind):
         del values["num_classes"]
     return config.adopt(values | {"sigma_data": sigma_data}, origin)
@@ -82,8 +85,10 @@ def settings_of(condition: Condition) -> dict[str, Any]:
     return {"condition": condition.kind, **settings}
 
 
-def carry_over(start: Checkpoint, model: nn.Module, condition: Condition, origin: str) -> None:
-    """Give `model` all weights of `start` that can serve it, and say what became of the others."""
+def carry_over(
+    start: Checkpoint, model: nn.Module, condition: Condition, origin: str
+) -> Checkpoint:
+    """Give `model` all weights of `start` that can serve it. Returns `start` as it then fits."""
     own, earlier = model.state_dict(), condition_of(start)
     fresh: tuple[str, ...] = ("projector.",)  # REPA's belongs to the teacher of one run
     if (earlier.kind, earlier.encoder) != (condition.kind, condition.encoder):
@@ -100,6 +105,7 @@ def carry_over(start: Checkpoint, model: nn.Module, condition: Condition, origin
             f"Not carried over as they were: the position embeddings, which are interpolated from "
             f"{before} × {before} to {after} × {after} tokens."
         )
+    start = replace(start, average=dict(start.average), weights=dict(start.weights))
     for weights in (start.average, start.weights):  # the first only to check that it fits too
         for key in list(weights):
             if key.startswith((*fresh, PREFIX)):
@@ -109,6 +115,7 @@ def carry_over(start: Checkpoint, model: nn.Module, condition: Condition, origin
                 weights[key] = F.interpolate(grid, after, mode="bicubic").flatten(2).mT.contiguous()
         weights.update({key: value for key, value in own.items() if key.startswith(fresh)})
         load_weights(model, weights, origin)
+    return start
 
 
 def _heads(sizes: dict[str, Any], config: Config, origin: str) -> dict[str, int]:

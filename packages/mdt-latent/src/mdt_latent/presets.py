@@ -10,6 +10,10 @@ ENCODERS = {
     "caption": "sentence-transformers/all-MiniLM-L6-v2",
     "image-embedding": "facebook/dinov2-small",
 }
+# As multiples of the learning rate: the root mean square of a matrix's update, and the rate of
+# biases and embeddings. The condition's layers stay at 1: their inputs hardly vary, so AdamW's
+# steps all pull one way, and larger ones drown the class.
+MUON_SCALES = {"dit": (4.0, 20.0), "conv_dit": (0.6, 5.0)}
 
 PRESETS: dict[str, dict[str, Any]] = {
     "demo": {
@@ -21,6 +25,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "sample_every": 2700,
     },
     "small": {
+        "needs_data": True,
+        "demo_encoders": False,
         "model": {
             "depth": 6,
             "hidden_size": 96,
@@ -52,12 +58,15 @@ PRESETS: dict[str, dict[str, Any]] = {
         "source": {"fast_images": True},
     },
     "modern": {
+        "needs_data": True,
+        "demo_encoders": False,
+        "choose_size": True,
         "model": {
             "architecture": "conv_dit",
             "depth": 4,
             "hidden_size": 96,
             "num_heads": 3,
-            "patch_size": 4,
+            "patch_size": None,
             "mlp_ratio": 1.0,
         },
         "eval": {
@@ -71,14 +80,18 @@ PRESETS: dict[str, dict[str, Any]] = {
         },
         "mode": None,
         "image_size": 32,
+        "largest_pixel_size": 64,
+        "cache_images": True,
+        "pixel_scale": 2.0,  # these noise levels suit a spread of 1, of which pixels have half
         "sigma_data": 1.0,
         "p_mean": 0.4,
         "p_std": 1.0,
         "sigma_min": 0.2,  # below it, a short run's estimates add more noise than detail
         "sigma_max": 40.0,
+        "inherit_noise_range": True,
         "bold_positions": False,
         "augment": None,
-        "lr": 2e-3,
+        "lr": None,
         "warmup_steps": 20,
         "cooldown": None,
         "cooldown_share": 0.5,
@@ -92,6 +105,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "source": {"fast_images": True},
     },
     "original": {
+        "needs_data": True,
+        "demo_encoders": False,
         "model": {
             **backbone_sizes("DiT-B/2"),
             "mlp_ratio": 4.0,
@@ -141,7 +156,9 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-def _rung(depth: int, width: int, patch_size: int, batch: int, **settings: Any) -> dict[str, Any]:
+def _size(
+    depth: int, width: int, patch_size: int | None, batch: int, **settings: Any
+) -> dict[str, Any]:
     sizes = {"depth": depth, "hidden_size": width, "num_heads": width // 64}
     return {"model": sizes | {"patch_size": patch_size}, "global_batch_size": batch, **settings}
 
@@ -149,12 +166,11 @@ def _rung(depth: int, width: int, patch_size: int, batch: int, **settings: Any) 
 # A better model needs less guidance, and can use lower noise levels.
 _ON_GPUS: dict[str, Any] = {"warmup_steps": 1000, "p_mean": 0.0, "sigma_min": 0.01}
 _ON_GPUS |= {"eval": {"cfg_scales": [1.5], "internal_guidance": 1.4, "num_steps": 24}}
-# The sizes of `modern` that --time-budget chooses from, each with the fewest steps that it needs.
+# The larger sizes that --time-budget may choose, each with the fewest steps that it needs.
 LADDER: list[tuple[dict[str, Any], int]] = [
-    ({}, 0),
-    (_rung(6, 128, 4, 64, warmup_steps=100, sigma_min=0.1), 6000),
-    (_rung(8, 256, 2, 128, **_ON_GPUS), 15_000),
-    (_rung(12, 384, 2, 256, **_ON_GPUS), 40_000),
-    (_rung(12, 768, 2, 256, **_ON_GPUS), 150_000),
-    (_rung(28, 1152, 2, 256, **_ON_GPUS), 400_000),
+    (_size(6, 128, None, 64, warmup_steps=100, sigma_min=0.1), 6000),
+    (_size(8, 256, 2, 128, **_ON_GPUS), 15_000),
+    (_size(12, 384, 2, 256, **_ON_GPUS), 40_000),
+    (_size(12, 768, 2, 256, **_ON_GPUS), 150_000),
+    (_size(28, 1152, 2, 256, **_ON_GPUS), 400_000),
 ]

@@ -9,7 +9,7 @@ from gencore import UserError
 from gencore.processes import World
 from gencore_testing import assert_plain_torch
 from mdt_latent import Config, DiT, denoise, edm_loss, heun_sample
-from mdt_latent.build import make_optimizer
+from mdt_latent.build import optimizer_for
 from mdt_latent.method.sizes import Route, backbone_sizes, default_route
 from mdt_latent.method.token_dropping import TokenDropping
 
@@ -111,7 +111,7 @@ def test_a_ratio_must_keep_some_tokens_and_drop_some():
 def test_muon_evens_out_a_matrixs_update_and_leaves_the_condition_to_adamw():
     model, twin = tiny(), tiny()
     optimizers = (
-        make_optimizer(model, Config(lr=0.01), World()),
+        optimizer_for(model, Config(lr=0.01), World()),
         torch.optim.AdamW(twin.parameters(), 0.01, weight_decay=0),
     )
     before = model.blocks[0].attn.proj.weight.detach().clone()

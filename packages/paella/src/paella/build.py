@@ -1,36 +1,46 @@
-"""What a run starts from: its data, its frozen parts, and a U-Net that fits them."""
+"""From settings to what the loop works on: the data, the frozen parts, a U-Net and an optimizer."""
 
-from dataclasses import asdict, fields, replace
-from pathlib import Path
-from typing import Any
+from dataclasses import asdict, replace
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from gencore import UserError
 from gencore.console import say, warn
-from gencore.data import Cache, IndexedSource, Source
+from gencore.data import Cache, DataOptions, IndexedSource, Source
 from gencore.layers import swap_in_cpu_kernels
 from gencore.processes import World, mark_each_call
-from gencore.runs import Run, SavedModel, load_weights
+from gencore.runs import Job, Run, SavedModel, Validation, ValidationData, load_weights
 from gencore.settings import updated
-from gencore.training import Muon, fast_optimizer, may_overfit
-from paella.config import Config, UNetConfig
+from gencore.training import EMA, Updater, distribute, make_optimizer, may_overfit
+from paella.config import Config
 from paella.data.examples import (
-    CACHED_TOKENIZER,
+    Batch,
     Examples,
     for_uncaptioned,
     new_tokenizer,
     open_captioned,
 )
 from paella.data.text import NO_TEXT, TextReader
-from paella.data.tokenizer import FITTED, Tokenizer, open_tokenizer
+from paella.data.tokenizer import FITTED, PREFIX, Tokenizer
+from paella.init_from import as_in_cache, as_in_model
+from paella.method.objective import denoising_loss
 from paella.method.unet import DenoiseUNet
-from paella.pipeline import read_paella, require_text_widths, text_recipe, unet_weights
+from paella.pipeline import describe, read_paella, require_text_widths, text_recipe, unet_weights
+from paella.preview import Preview
 
 
-def model_and_examples(run: Run[Config], world: World) -> tuple[DenoiseUNet, Examples]:
-    """`examples.config` has the settings that came from `init_from` or from a cache filled in."""
-    config = run.config
+class Inputs(NamedTuple):
+    examples: Examples
+    cached: Examples
+    """The same, from the run's cache if it has one."""
+    start: SavedModel | None
+    """The model of --init-from."""
+
+
+def open_inputs(run: Run[Config]) -> Inputs:
+    """Opens and caches the data. What --init-from or a cache dictates goes into `run.config`."""
+    config, world = run.config, run.world
     config.require_data()
     start, tokenizer = None, None
     if run.saved_description is not None:
@@ -39,136 +49,140 @@ def model_and_examples(run: Run[Config], world: World) -> tuple[DenoiseUNet, Exa
     elif config.init_from:
         start = read_paella(config.init_from)
         tokenizer = Tokenizer.from_saved(start, config.init_from)
-        config = _as_in_model(config, start, tokenizer)
+        config = as_in_model(config, start, tokenizer)
 
     earlier = run.saved_description or (start and start.description)
     source = open_captioned(config.data, config.source, config.image_size)
     if isinstance(source, Cache):
-        config, tokenizer = _as_in_cache(config, source, tokenizer, start)
+        config, tokenizer = as_in_cache(config, source, tokenizer, start)
     reads_text = tuple(earlier["text"]["text_encoders"]) != NO_TEXT if earlier else False
     config = for_uncaptioned(config, source, keeps_encoders=reads_text)
-    config = config.with_length(source.sample_count())
-    dropout = config.dropout
-    if dropout is None:  # augmentation would mean running the tokenizer at every step
-        dropout = 0.1 if may_overfit(config, source.sample_count(), "--dropout") else 0.0
-        config = replace(config, dropout=dropout)
     if run.is_new:
         _warn_of_unused(config, source)
     read_text = TextReader(text_recipe(config), world.device)
     if start is not None:
         require_text_widths(start.description["sizes"], read_text)
     tokenizer = (tokenizer or new_tokenizer(config, source)).to(world.device)
-    grid, _ = tokenizer.grid_for(config.image_size, config.image_size)
+    tokenizer.grid_for(config.image_size, config.image_size)
     if run.is_new and tokenizer.trained_size not in (None, config.image_size):
         say(
             f"note: the tokenizer was trained at {tokenizer.trained_size} px, and this run uses "
             f"{config.image_size}. For the same size, give --image-size {tokenizer.trained_size}."
         )
-    if run.is_new and start is None:
-        config = _shallow_enough(config, grid)
-    examples = Examples(source, tokenizer, read_text, config)
-    examples.config = replace(config, num_codebook_vectors=tokenizer.vocabulary)
-
-    world.seed(config.seed)
-    c_clip, context_dim = read_text.widths
-    model = DenoiseUNet(
-        tokenizer.vocabulary,
-        c_clip=c_clip,
-        context_dim=context_dim,
-        dropout=dropout,
-        **asdict(config.unet),
-    )
-    if start is not None:
-        load_weights(model, unet_weights(start), str(config.init_from))
-    elif config.fast_init:
-        model.start_fast()
-        if config.preset == "modern" and (codes := tokenizer.codes()) is not None:
-            model.start_from_codes(codes.cpu())
-    if world.kind == "cpu" and config.cpu_kernels:
-        swap_in_cpu_kernels(model)
-    mark_each_call(model.to(world.device).clf)  # as in `pipeline.build`, for the previews
-    say(f"{sum(p.numel() for p in model.parameters()):,} parameters.")
-    return model, examples
+    run.config, examples = config, Examples(source, tokenizer, read_text, config)
+    if config.cache and isinstance(source, IndexedSource) and not isinstance(source, Cache):
+        with run.caching(source) as (folder, ranks, part):
+            return Inputs(examples, examples.cached(folder, ranks, part), start)
+    return Inputs(examples, examples, start)
 
 
-def make_optimizer(model: DenoiseUNet, config: Config, world: World) -> torch.optim.Optimizer:
-    settings: dict[str, Any] = {"eps": config.eps, "weight_decay": config.weight_decay}
-    if config.optimizer == "adamw":
-        return fast_optimizer(torch.optim.AdamW, model.parameters(), world, **settings)
-    hidden = [
-        weight
-        for name, weight in model.named_parameters()
-        if "_blocks." in name
-        and "cond_mapper" not in name
-        and min(weight.shape[:2]) > 1
-        and weight.ndim > 1
-    ]
-    return Muon(model.parameters(), hidden, iterations=3, **settings)
-
-
-def _as_in_model(config: Config, start: SavedModel, tokenizer: Tokenizer | None) -> Config:
-    """Typed text settings and image sizes are obeyed. The weights decide the rest."""
-    origin, sizes, text = (
-        str(config.init_from),
-        start.description["sizes"],
-        start.description["text"],
-    )
-    values = {f"unet.{field.name}": sizes[field.name] for field in fields(UNetConfig)}
-    values["num_codebook_vectors"] = sizes["num_labels"]
-    if not start.config and config.is_typed("unet.num_heads"):  # the original's files cannot tell
-        del values["unet.num_heads"]
-    if text["text_encoders"]:
-        values |= {key: value for key, value in text.items() if not config.is_typed(key)}
-    if tokenizer is not None:
-        values["tokenizer"] = start.config.get("tokenizer", origin)
-        if values["tokenizer"] in FITTED:
-            values["patch_size"] = tokenizer.stride
-        if (
-            config.is_typed("tokenizer")
-            and config.tokenizer not in (*FITTED, values["tokenizer"])
-            and open_tokenizer(config.tokenizer).fingerprint() == tokenizer.fingerprint()
-        ):
-            del values["tokenizer"]  # the same one under another name
-    elif config.tokenizer in FITTED:
-        raise UserError(
-            f"{origin} does not hold its tokenizer, and a new codebook would not match "
-            "its tokens. Give --tokenizer rudalle, or the tokenizer's file."
-        )
-    config = config.adopt(values, origin)
-    config.unet.check()
-    say(f"Starting from {origin}, with its sizes and the frozen parts that it records.")
-    return config
-
-
-def _as_in_cache(
-    config: Config, cache: Cache, tokenizer: Tokenizer | None, start: SavedModel | None
-) -> tuple[Config, Tokenizer]:
-    """A cache brings its own encoding. What was typed, and a model's own, must agree with it."""
-    text = start.description["text"] if start else {}
-    wanted = [*config.typed_keys(), *(text if text.get("text_encoders") else ())]
-    settings = {key: value for key, value in config.flat().items() if value is not None}
-    cache.require(**{k: settings[k] for k in wanted if k in Config.ENCODING and k in settings})
-    if tokenizer is None:
-        file = Path(cache.name, CACHED_TOKENIZER)
-        if not file.exists():
-            raise UserError(f"{cache.name} lacks its tokenizer. Run its paella-prepare again.")
-        tokenizer = open_tokenizer(str(file))
-    cache.require(tokenizer_weights=tokenizer.fingerprint())
-    return updated(config, {key: cache.recipe[key] for key in Config.ENCODING}), tokenizer
-
-
-def _shallow_enough(config: Config, grid: int) -> Config:
-    """Without the finest levels, if the coarsest would be mostly padding. Typed levels stay."""
+def resolve(config: Config, examples: Examples) -> Config:
+    """Fills in the settings that follow from the data."""
+    count = examples.source.sample_count()
+    config = replace(config, num_codebook_vectors=examples.tokenizer.vocabulary).with_length(count)
+    if config.dropout is None:  # augmentation would mean running the tokenizer at every step
+        config = replace(config, dropout=0.1 if may_overfit(config, count, "--dropout") else 0.0)
     down, up = config.unet.down_levels, config.unet.up_levels
-    if any(map(config.is_typed, ("unet.down_levels", "unet.up_levels"))):
-        return config
-    while len(down) > 2 and grid < 2 ** len(down):
+    grid = config.image_size // examples.tokenizer.stride
+    while config.drop_levels and len(down) > 2 and grid < 2 ** len(down):  # mostly padding
         down, up = down[1:], (*up[:-2], up[-1])
     return updated(config, {"unet.down_levels": down, "unet.up_levels": up})
 
 
+class Setup:
+    """Builds all that has state, and restores it from the run's checkpoint if there is one."""
+
+    def __init__(self, run: Run[Config], inputs: Inputs) -> None:
+        self.run, self.examples = run, inputs.cached
+        examples, tokenizer, world = inputs.cached, inputs.cached.tokenizer, run.world
+        run.config = config = resolve(run.config, inputs.examples)
+        model = _make_unet(config, inputs, world)
+        self.ema = EMA(model, config.ema_decay, warmup=config.ema_warmup)
+        self.post_hoc = run.post_hoc_ema(model)
+        layers = model.layers()
+        self.net = distribute(model, world, config, blocks=layers, half_blocks=layers)
+        optimizer = make_optimizer(model, config, world, is_hidden=_is_hidden, iterations=3)
+        self.updater = Updater.configured(self.net, optimizer, world, config)
+        validation = _validation(run, examples)
+        transform = examples.transform(training=True)
+        self.batches = run.batches(examples.source, transform, examples.keep, validation.share)
+        preview = Preview(replace(inputs.examples, config=config), world)
+        parts: dict[str, Any] = {"model": model, "updater": self.updater, "data": self.batches}
+        parts |= {"tokenizer": tokenizer.network} | ({"ema": self.ema} if config.ema_decay else {})
+        run.resume(
+            parts,
+            description=describe(model, tokenizer, config),
+            export={"ema" if config.ema_decay else "model": "", "tokenizer": PREFIX},
+        )
+
+        def show(step: int) -> None:
+            preview.show(self.ema.module(needed=world.is_main), step, run.log)
+
+        self.jobs: list[Job] = [(config.sample_every, show), validation.job(self.ema)]
+
+
+def _make_unet(config: Config, inputs: Inputs, world: World) -> DenoiseUNet:
+    tokenizer, (c_clip, context_dim) = inputs.examples.tokenizer, inputs.examples.read_text.widths
+    world.seed(config.seed)
+    model = DenoiseUNet(
+        tokenizer.vocabulary,
+        c_clip=c_clip,
+        context_dim=context_dim,
+        dropout=config.dropout or 0.0,
+        **asdict(config.unet),
+    )
+    if inputs.start is not None:
+        load_weights(model, unet_weights(inputs.start), str(config.init_from))
+    elif config.fast_init:
+        model.start_fast()
+        if config.init_from_codes and (codes := tokenizer.codes()) is not None:
+            model.start_from_codes(codes.cpu())
+    if world.kind == "cpu" and config.cpu_kernels:
+        swap_in_cpu_kernels(model)
+    mark_each_call(model.to(world.device).clf)  # as when it is loaded, for the previews
+    say(f"{sum(p.numel() for p in model.parameters()):,} parameters.")
+    return model
+
+
+def _is_hidden(name: str, weight: Tensor) -> bool:
+    is_matrix = weight.ndim > 1 and min(weight.shape[:2]) > 1
+    return is_matrix and "_blocks." in name and "cond_mapper" not in name
+
+
+def _validation(run: Run[Config], training: Examples) -> Validation:
+    """`val_loss` is the training loss, with the text never dropped."""
+    config = run.config
+
+    def encoded(examples: Examples) -> ValidationData:
+        def encode(batch: Batch) -> Batch:
+            tokens, text = examples.encode(batch)
+            return {"tokens": tokens, **text._asdict()}
+
+        transform = examples.transform(training=False)
+        return ValidationData(examples.source, transform, examples.keep, encode)
+
+    def open_held_out(data: str | None, options: DataOptions) -> ValidationData:
+        blank = config.text_dropout == 1
+        source = open_captioned(data, options, config.image_size, "held_out", blank_captions=blank)
+        if isinstance(source, Cache) and data == config.val_data:
+            same = {key: getattr(config, key) for key in ("image_size", "text_encoders")}
+            source.require(**same, tokenizer_weights=training.tokenizer.fingerprint())
+        return encoded(replace(training, source=source))
+
+    def loss(model: DenoiseUNet, batch: Batch) -> Tensor:
+        tokens, text = batch["tokens"], (batch["pooled"], batch["sequence"])
+        r = torch.rand(len(tokens), device=tokens.device)
+        uniform = torch.rand(tokens.shape, device=tokens.device)
+        noise = torch.randint_like(tokens, training.tokenizer.vocabulary)
+        return denoising_loss(
+            model, tokens, *text, r, uniform, noise, None, config.label_smoothing
+        ).loss
+
+    return Validation(run, encoded(training), open_held_out, loss)
+
+
 def _warn_of_unused(config: Config, source: Source) -> None:
-    """These are not refused, since a run's config.yaml names every setting."""
+    """These do no harm, so they are not refused."""
     for key, is_unused, reason in (
         ("patch_size", config.tokenizer not in FITTED, f"the tokenizer {config.tokenizer}"),
         ("fast_init", config.init_from, "--init-from"),

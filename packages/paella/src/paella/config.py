@@ -12,7 +12,8 @@ from gencore.settings import (
     NonNegative,
     Positive,
     PositiveCount,
-    RunConfig,
+    TrainingConfig,
+    other_names,
 )
 from paella.original import settings as original
 from paella.presets import LADDER, ORIGINAL_COLUMNS, ORIGINAL_DATA, PRESETS
@@ -72,7 +73,7 @@ class Sampling:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(RunConfig):
+class Config(TrainingConfig):
     """Train Paella, or resume the run in --run-dir. With no flags: the demo."""
 
     run_dir: str = "runs/paella"
@@ -80,6 +81,9 @@ class Config(RunConfig):
     unet: UNetConfig = field(default_factory=UNetConfig)
     sampling: Sampling = field(default_factory=Sampling)
 
+    drop_levels: bool = True
+    """Leave out the finest levels if the images have too few tokens for them. Giving the levels
+    turns this off."""
     image_size: PositiveCount = 32
     """Side of the training images."""
     tokenizer: str = "patches"
@@ -103,33 +107,22 @@ class Config(RunConfig):
 
     fast_init: bool = True
     """Start with every block switched on; the original's start almost off, and learn slowly."""
-    optimizer: Literal["adamw", "muon"] = "adamw"
-    """muon orthogonalises the updates of the hidden weights, and leaves the rest to AdamW."""
+    init_from_codes: bool = False
+    """With --fast-init, start tokens that look alike with similar embeddings."""
     lr: NonNegative = 4e-3
-    """The learning rate after the warm-up."""
-    cooldown_share: Fraction = 0.0
-    """Over this last share of the run, the rate falls to a twentieth."""
     warmup_steps: NonNegative = 0.1
     """Steps to the one-cycle schedule's peak; below 1, a share of the run."""
     finetune: bool = False
-    """Start at that rate, with no warm-up. Weights come from --init-from."""
-    beta2: BelowOne = 0.99
-    """AdamW's second decay rate; the first follows the schedule."""
-    eps: Positive = 1e-8
-    """AdamW's epsilon."""
+    """Start at the full rate, with no warm-up. Weights come from --init-from."""
+    betas: tuple[BelowOne, BelowOne] = (0.95, 0.99)
+    """Adam's decay rates. The schedule moves the first, so only the second (--beta2) is free."""
     weight_decay: NonNegative = 0.01
-    """AdamW's weight decay, on every parameter."""
-    max_grad_norm: Positive | None = 1.0
-    """Gradients are clipped to this norm, once per update."""
     label_smoothing: Fraction = 0.1
     """Of the cross-entropy."""
     dropout: Fraction | None = 0.0
     """Dropout in the convolutional blocks. None: 0.1 if the run has over 100 epochs."""
     text_dropout: Fraction = 0.1
     """Share of samples trained without their text, which guidance needs."""
-    ema_decay: Fraction = 0.99
-    """Decay of the weights' exponential moving average (EMA), which samples and is exported.
-    0 keeps no EMA."""
     eval_features: str = "dinov2"
     """The features in which paella-eval measures distances, unless it is given --features."""
     log_captions: bool = True
@@ -147,13 +140,13 @@ class Config(RunConfig):
     )
     """The settings that decide what the data turns into."""
     FIXED: ClassVar[tuple[str, ...]] = (
-        *RunConfig.FIXED,
+        *TrainingConfig.FIXED,
         *ENCODING,
-        *("unet", "cache", "ema_decay", "optimizer"),
+        *("unet", "drop_levels", "cache", "ema_decay"),
     )
-    ALIASES: ClassVar[Mapping[str, str]] = original.ALIASES
-    IGNORED: ClassVar[tuple[str, ...]] = original.IGNORED
-    LAYERED: ClassVar[tuple[str, ...]] = original.LAYERED
+    LADDER: ClassVar[Sequence[tuple[Mapping[str, Any], int]]] = LADDER
+    SIZES: ClassVar[tuple[str, ...]] = ("unet",)
+    EPILOGUE: ClassVar[str] = other_names(original.NAMES)
     MAIN_FLAGS: ClassVar[Mapping[str, str]] = {
         "--tokenizer NAME": "patches, rudalle, or a diffusers VQModel such as vqvae-hpu exports.",
         "--text-encoders NAMES": "One or two frozen encoders of captions, or none.",
@@ -166,7 +159,9 @@ class Config(RunConfig):
 
     @classmethod
     def translate(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return original.with_our_keys(super().translate(values))
+        if values.keys() & {"unet.down_levels", "unet.up_levels"}:
+            values = {"drop_levels": False, **values}
+        return super().translate(original.in_our_terms(values))
 
     def resolved(self) -> Self:
         if self.devices and self.nproc not in (1, len(self.devices)):
@@ -178,13 +173,12 @@ class Config(RunConfig):
             raise UserError("`text_encoders` takes one or two names.")
         if config.finetune and config.warmup_steps not in (0, Config.warmup_steps):
             raise UserError("--finetune has no warm-up. Leave out it or --warmup-steps.")
-        if config.optimizer == "muon" and config.fused_adamw:
-            raise UserError("--fused-adamw needs --optimizer adamw.")
+        if config.betas[0] != Config.betas[0] or config.optimizer in ("sgd", "rmsprop"):
+            raise UserError(
+                "The one-cycle schedule sets the first of `betas`. Change only --beta2, and use "
+                "the optimizer adamw, adam or muon."
+            )
         if config.data == ORIGINAL_DATA:
             unset = {k: v for k, v in ORIGINAL_COLUMNS.items() if not getattr(config.source, k)}
             config = replace(config, source=replace(config.source, **unset))  # type: ignore[arg-type]
         return config
-
-    def ladder(self) -> Sequence[tuple[Mapping[str, Any], int]]:
-        is_sized = any(key.startswith("unet.") for key in self.typed_keys())
-        return LADDER if self.preset == "modern" and not is_sized else ()

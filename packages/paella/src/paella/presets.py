@@ -24,6 +24,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         ),
     },
     "small": {
+        "needs_data": True,
         "unet": {"c_hidden": 256, "down_levels": (1, 1, 1, 1), "up_levels": (2, 2, 2, 1)},
         "image_size": 64,
         "text_encoders": ("sentence-transformers/all-MiniLM-L6-v2", "google-t5/t5-small"),
@@ -38,11 +39,14 @@ PRESETS: dict[str, dict[str, Any]] = {
         "sampling": _CAUTIOUS,
     },
     "modern": {
+        "needs_data": True,
+        "choose_size": True,
         "unet": {"c_hidden": 128, "down_levels": (2, 1), "up_levels": (2, 1)},
         "tokenizer": "smooth-patches",
         "text_encoders": ("sentence-transformers/all-MiniLM-L6-v2",),
         "text_length": 24,
         "cache": True,
+        "init_from_codes": True,
         "optimizer": "muon",
         "lr": 4e-3,
         "warmup_steps": 0.02,
@@ -61,6 +65,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     "original": {
         "eval_features": "inception",
+        "needs_data": True,
         "unet": {
             "c_hidden": 1280,
             "c_r": 64,
@@ -81,7 +86,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "fast_init": False,
         "lr": 3e-4,
         "max_grad_norm": 5.0,
-        "beta2": 0.999,
+        "betas": (0.95, 0.999),
         "ema_decay": 0,
         "save_every": 1000,
         "sample_every": 1000,
@@ -90,15 +95,14 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-def _rung(c_hidden: int, down: tuple[int, ...], up: tuple[int, ...], batch: int) -> dict[str, Any]:
+def _size(c_hidden: int, down: tuple[int, ...], up: tuple[int, ...], batch: int) -> dict[str, Any]:
     unet = {"c_hidden": c_hidden, "down_levels": down, "up_levels": up, "num_heads": 8}
-    return {"unet": unet, "global_batch_size": batch, "lr": 0.512 / c_hidden}
+    return {"unet": unet, "drop_levels": False, "global_batch_size": batch, "lr": 0.512 / c_hidden}
 
 
-# The sizes of `modern` that --time-budget chooses from, each with the fewest steps that it needs.
+# The larger sizes that --time-budget may choose, each with the fewest steps that it needs.
 LADDER: list[tuple[dict[str, Any], int]] = [
-    ({}, 0),
-    (_rung(256, (2, 2), (4, 1), 64), 10_000),
-    (_rung(768, (2, 4, 4), (4, 4, 1), 128), 40_000),
-    (_rung(1280, (4, 8, 16), (16, 8, 1), 256), 150_000),
+    (_size(256, (2, 2), (4, 1), 64), 10_000),
+    (_size(768, (2, 4, 4), (4, 4, 1), 128), 40_000),
+    (_size(1280, (4, 8, 16), (16, 8, 1), 256), 150_000),
 ]

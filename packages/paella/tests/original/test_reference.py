@@ -91,7 +91,12 @@ def test_a_very_short_schedule_has_no_warm_up(total):
 def test_the_original_preset_is_the_script():
     config = paella.Config.create(preset="original")
     assert (config.max_steps, config.global_batch_size, config.workers) == (501_000, 16, 10)
-    assert (config.lr, config.beta2, config.eps, config.weight_decay) == (3e-4, 0.999, 1e-8, 0.01)
+    assert (config.lr, config.betas[1], config.eps, config.weight_decay) == (
+        3e-4,
+        0.999,
+        1e-8,
+        0.01,
+    )
     assert (config.max_grad_norm, config.label_smoothing, config.text_dropout) == (5, 0.1, 0.1)
     assert (config.save_every, config.sample_every, config.keep_every) == (1000, 1000, 50_000)
     assert (config.image_size, config.text_length, config.precision) == (256, 77, "fp32")

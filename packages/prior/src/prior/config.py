@@ -12,7 +12,8 @@ from gencore.settings import (
     NonNegative,
     Positive,
     PositiveCount,
-    RunConfig,
+    TrainingConfig,
+    other_names,
 )
 from prior import presets
 from prior.data.filters import Filter
@@ -32,7 +33,7 @@ class ModelConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(RunConfig):
+class Config(TrainingConfig):
     """Train a diffusion prior, or resume the run in --run-dir. With no flags: the demo."""
 
     run_dir: str = "runs/prior"
@@ -42,9 +43,11 @@ class Config(RunConfig):
 
     text_encoder: str | None = None
     """A transformers name or folder, open_clip:ARCHITECTURE/WEIGHTS, or demo. Unset: that of
-    --init-from or of a prepared cache; else demo in the preset demo, and MiniLM in small."""
+    --init-from or of a prepared cache; else MiniLM."""
     image_encoder: str | None = None
-    """Likewise; in small the last resort is DINOv2-small."""
+    """Likewise, with DINOv2-small as the last resort."""
+    demo_encoders: bool = True
+    """Make the weight-free encoder demo the last resort for both, so that nothing is downloaded."""
     image_size: PositiveCount | None = None
     """Side of the image encoder's input, if not its own. Smaller is faster."""
     cache: bool = False
@@ -55,35 +58,25 @@ class Config(RunConfig):
     """Unset: the root of the width with --normalize, so that entries are about 1; else 1."""
 
     lr: NonNegative = 2e-3
-    """AdamW's learning rate after the warm-up."""
-    warmup_updates: Count = 100
-    """Updates over which the rate rises from 0."""
+    warmup_steps: NonNegative = 100
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
-    """AdamW's decay rates."""
-    eps: Positive = 1e-8
-    """AdamW's epsilon."""
     weight_decay: NonNegative = 0.01
-    """AdamW's weight decay, on every parameter."""
     max_grad_norm: Positive | None = 5.0
-    """Gradients are clipped to this norm."""
+    ema_warmup: bool = False
     text_dropout: Fraction = 0.1
     """Share of samples trained without their text, which guidance needs."""
-    ema_decay: Fraction = 0.99
-    """Decay of the weights' exponential moving average (EMA), which samples and is exported."""
     ema_start: Count = 200
     """The update at which the EMA starts; until then it equals the weights."""
 
     PACKAGE: ClassVar[str] = "prior"
     PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = presets.PRESETS
     FIXED: ClassVar[tuple[str, ...]] = (
-        *RunConfig.FIXED,
+        *TrainingConfig.FIXED,
         *("model", "filter", "text_encoder", "image_encoder", "image_size"),
         *("cache", "normalize", "embedding_scale"),
     )
     EARLY_STEPS: ClassVar[tuple[str, ...]] = ("warmup_steps", "ema_start")
-    SHARED_NAMES: ClassVar[Mapping[str, str]] = {"warmup_steps": "warmup_updates"}
-    ALIASES: ClassVar[Mapping[str, str]] = original.ALIASES
-    LAYERED: ClassVar[tuple[str, ...]] = original.COMPOUND
+    EPILOGUE: ClassVar[str] = other_names(original.NAMES)
     MAIN_FLAGS: ClassVar[Mapping[str, str]] = {
         "--text-encoder NAME": "The frozen encoder of captions.",
         "--image-encoder NAME": "The frozen encoder whose embeddings the prior learns to make.",
@@ -96,7 +89,7 @@ class Config(RunConfig):
 
     @classmethod
     def translate(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return original.with_compounds_split(super().translate(values))
+        return super().translate(original.in_our_terms(values))
 
     def resolved(self) -> Self:
         config = super().resolved()

@@ -23,7 +23,12 @@ def prepare(args: Prepare) -> None:
     )
     with preparing(args) as (args, world):
         pairs = open_pairs(
-            args.data, args.source, space, world, keep=args.filter, preset=args.preset
+            args.data,
+            args.source,
+            space,
+            world,
+            keep=args.filter,
+            demo_encoders=preset.demo_encoders,
         )
         if not isinstance(pairs, EncodedPairs):
             raise UserError(f"{args.data} holds embeddings already. Give it to prior-train --data.")

@@ -9,6 +9,8 @@ SMALL_IMAGE_ENCODER = "facebook/dinov2-small"
 PRESETS: dict[str, dict[str, Any]] = {
     "demo": {"max_steps": 1500, "global_batch_size": 128, "log_every": 100},
     "small": {
+        "needs_data": True,
+        "demo_encoders": False,
         "model": {"hidden_dim": 448, "time_dim": 64, "num_blocks": 2},
         "cache": True,
         "normalize": True,
@@ -22,6 +24,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "source": {"fast_images": True},
     },
     "original": {
+        "needs_data": True,
+        "demo_encoders": False,
         "model": {"hidden_dim": 1280, "time_dim": 64, "num_blocks": 48},
         "filter": {
             "min_size": 512,
@@ -35,7 +39,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "max_steps": 500_000,
         "global_batch_size": 512,
         "lr": 3e-4,
-        "warmup_updates": 10_000,
+        "warmup_steps": 10_000,
         "ema_decay": 0.999,
         "ema_start": 5000,
         "precision": "fp16",

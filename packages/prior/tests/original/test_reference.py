@@ -58,7 +58,7 @@ def test_the_first_layer_of_each_block_starts_small():
 def test_the_original_preset_is_the_script():
     config = prior.Config.create(preset="original")
     assert (config.max_steps, config.global_batch_size, config.accumulation) == (500_000, 512, 1)
-    assert (config.lr, config.warmup_updates, config.max_grad_norm) == (3e-4, 10_000, 5)
+    assert (config.lr, config.warmup_steps, config.max_grad_norm) == (3e-4, 10_000, 5)
     assert (config.betas, config.eps, config.weight_decay) == ((0.9, 0.999), 1e-8, 0.01)
     assert (config.ema_decay, config.ema_start, config.text_dropout) == (0.999, 5000, 0.1)
     assert (config.precision, config.save_every, config.workers) == ("fp16", 500, 8)

@@ -1,65 +1,139 @@
-"""From settings to what a run starts from: a model, its data, an optimizer and an average."""
+"""From settings to what the loop works on: the data, a UNet, an optimizer and the averages."""
 
 import math
 import re
 import sys
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from gencore.console import say, warn
-from gencore.data import Source
+from gencore.data import DataOptions, Source
 from gencore.layers import swap_in_cpu_kernels
 from gencore.processes import World
-from gencore.runs import Run, load_weights
-from gencore.settings import flatten, to_plain
-from gencore.training import AUGMENT_LABEL_COUNT, EMA, Muon, augment, fast_optimizer, may_overfit
-from seqaware_ddpm.config import Architecture, Config, Optim
-from seqaware_ddpm.data.images import open_images
+from gencore.runs import Job, Run, SavedModel, Validation, ValidationData, load_weights
+from gencore.settings import flatten, to_plain, updated
+from gencore.training import (
+    AUGMENT_LABEL_COUNT,
+    EMA,
+    Updater,
+    augment,
+    distribute,
+    make_optimizer,
+    may_overfit,
+)
+from seqaware_ddpm.config import Config
+from seqaware_ddpm.data.images import Squares, open_images
 from seqaware_ddpm.method.autoguidance import Guide
 from seqaware_ddpm.method.light_unet import LightUNet
 from seqaware_ddpm.method.noise_schedule import alpha_bars
 from seqaware_ddpm.method.objective import SequenceObjective, min_snr_weights
 from seqaware_ddpm.method.unet import UNet
+from seqaware_ddpm.original import log_folder
 from seqaware_ddpm.original.settings import data_folder
 from seqaware_ddpm.pipeline import Network, design_of, new_network, read_ddpm, split_weights
+from seqaware_ddpm.preview import Monitor
 from seqaware_ddpm.process import Process
 
 _MAX_IMAGE_CHANNELS = 3
 _NOT_HIDDEN = "temb|modulation|augment_proj|linear_out"
 
 
-def model_and_images(run: Run[Config], world: World) -> tuple[Network, Source, Config]:
-    """Also returns the settings, with what came from `init_from` or the data filled in."""
+class Inputs(NamedTuple):
+    source: Source
+    start: SavedModel | None
+    """The model of --init-from."""
+    inherited: Path | None
+    """The original's checkpoint in the run's folder, if the run goes on from it."""
+
+
+def open_inputs(run: Run[Config]) -> Inputs:
+    """Opens the data. What --init-from dictates goes into `run.config`."""
+    inherited = log_folder.checkpoint_to_take_over(run)
     config = replace(run.config, resume_training=False)  # not a setting to repeat elsewhere
     start = read_ddpm(config.init_from) if config.init_from and run.is_new else None
-    if start is not None:
-        values = flatten(to_plain(design_of(start)))
-        # The weights leave dropout and the sampler free.
-        fixed = {
-            k: v for k, v in values.items() if not k.startswith(("model.dropout", "sampling."))
-        }
-        if config.is_typed("model.image_size"):
-            fixed |= _at_size(design_of(start).model, config.model.image_size)
-        if config.preset == "modern":  # its own values suit a short run from scratch
-            names = ("sampling.sigma_min", "sampling.guidance", "sampling.guidance_sigma_max")
-            own = {key: values[key] for key in names}
-            own |= {"snr_gamma": start.config.get("snr_gamma"), "sampling.timesteps": 15}
-            fixed |= {key: value for key, value in own.items() if not config.is_typed(key)}
-        config = config.adopt(fixed, str(config.init_from)).resolved()
-        say(f"Starting from {config.init_from}, with its UNet and schedule.")
-    source = _training_images(config, world)
-    config = _against_overfitting(config, source)
+    run.config = config if start is None else _shaped_like(start, config)
+    return Inputs(_training_images(run.config, run.world), start, inherited)
+
+
+def resolve(config: Config, source: Source, training_count: int | None) -> Config:
+    """Fills in the settings that follow from the data. Epochs count the images not held out."""
+    config = config.with_length(training_count)
+    if config.augment is None:
+        config = replace(config, augment=may_overfit(config, source.sample_count(), "--augment"))
+    if config.model.dropout is None:
+        config = updated(config, {"model.dropout": 0.1 if config.augment else 0.0})
+    return config
+
+
+class Setup:
+    """Builds all that has state, and restores it from the run's checkpoint if there is one."""
+
+    def __init__(self, run: Run[Config], inputs: Inputs) -> None:
+        config, source, world = run.config, inputs.source, run.world
+        squares = Squares(config.image_size, channels=config.model.channels)
+        validation = _validation(run, source, squares)
+        flipped = replace(squares, flip=config.random_flip)
+        self.batches = run.batches(source, flipped, val_share=validation.share)
+        run.config = config = resolve(config, source, self.batches.samples_per_epoch)
+        self.run, self.epoch_steps = run, _epoch_steps(config, self.batches.samples_per_epoch)
+        model, self.process = _make_unet(config, inputs.start, world), Process(config.design())
+
+        self.ema = ema = make_average(model, config)
+        is_guided = config.sampling.guidance != 1
+        weak = new_network(config.design()).to(world.device) if is_guided else None
+        self.guide = guide = Guide(weak, step=math.ceil(config.max_steps / 10))
+        monitor = Monitor(model, source, config, world, guide.network)
+        self.post_hoc = run.post_hoc_ema(model)
+        net = distribute(model, world, config, blocks=model.blocks(), half_blocks=model.blocks())
+        self.updater = updater = Updater.configured(
+            net, optimizer_for(model, config, world), world, config
+        )
+        self.objective = make_objective(self.process, config, world)
+        self.predictor = self.process.noise_predictor(net, world.device)
+        done = 0
+        if path := inputs.inherited:
+            done = log_folder.take_over(path, model, updater, ema, config, self.epoch_steps)
+        run.resume(
+            {"model": model, "updater": updater, "ema": ema, "data": self.batches, **guide.parts},
+            description=to_plain(config.design()),
+            export={"ema": "", **guide.prefixes},
+            done=done,
+        )
+        self.jobs: list[Job] = [
+            (config.sample_every, lambda step: monitor.show(ema.module(), step, run.log)),
+            (config.evaluation.every, lambda step: monitor.score(ema.module(), step, run.log)),
+            validation.job(ema),
+        ]
+
+
+def _shaped_like(start: SavedModel, config: Config) -> Config:
+    """The weights leave dropout, the sampler and the size of the images free."""
+    values = flatten(to_plain(design_of(start)))
+    values["snr_gamma"] = start.config.get("snr_gamma")
+    before = values.pop("model.image_size")
+    config = config.with_untyped({key: values[key] for key in values.keys() & {*config.inherit}})
+    config = config.with_untyped({"image_size": before})
+    if config.image_size != before:  # a convolutional UNet serves, if the same levels attend
+        say(f"All weights carry over from {before} to {config.image_size} px.")
+        sides = values["model.attn_resolutions"]
+        values["model.attn_resolutions"] = [side * config.image_size // before for side in sides]
+    free = ("model.dropout", "sampling.", "snr_gamma")
+    fixed = {key: value for key, value in values.items() if not key.startswith(free)}
+    config = config.adopt(fixed, str(config.init_from)).resolved()
+    say(f"Starting from {config.init_from}, with its UNet and schedule.")
+    return config
+
+
+def _make_unet(config: Config, start: SavedModel | None, world: World) -> Network:
     world.seed(config.seed)
-    model = new_network(config.design())
+    model, sizes = new_network(config.design()), config.model
     if start is not None:
         load_weights(model, split_weights(start)[0], str(config.init_from))
-    elif (
-        isinstance(model, UNet)
-        and config.model.ch * min(config.model.ch_mult) == config.model.num_groups
-    ):
+    elif isinstance(model, UNet) and sizes.ch * min(sizes.ch_mult) == sizes.num_groups:
         warn(
             "blocks with one channel in a norm group cannot see the time. Lower --model.num-groups."
         )
@@ -68,28 +142,27 @@ def model_and_images(run: Run[Config], world: World) -> tuple[Network, Source, C
     say(f"{sum(p.numel() for p in model.parameters()):,} parameters.")
     if config.cpu_kernels:
         swap_in_cpu_kernels(model)
-    return model.to(world.device), source, config
+    return model.to(world.device)
 
 
-def _against_overfitting(config: Config, source: Source) -> Config:
-    if config.augment is None:
-        config = replace(config, augment=may_overfit(config, source.sample_count(), "--augment"))
-    if config.augment and not (config.model.dropout or config.is_typed("model.dropout")):
-        return replace(config, model=replace(config.model, dropout=0.1))
-    return config
+def _validation(run: Run[Config], source: Source, squares: Squares) -> Validation:
+    """`val_loss` is the plain error of the predicted noise, so that runs with any λ compare."""
+    process, device = Process(run.config.design()), run.world.device
+    objective = SequenceObjective(alpha_bars(process.betas).to(device), lamda=0)
 
+    def open_held_out(data: str | None, options: DataOptions) -> ValidationData:
+        return ValidationData(open_images(data, options, squares.size, held_out=True), squares)
 
-def _at_size(earlier: Architecture, size: int) -> dict[str, Any]:
-    """The UNet is convolutional, so it serves any size if the same levels keep their attention."""
-    sides = [side * size // earlier.image_size for side in earlier.attn_resolutions]
-    if size != earlier.image_size:
-        say(f"All weights carry over from {earlier.image_size} to {size} px.")
-    return {"model.image_size": size, "model.attn_resolutions": sides}
+    def loss(average: Network, batch: dict[str, Tensor]) -> Tensor:
+        predictor = process.noise_predictor(average, device)
+        return objective(predictor, process.from_bytes(batch["image"]))["loss"]
+
+    return Validation(run, ValidationData(source, squares), open_held_out, loss)
 
 
 def _training_images(config: Config, world: World) -> Source:
     config.require_data()
-    size = config.model.image_size
+    size = config.image_size
     if config.dataset != "CIFAR10" or config.data != data_folder(config.exp, "CIFAR10", None):
         return open_images(config.data, config.source, size)
     if world.size > 1:  # one rank downloads
@@ -97,7 +170,7 @@ def _training_images(config: Config, world: World) -> Source:
     return open_images(config.data, config.source, size, is_cifar=True)
 
 
-def epoch_steps(config: Config, sample_count: int | None) -> int:
+def _epoch_steps(config: Config, sample_count: int | None) -> int:
     """The steps between the original's snapshots of epochs; 0 for a stream."""
     if sample_count is None:
         if config.snapshot_freq:
@@ -124,36 +197,31 @@ def make_objective(process: Process, config: Config, world: World) -> SequenceOb
 def make_average(model: Network, config: Config) -> EMA[Network]:
     """It equals the weights after the first update, and for ever if `ema` is off."""
     start = 2 if config.ema else sys.maxsize
-    return EMA(model, config.ema_rate, start=start, warmup=config.ema_warmup)
+    return EMA(model, config.ema_decay, start=start, warmup=config.ema_warmup)
 
 
-def make_guide(config: Config, world: World) -> Guide:
-    is_guided = config.sampling.guidance != 1
-    network = new_network(config.design()).to(world.device) if is_guided else None
-    return Guide(network, step=math.ceil(config.max_steps / 10))
-
-
-def make_optimizer(model: nn.Module, optim: Optim, world: World) -> torch.optim.Optimizer:
-    """Each kind takes only the settings that the original hands it."""
-    decay = {"weight_decay": optim.weight_decay}
-    adam: dict[str, Any] = {**decay, "betas": (optim.beta1, optim.beta2)}
-    weights = list(model.parameters())
-    if optim.optimizer == "Muon" and isinstance(model, LightUNet):
-        named = model.named_parameters()
-        hidden = [w for name, w in named if w.ndim > 1 and not re.search(_NOT_HIDDEN, name)]
-        groups: list[dict[str, Any]] = [
-            {"params": [w for w in weights if w.ndim > 1]},
-            {"params": [w for w in weights if w.ndim == 1], "lr_scale": 3.0},
-        ]
-        return Muon(groups, hidden, size=0.6, iterations=3, lr=optim.lr, eps=optim.eps, **adam)
-    if optim.optimizer == "Muon":
-        hidden = [w for w in weights if w.ndim == 4 and min(w.shape[:2]) > _MAX_IMAGE_CHANNELS]
-        return Muon(weights, hidden, lr=optim.lr, eps=optim.eps, **adam)
-    kinds: dict[str, tuple[type[torch.optim.Optimizer], dict[str, Any]]] = {
-        "Adam": (torch.optim.Adam, {**adam, "eps": optim.eps, "amsgrad": optim.amsgrad}),
-        "AdamW": (torch.optim.AdamW, adam),
-        "RMSProp": (torch.optim.RMSprop, decay),
-        "SGD": (torch.optim.SGD, {"momentum": 0.9}),
+def optimizer_for(model: nn.Module, config: Config, world: World) -> torch.optim.Optimizer:
+    # The original does not hand these settings to these optimizers.
+    withheld: dict[str, dict[str, Any]] = {
+        "adamw": {"eps": 1e-8},
+        "rmsprop": {"eps": 1e-8},
+        "sgd": {"betas.0": 0.9, "weight_decay": 0},
     }
-    kind, settings = kinds[optim.optimizer]
-    return fast_optimizer(kind, weights, world, lr=optim.lr, **settings)
+    config = updated(config, withheld.get(config.optimizer, {}))
+    if not isinstance(model, LightUNet):
+        return make_optimizer(model, config, world, is_hidden=_is_inner_convolution)
+    groups: list[dict[str, Any]] = [
+        {"params": [weight for weight in model.parameters() if weight.ndim > 1]},
+        {"params": [weight for weight in model.parameters() if weight.ndim == 1], "lr_scale": 3.0},
+    ]
+    return make_optimizer(
+        model, config, world, is_hidden=_is_hidden, groups=groups, size=0.6, iterations=3
+    )
+
+
+def _is_inner_convolution(_name: str, weight: Tensor) -> bool:
+    return weight.ndim == 4 and min(weight.shape[:2]) > _MAX_IMAGE_CHANNELS
+
+
+def _is_hidden(name: str, weight: Tensor) -> bool:
+    return weight.ndim > 1 and not re.search(_NOT_HIDDEN, name)

@@ -1,20 +1,19 @@
 """Every setting: first those that a model file stores, then those of training."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 from gencore import UserError
 from gencore.settings import (
-    BelowOne,
     Count,
     Fraction,
-    Implied,
     NonNegative,
     Positive,
     PositiveCount,
-    RunConfig,
+    TrainingConfig,
+    other_names,
 )
 from seqaware_ddpm import presets
 from seqaware_ddpm.method.checks import (
@@ -27,11 +26,9 @@ from seqaware_ddpm.original import settings as original_settings
 
 
 @dataclass(frozen=True)
-class Architecture:
-    """The UNet."""
+class UNetConfig:
+    """The UNet, for any size of image."""
 
-    image_size: PositiveCount = 16
-    """Side of the images. Each level but the last halves it."""
     channels: Literal[1, 3] = 3
     """3 for colour, 1 for grey."""
     ch: PositiveCount = 16
@@ -42,14 +39,19 @@ class Architecture:
     """Residual blocks in a level on the way down; the way up has one more."""
     attn_resolutions: tuple[PositiveCount, ...] = ()
     """Sides at which a level has attention. The middle always has."""
-    dropout: Fraction = 0.0
-    """Dropout inside residual blocks."""
+    dropout: Fraction | None = None
+    """Dropout inside residual blocks. Unset: 0.1 with --augment, and otherwise 0."""
     resamp_with_conv: bool = True
     """Change resolution with convolutions, not by pooling and repeating alone."""
     num_groups: PositiveCount = 4
     """Groups of each norm. A block with one channel in a group cannot see the time."""
     architecture: Literal["ddpm", "light"] = "ddpm"
     """ddpm is the original's UNet. light learns faster, and has no group norms to set."""
+
+
+@dataclass(frozen=True)
+class Architecture(UNetConfig):
+    image_size: PositiveCount = 16
 
     def check(self) -> None:
         if self.architecture == "ddpm":
@@ -64,7 +66,7 @@ class Architecture:
 
     def arguments(self) -> dict[str, Any]:
         """The keywords of `UNet` or `LightUNet`."""
-        sizes = asdict(self)
+        sizes = asdict(self) | {"dropout": self.dropout or 0.0}
         channels = sizes.pop("channels")
         if sizes.pop("architecture") == "light":
             del sizes["num_groups"], sizes["resamp_with_conv"]
@@ -167,32 +169,6 @@ class DDPMConfig:
 
 
 @dataclass(frozen=True)
-class Optim:
-    """The optimizer."""
-
-    optimizer: Literal["Adam", "AdamW", "RMSProp", "SGD", "Muon"] = "Muon"
-    """SGD has momentum 0.9 and no weight decay. Muon, for hidden convolutions, is ours."""
-    lr: NonNegative = 5e-3
-    """The learning rate after the warm-up. With --init-from: Adam at 1e-4."""
-    warmup_steps: Count = 20
-    """Updates over which the rate rises to its value."""
-    cooldown_share: Fraction = 0.0
-    """Over this last share of the run, the rate falls to a twentieth."""
-    beta1: BelowOne = 0.9
-    """Decay of the mean gradient in Adam, AdamW and Muon."""
-    beta2: BelowOne = 0.99
-    """Decay of the mean squared gradient in Adam, AdamW and Muon."""
-    eps: Positive = 1e-8
-    """Adam's epsilon."""
-    amsgrad: bool = False
-    """Use Adam's AMSGrad variant."""
-    weight_decay: NonNegative = 0.0
-    """Weight decay, on every parameter."""
-    grad_clip: Positive | None = 1.0
-    """Gradients are clipped to this norm."""
-
-
-@dataclass(frozen=True)
 class Evaluation:
     """Distances between samples and real images, during training and as the default of -eval."""
 
@@ -211,7 +187,7 @@ class Evaluation:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(RunConfig):
+class Config(TrainingConfig):
     """Train a sequence-aware DDPM, or resume the run in --run-dir. With no flags: the demo.
     --config also takes cifar10, celeba, afhq, ffhq64 or celebahq."""
 
@@ -220,10 +196,13 @@ class Config(RunConfig):
     init_from: str | None = None
     """Start from this model, with its architecture and schedule: a run folder, an export, a file
     of the original, or a diffusers DDPM such as google/ddpm-cifar10-32."""
-    model: Architecture = field(default_factory=Architecture)
+    inherit: tuple[str, ...] = ()
+    """Further settings that this model decides, unless they are given."""
+    image_size: PositiveCount = 16
+    """Side of the images. Each level of the UNet but the last halves it."""
+    model: UNetConfig = field(default_factory=UNetConfig)
     diffusion: Diffusion = field(default_factory=Diffusion)
     pixels: Pixels = field(default_factory=Pixels)
-    optim: Optim = field(default_factory=Optim)
     sampling: Sampling = field(default_factory=Sampling)
     evaluation: Evaluation = field(default_factory=Evaluation)
 
@@ -233,12 +212,12 @@ class Config(RunConfig):
     """Weight of the sequence-aware term. 0 is a plain DDPM, with one pass."""
     snr_gamma: Positive | None = None
     """Min-SNR weighting: times whose signal-to-noise ratio is above this count for less."""
+    optimizer: Literal["adamw", "adam", "rmsprop", "sgd", "muon"] = "muon"
+    lr: NonNegative = 5e-3
+    warmup_steps: NonNegative = 20
+    ema_decay: Fraction = 0.995
     ema: bool = True
     """Keep an exponential moving average (EMA) of the weights, which samples and is exported."""
-    ema_rate: Fraction = 0.995
-    """Decay of that EMA."""
-    ema_warmup: bool = True
-    """Let the decay rise from 0, so that a short run's EMA forgets the first weights."""
     random_flip: bool = False
     """Mirror half of the training images."""
     augment: bool | None = False
@@ -258,26 +237,15 @@ class Config(RunConfig):
     PACKAGE: ClassVar[str] = "seqaware-ddpm"
     PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = presets.PRESETS
     FIXED: ClassVar[tuple[str, ...]] = (
-        *RunConfig.FIXED,
-        *("model", "diffusion", "pixels", "random_flip", "ema", "optim.optimizer", "optim.amsgrad"),
+        *TrainingConfig.FIXED,
+        *("image_size", "model", "diffusion", "pixels", "random_flip", "ema"),
         *("augment", "sampling.guidance"),
     )
-    ALIASES: ClassVar[Mapping[str, str]] = original_settings.ALIASES
-    SHARED_NAMES: ClassVar[Mapping[str, str]] = {
-        "lr": "optim.lr",
-        "image_size": "model.image_size",
-        "warmup_steps": "optim.warmup_steps",
-        "max_grad_norm": "optim.grad_clip",
-        "ema_decay": "ema_rate",
-    }
-    IGNORED: ClassVar[tuple[str, ...]] = ("comment", *original_settings.DEAD_KEYS)
-    LAYERED: ClassVar[tuple[str, ...]] = (
-        "dataset",
-        "exp",
-        "init_from",
-        "doc",
-        *original_settings.UNNEEDED,
+    LADDER: ClassVar[Sequence[tuple[Mapping[str, Any], int]]] = presets.LADDER
+    SIZES: ClassVar[tuple[str, ...]] = tuple(
+        f"model.{key}" for key in vars(UNetConfig()) if key != "channels"
     )
+    EPILOGUE: ClassVar[str] = other_names(original_settings.NAMES)
     MAIN_FLAGS: ClassVar[Mapping[str, str]] = {
         "--lamda WEIGHT": "The weight of the sequence-aware loss; 0 trains a plain DDPM.",
         "--num-consecutive-steps K": "The neighbouring timesteps that this loss spans.",
@@ -290,17 +258,11 @@ class Config(RunConfig):
 
     @classmethod
     def translate(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return super().translate(original_settings.with_implied(values))
+        return super().translate(original_settings.in_our_terms(values))
 
     @classmethod
-    def from_layers(cls, *layers: Mapping[str, Any]) -> Self:
-        config = super().from_layers(*layers)
-        if config.dataset:  # it stands for --data
-            layers = (Implied(preset="small"), *layers)
-            config = super().from_layers(*layers)
-        if config.init_from and config.preset != "original":
-            return super().from_layers(Implied(presets.FINE_TUNING), *layers)
-        return config
+    def default_preset(cls, given: Collection[str]) -> str:
+        return "small" if "dataset" in given else super().default_preset(given)  # as --data does
 
     @classmethod
     def find_file(cls, name: str) -> Path:
@@ -311,10 +273,6 @@ class Config(RunConfig):
         config.design().check()
         timesteps = config.diffusion.num_diffusion_timesteps
         check_objective(config.num_consecutive_steps, config.lamda, timesteps)
-        if config.optim.optimizer == "Muon" and config.fused_adamw:
-            raise UserError("--fused-adamw cannot stand for Muon. Use --optim.optimizer AdamW.")
-        if config.optim.amsgrad and config.optim.optimizer != "Adam":
-            raise UserError("`optim.amsgrad` is a variant of Adam. Give --optim.optimizer Adam.")
         if config.evaluation.num < 2:
             raise UserError("`evaluation.num` must be 2 or more.")
         if config.data is None and config.dataset:
@@ -322,18 +280,6 @@ class Config(RunConfig):
             return replace(config, data=folder)
         return config
 
-    def ladder(self) -> Sequence[tuple[Mapping[str, Any], int]]:
-        sizes = {f"model.{key}" for key in vars(self.model)} - {
-            "model.image_size",
-            "model.channels",
-        }
-        is_sized = sizes & {*self.typed_keys()}
-        return presets.LADDER if self.preset == "modern" and not is_sized else ()
-
-    def learning_rate(self, update: int) -> float:
-        optim = self.optim
-        left = (1 - update / self.max_steps) / optim.cooldown_share if optim.cooldown_share else 1
-        return optim.lr * min(1, update / max(optim.warmup_steps, 1)) * min(1, 0.05 + 0.95 * left)
-
     def design(self) -> DDPMConfig:
-        return DDPMConfig(self.model, self.diffusion, self.pixels, self.sampling)
+        model = Architecture(**vars(self.model), image_size=self.image_size)
+        return DDPMConfig(model, self.diffusion, self.pixels, self.sampling)

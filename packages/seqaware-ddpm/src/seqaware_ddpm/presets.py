@@ -9,28 +9,44 @@ _DDPM_SCHEDULE = {
     "prediction_type": "epsilon",
 }
 
+# The rates below suit tiny networks from scratch, and would wreck a trained one.
+_FINE_TUNING = {"optimizer": "adam", "lr": 1e-4}
+
 PRESETS: dict[str, dict[str, Any]] = {
-    "demo": {"max_steps": 2400, "global_batch_size": 8, "log_every": 100, "sample_every": 1200},
+    "demo": {
+        "max_steps": 2400,
+        "global_batch_size": 8,
+        "log_every": 100,
+        "sample_every": 1200,
+        "when": {"init_from": _FINE_TUNING},
+    },
     "small": {
-        "model": {"image_size": 32, "ch": 16, "ch_mult": (1, 2, 4), "num_groups": 4},
+        "needs_data": True,
+        "image_size": 32,
+        "model": {"ch": 16, "ch_mult": (1, 2, 4), "num_groups": 4},
         "diffusion": _DDPM_SCHEDULE,
-        "optim": {"lr": 3e-3},
+        "lr": 3e-3,
         "sampling": {"sample_type": "generalized", "skip_type": "quad", "timesteps": 20},
         "evaluation": {"num": 2000},
         "lamda": 1.0,
         "random_flip": True,
-        "ema_rate": 0.999,
+        "ema_decay": 0.999,
         "max_steps": 10_000,
         "global_batch_size": 16,
         "precision": "auto",
         "tf32": True,
         "source": {"fast_images": True},
+        "when": {"init_from": _FINE_TUNING},
     },
     "modern": {
-        "model": {"image_size": 32, "architecture": "light", "ch": 32, "ch_mult": (1, 2, 3)},
+        "needs_data": True,
+        "choose_size": True,
+        "image_size": 32,
+        "model": {"architecture": "light", "ch": 32, "ch_mult": (1, 2, 3)},
         # quad spends fewer timesteps than linear on noise that drowns the image.
         "diffusion": _DDPM_SCHEDULE | {"beta_schedule": "quad", "prediction_type": "v_prediction"},
-        "optim": {"lr": 3e-3, "cooldown_share": 0.5},
+        "lr": 3e-3,
+        "cooldown_share": 0.5,
         "sampling": {
             "sample_type": "ipndm",
             "timesteps": 11,
@@ -43,7 +59,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "snr_gamma": 5.0,
         "augment": None,
         "random_flip": True,
-        "ema_rate": 0.995,
+        "ema_decay": 0.995,
         "max_steps": 10_000,
         "global_batch_size": 16,
         "sample_every": 2500,
@@ -51,11 +67,20 @@ PRESETS: dict[str, dict[str, Any]] = {
         "precision": "auto",
         "tf32": True,
         "source": {"fast_images": True},
+        # This sampler and weighting suit a short run from scratch, and not a trained model.
+        "inherit": (
+            "sampling.sigma_min",
+            "sampling.guidance",
+            "sampling.guidance_sigma_max",
+            "snr_gamma",
+        ),
+        "when": {"init_from": _FINE_TUNING | {"sampling.timesteps": 15}},
     },
     # cifar10.yml on 4 GPUs
     "original": {
+        "needs_data": True,
+        "image_size": 32,
         "model": {
-            "image_size": 32,
             "ch": 128,
             "ch_mult": (1, 2, 2, 2),
             "num_res_blocks": 2,
@@ -64,12 +89,15 @@ PRESETS: dict[str, dict[str, Any]] = {
             "num_groups": 32,
         },
         "diffusion": _DDPM_SCHEDULE,
-        "optim": {"optimizer": "Adam", "lr": 2e-4, "beta2": 0.999, "warmup_steps": 0},
+        "optimizer": "adam",
+        "lr": 2e-4,
+        "betas": (0.9, 0.999),
+        "warmup_steps": 0,
         "sampling": {"sample_type": "generalized", "timesteps": 1000, "batch_size": 500},
         "evaluation": {"num": 50_000, "features": "inception"},
         "lamda": 1.0,
         "dataset": "CIFAR10",
-        "ema_rate": 0.9999,
+        "ema_decay": 0.9999,
         "ema_warmup": False,
         "epochs": 1200,
         "max_steps": 1200 * (50_000 // 128),
@@ -84,24 +112,19 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 _DDPM_UNET = PRESETS["original"]["model"] | {"architecture": "ddpm"}
-del _DDPM_UNET["image_size"], _DDPM_UNET["ch"]
+del _DDPM_UNET["ch"]
 
 
-def _rung(ch: int, batch: int, warmup_steps: int, sigma_min: float, **sizes: Any) -> dict[str, Any]:
+def _size(ch: int, batch: int, warmup_steps: int, sigma_min: float, **sizes: Any) -> dict[str, Any]:
     optim = {"lr": 0.096 / ch, "warmup_steps": warmup_steps}
-    model = {"ch": ch, **sizes}
     sampling = {"sigma_min": sigma_min, "timesteps": 15, "guidance_sigma_max": None}
-    return {"model": model, "optim": optim, "sampling": sampling, "global_batch_size": batch}
+    return {"model": {"ch": ch, **sizes}, **optim, "sampling": sampling, "global_batch_size": batch}
 
 
-# The sizes of `modern` that --time-budget chooses from, each with the fewest steps that it needs.
+# The larger sizes that --time-budget may choose, each with the fewest steps that it needs.
 LADDER: list[tuple[dict[str, Any], int]] = [
-    ({}, 0),
-    (_rung(64, 32, 100, 0.1), 10_000),
-    (_rung(96, 128, 500, 0.05, num_res_blocks=2, attn_resolutions=(8,)), 20_000),
-    (_rung(128, 256, 1000, 0.0, **_DDPM_UNET), 60_000),
-    (_rung(256, 256, 1000, 0.0, **_DDPM_UNET), 200_000),
+    (_size(64, 32, 100, 0.1), 10_000),
+    (_size(96, 128, 500, 0.05, num_res_blocks=2, attn_resolutions=(8,)), 20_000),
+    (_size(128, 256, 1000, 0.0, **_DDPM_UNET), 60_000),
+    (_size(256, 256, 1000, 0.0, **_DDPM_UNET), 200_000),
 ]
-
-# The other presets' rates suit tiny networks from scratch, and would wreck a trained one.
-FINE_TUNING = {"optim.optimizer": "Adam", "optim.lr": 1e-4}

@@ -111,13 +111,14 @@ def test_its_two_command_lines_work_and_never_delete(photos, train, command):
 )
 def test_shipped_configurations(name, size, levels, flip, batch, epochs, lr, clip, rate, folder):
     config = parse_training(Config, f"--config {name} --exp e --num_process_per_node 4".split())
-    model, optim = config.model, config.optim
+    model = config.design().model
     assert (model.image_size, model.ch_mult, config.random_flip) == (size, levels, flip)
-    assert (config.global_batch_size, config.epochs, config.ema_rate) == (4 * batch, epochs, rate)
-    assert (optim.lr, optim.grad_clip, optim.beta2, optim.warmup_steps) == (lr, clip, 0.999, 0)
+    assert (config.global_batch_size, config.epochs, config.ema_decay) == (4 * batch, epochs, rate)
+    assert (config.lr, config.max_grad_norm, config.warmup_steps) == (lr, clip, 0)
+    assert config.betas == (0.9, 0.999)
     assert (model.ch, model.num_groups, model.attn_resolutions) == (128, 32, (16,))
     assert (config.seed, config.lamda, config.num_consecutive_steps) == (1024, 1, 2)
-    assert (optim.optimizer, config.ema_warmup, config.precision) == ("Adam", False, "fp32")
+    assert (config.optimizer, config.ema_warmup, config.precision) == ("adam", False, "fp32")
     assert config.diffusion.prediction_type == "epsilon"
     assert config.data.startswith(str(Path("e/datasets").resolve()))
     assert config.data.endswith(folder)
@@ -126,5 +127,5 @@ def test_shipped_configurations(name, size, levels, flip, batch, epochs, lr, cli
 def test_absent_keys_mean_what_they_should():
     values = yaml.safe_load(TINY_YML.read_text())
     del values["optim"]["grad_clip"], values["optim"]["beta2"]
-    optim = Config.create(**values).optim
-    assert (optim.grad_clip, optim.beta2) == (None, 0.999)
+    config = Config.create(**values)
+    assert (config.max_grad_norm, config.betas[1]) == (None, 0.999)

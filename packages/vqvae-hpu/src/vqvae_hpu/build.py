@@ -1,24 +1,29 @@
-"""What a run starts from: its data, its length, its networks and their optimizers."""
+"""From settings to what the loop works on: the data, both networks and their optimizers."""
 
 from dataclasses import fields, replace
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 
 from gencore import UserError
 from gencore.console import say, warn
+from gencore.data import DataOptions
 from gencore.layers import swap_in_cpu_kernels
 from gencore.processes import World
-from gencore.runs import Run, SavedModel, load_weights
+from gencore.runs import Job, Run, SavedModel, Validation, ValidationData, load_weights
 from gencore.settings import to_plain
-from gencore.training import Muon, Updater, fast_optimizer, may_overfit
+from gencore.training import EMA, Updater, distribute, make_optimizer, may_overfit
 from vqvae_hpu.config import Config, ModelConfig
-from vqvae_hpu.data.open import Dataset, open_dataset
+from vqvae_hpu.data.open import Dataset, open_data, steps_per_epoch
+from vqvae_hpu.data.transforms import images_and_masks
+from vqvae_hpu.method.code_revival import Codebooks
+from vqvae_hpu.method.discriminator import DiscriminatorPass
 from vqvae_hpu.method.init import as_identity, initialise
-from vqvae_hpu.method.lr_schedule import in_steps
+from vqvae_hpu.method.layers import blocks_of
+from vqvae_hpu.method.vqvae import VQVAE
 from vqvae_hpu.original.checkpoints import DISCRIMINATOR
 from vqvae_hpu.pipeline import AS_IN_VAR, read_tokenizer, with_scales
+from vqvae_hpu.preview import Monitor
 from vqvae_hpu.vqgan import VQGAN
 
 _LOSS_SETTINGS = (
@@ -28,26 +33,88 @@ _LOSS_SETTINGS = (
 _MOST_CHANNELS_OF_DATA = 8  # a convolution to or from pixels or codes is no hidden one
 
 
-def model_and_data(run: Run[Config], world: World) -> tuple[VQGAN, Dataset, Config]:
-    """Also returns the settings, with what follows from the data or `init_from` filled in."""
-    config, start = run.config, None
-    config.require_data()
-    if config.init_from and run.is_new:
-        config, start = _shaped_by_start(config, config.init_from)
-    dataset = open_data(config, config.data)
-    config = replace(config, epochs=config.epochs or config.num_epochs).with_length(
-        dataset.source.sample_count()
-    )
+class Inputs(NamedTuple):
+    dataset: Dataset
+    start: SavedModel | None
+    """The model of --init-from."""
+
+
+def open_inputs(run: Run[Config]) -> Inputs:
+    """Opens the data. What --init-from dictates goes into `run.config`."""
+    run.config.require_data()
+    start = None
+    if run.config.init_from and run.is_new:
+        run.config, start = _shaped_by_start(run.config, run.config.init_from)
+    return Inputs(open_data(run.config, run.config.data), start)
+
+
+def resolve(config: Config, dataset: Dataset) -> Config:
+    """Fills in the settings that follow from the data."""
+    count = dataset.source.sample_count()
+    config = config.with_length(count)
     if config.augment is None:
-        count = dataset.source.sample_count()
         config = replace(config, augment=may_overfit(config, count, "--augment"))
     if config.save_each_epoch:
         config = replace(config, save_every=steps_per_epoch(dataset, config))
+    return config
 
+
+class Setup:
+    """Builds all that has state, and restores it from the run's checkpoint if there is one."""
+
+    def __init__(self, run: Run[Config], inputs: Inputs) -> None:
+        dataset, world = inputs.dataset, run.world
+        run.config = config = resolve(run.config, dataset)
+        self.run, self.gan = run, _make_gan(config, inputs.start, world)
+        gan, vqvae = self.gan, self.gan.vqvae
+        validation = _validation(run, gan, dataset)
+        transform = dataset.training_transform(config.augment)
+        self.batches = run.batches(dataset.source, transform, None, validation.share)
+        monitor = Monitor(gan, dataset, config, world)
+        self.d_pass = DiscriminatorPass(gan.discriminator)
+        self.codebooks = Codebooks(vqvae, world.rank, world.size)
+        self.ema = EMA(vqvae, config.ema_decay, warmup=config.ema_warmup)
+        self.post_hoc = run.post_hoc_ema(vqvae)
+        blocks, unused = blocks_of(vqvae), vqvae.quantize.has_unused_phi
+        self.g_net = distribute(
+            vqvae, world, config, blocks=blocks, half_blocks=blocks, unused_parameters=unused
+        )
+        whole = replace(config, sharding="ddp")  # the discriminator is too small to split
+        self.d_net = distribute(self.d_pass, world, whole)
+        self.g_updater = make_updater(self.g_net, config, world)
+        self.d_updater = make_updater(self.d_net, config, world)
+        done = run.resume(
+            {
+                "vqvae": vqvae,
+                "g_updater": self.g_updater,
+                "codebooks": self.codebooks,
+                "discriminator": gan.discriminator,
+                "d_updater": self.d_updater,
+                "data": self.batches,
+                **({"ema": self.ema} if config.ema_decay else {}),
+            },
+            description=describe(config),
+            export={"ema" if config.ema_decay else "vqvae": "", "discriminator": DISCRIMINATOR},
+        )
+        if self.d_updater.applied and config.disc_start < 1:  # an extension must not send it away
+            gan.disc_start = min(gan.disc_start, done)
+
+        def score(step: int) -> None:
+            if not run.is_due(step, config.sample_every):  # pictures come with the same scores
+                monitor.score(self.ema.module(), step, run.log)
+
+        self.jobs: list[Job] = [
+            (config.sample_every, lambda step: monitor.show(self.ema.module(), step, run.log)),
+            (monitor.every, score),
+            validation.job(self.ema),
+        ]
+
+
+def _make_gan(config: Config, start: SavedModel | None, world: World) -> VQGAN:
     world.seed(config.seed)
     gan = VQGAN(
         {**describe(config), "beta": config.beta, "entropy_weight": config.entropy_weight},
-        disc_start=in_steps(config.disc_start, config.max_steps),
+        disc_start=config.in_steps(config.disc_start),
         codebook_weight=config.kl_weight if config.continuous else config.codebook_weight,
         **{name: getattr(config, name) for name in _LOSS_SETTINGS},
     )
@@ -58,27 +125,20 @@ def model_and_data(run: Run[Config], world: World) -> tuple[VQGAN, Dataset, Conf
         swap_in_cpu_kernels(gan.vqvae.encoder)
         swap_in_cpu_kernels(gan.vqvae.decoder)
     say(f"{sum(p.numel() for p in gan.vqvae.parameters()):,} parameters in the tokenizer.")
-    return gan.to(world.device), dataset, config
+    return gan.to(world.device)
 
 
-def open_data(config: Config, data: str | None, *, held_out: bool = False) -> Dataset:
-    """`data` is the training data or, in a layout of its own, `val_data`."""
-    assert config.image_size is not None
-    options = replace(config.source, split=None, max_samples=None) if held_out else config.source
-    options = options if data == config.data else replace(options, table=None)
-    layout = {"dataset_name": config.dataset_name, "annotations": config.annotations}
-    given: dict[str, Any] = layout if data == config.data else {}
-    masks = config.mask_mode != "none"
-    return open_dataset(data, options, config.image_size, masks=masks, held_out=held_out, **given)
+def _validation(run: Run[Config], gan: VQGAN, training: Dataset) -> Validation:
+    """`val_loss` has the pixel and perceptual terms, without the discriminator's."""
 
+    def open_held_out(data: str | None, _: DataOptions) -> ValidationData:
+        dataset = open_data(run.config, data, held_out=True)
+        return ValidationData(dataset.source, dataset.transform)
 
-def steps_per_epoch(dataset: Dataset, config: Config) -> int:
-    if dataset.source.sample_count() is None:
-        raise UserError(
-            f"{dataset.source.name} is read as a stream, whose epochs have no known length. "
-            "Count in steps: --max-steps N --save-every N --val-interval 0."
-        )
-    return config.steps_per_epoch(dataset.source.sample_count())
+    def loss(vqvae: VQVAE, batch: dict[str, Tensor]) -> Tensor:
+        return gan.generator_loss(*images_and_masks(batch), step=-1, net=vqvae).nll
+
+    return Validation(run, ValidationData(training.source, training.transform), open_held_out, loss)
 
 
 def describe(config: Config) -> dict[str, Any]:
@@ -89,20 +149,11 @@ def describe(config: Config) -> dict[str, Any]:
 
 
 def make_updater(net: nn.Module, config: Config, world: World) -> Updater:
-    return Updater.configured(net, _optimizer(net, config, world), world, config)
+    def is_hidden(_name: str, weight: Tensor) -> bool:
+        return weight.ndim == 4 and min(weight.shape[:2]) > _MOST_CHANNELS_OF_DATA
 
-
-def _optimizer(net: nn.Module, config: Config, world: World) -> torch.optim.Optimizer:
-    settings: dict[str, Any] = {"betas": config.betas, "eps": config.eps}
-    if config.optimizer == "sgd":
-        settings = {"momentum": config.betas[0]}
-    settings["weight_decay"] = config.weight_decay
-    if config.optimizer == "muon":
-        weights = [w for w in net.parameters() if w.requires_grad]
-        hidden = [w for w in weights if w.ndim == 4 and min(w.shape[:2]) > _MOST_CHANNELS_OF_DATA]
-        return Muon(weights, hidden, iterations=3, **settings)
-    kind = {"adamw": torch.optim.AdamW, "adam": torch.optim.Adam, "sgd": torch.optim.SGD}
-    return fast_optimizer(kind[config.optimizer], net.parameters(), world, **settings)
+    optimizer = make_optimizer(net, config, world, is_hidden=is_hidden, iterations=3)
+    return Updater.configured(net, optimizer, world, config)
 
 
 def _shaped_by_start(config: Config, origin: str) -> tuple[Config, SavedModel]:
@@ -114,7 +165,7 @@ def _shaped_by_start(config: Config, origin: str) -> tuple[Config, SavedModel]:
     config = config.adopt({"model": sizes, "continuous": shape["continuous"]}, origin)
     config = config.fitted(tuple(shape["v_patch_nums"]), shape["mask_mode"])
     for key in filter(config.is_typed, ("code_std", "identity_init")):
-        warn(f"`{key}` has no effect with --init-from.")  # a run's config.yaml names it too
+        warn(f"`{key}` has no effect with --init-from.")
     say(f"Starting from {origin}, with its sizes, at {config.image_size} px.")
     return config, start
 

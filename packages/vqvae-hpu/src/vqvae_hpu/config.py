@@ -13,23 +13,21 @@ from gencore.settings import (
     BelowOne,
     Count,
     Fraction,
-    Implied,
     NonNegative,
     Positive,
     PositiveCount,
-    RunConfig,
+    TrainingConfig,
+    other_names,
     updated,
 )
 from vqvae_hpu.method.lr_schedule import Schedule
 from vqvae_hpu.method.scales import fit_scales
 from vqvae_hpu.original import settings as original
-from vqvae_hpu.presets import LADDER, PRESETS
+from vqvae_hpu.presets import AS_IN_DIFFUSERS, LADDER, PRESETS
 
 DatasetName = Literal[
     "auto", "imagenet", "imagenetS", "imagenetM", "imagenetC", "coco", "SA1B", "entityS"
 ]
-# The values that leave out whatever diffusers' VQModel has no counterpart for.
-AS_IN_DIFFUSERS = {"quant_resi": 0, "quant_conv_ks": 1, "using_znorm": False}
 _MOST_CODES = 2**20
 
 
@@ -66,7 +64,7 @@ class ModelConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Config(RunConfig):
+class Config(TrainingConfig):
     """Train a multi-scale tokenizer, or resume the run in --run-dir. With no flags: the demo."""
 
     run_dir: str = "runs/vqvae-hpu"
@@ -83,6 +81,8 @@ class Config(RunConfig):
     """Image side. Unset: as the scales or --init-from need; else 16 in demo, 32 in small."""
     v_patch_nums: tuple[PositiveCount, ...] | None = None
     """Sides of the token maps, coarse to fine. Unset: chosen for the image size."""
+    usual_scales: tuple[PositiveCount, ...] = (1, 2, 4, 8)
+    """The scales where neither they nor the image size are given. Other sizes keep their number."""
     single_scale: bool = False
     """Train a plain VQGAN with one token map, for paella and `export --format diffusers`. In the
     demo it has the 32 px and 8 × 8 tokens of paella's demo."""
@@ -130,28 +130,13 @@ class Config(RunConfig):
     disc_num_layers: PositiveCount = 2
     """How often the discriminator halves the resolution."""
 
-    num_epochs: PositiveCount | None = None
-    """The original's name for --epochs."""
-    optimizer: Literal["adamw", "adam", "sgd", "muon"] = "adamw"
-    """For the tokenizer and the discriminator. sgd takes the first of --betas as its momentum.
-    muon orthogonalises the updates of hidden convolutions, and leaves the rest to AdamW."""
     lr: NonNegative = 4e-4
-    """The peak learning rate of both."""
     lr_scheduler: Schedule = "linear"
-    """The schedule of both, by its name in transformers."""
-    lr_warmup_steps: NonNegative = 0.03
-    """Steps over which the rate rises from 0; below 1, a share of the run. Also --warmup-steps."""
+    """The schedule of the tokenizer and the discriminator, by its name in transformers."""
+    warmup_steps: NonNegative = 0.03
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.95)
-    """Adam's decay rates."""
-    eps: Positive = 1e-8
-    """Adam's epsilon."""
     weight_decay: NonNegative = 1e-4
-    """Weight decay, on every parameter."""
-    max_grad_norm: Positive | None = 1.0
-    """Gradients are clipped to this norm."""
     ema_decay: Fraction = 0.0
-    """Decay of an exponential moving average (EMA) of the weights, which is then validated and
-    exported. 0 keeps no EMA."""
 
     save_each_epoch: bool = False
     """Save after each epoch, in place of --save-every; the same as `--save_interval epoch`."""
@@ -164,14 +149,13 @@ class Config(RunConfig):
     PACKAGE: ClassVar[str] = "vqvae-hpu"
     PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]] = PRESETS
     FIXED: ClassVar[tuple[str, ...]] = (
-        *RunConfig.FIXED,
+        *TrainingConfig.FIXED,
         *("dataset_name", "image_size", "v_patch_nums", "single_scale", "mask_mode", "model"),
-        *("disc_ndf", "disc_num_layers", "optimizer", "ema_decay", "continuous", "augment"),
+        *("disc_ndf", "disc_num_layers", "ema_decay", "continuous", "augment"),
     )
-    ALIASES: ClassVar[Mapping[str, str]] = original.ALIASES
-    SHARED_NAMES: ClassVar[Mapping[str, str]] = {"warmup_steps": "lr_warmup_steps"}
-    IGNORED: ClassVar[tuple[str, ...]] = original.IGNORED
-    LAYERED: ClassVar[tuple[str, ...]] = original.LAYERED
+    LADDER: ClassVar[Sequence[tuple[Mapping[str, Any], int]]] = LADDER
+    SIZES: ClassVar[tuple[str, ...]] = ("model.ch", "model.ch_mult", "model.light")
+    EPILOGUE: ClassVar[str] = other_names(original.NAMES)
     MAIN_FLAGS: ClassVar[Mapping[str, str]] = {
         "--single-scale": "Train a tokenizer with one token map, which paella can use.",
         "--continuous": "Train a variational autoencoder, which mdt-latent can use.",
@@ -185,26 +169,7 @@ class Config(RunConfig):
 
     @classmethod
     def translate(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return original.with_our_values(super().translate(original.with_implied(values)))
-
-    @classmethod
-    def from_layers(cls, *layers: Mapping[str, Any]) -> Self:
-        config = super().from_layers(*layers)
-        implied: list[Mapping[str, Any]] = []
-        if config.init_from and config.preset == "small":
-            # Its rate and its revival suit random weights, and would wreck trained ones.
-            implied.append({"lr": 5e-5, "revive_every": 0})
-        if config.init_from and config.preset == "modern":
-            implied.append({"lr": config.lr / 5})
-        if config.single_scale or config.continuous:
-            implied.append(
-                {"model": AS_IN_DIFFUSERS | {"share_quant_resi": 1}, "mask_mode": "none"}
-            )
-            if config.preset == "demo":
-                implied.append({"model": {"ch_mult": (1, 1, 1)}, "global_batch_size": 4})
-        if config.continuous:
-            implied.append({"model": {"levels": ()}})
-        return super().from_layers(*map(Implied, implied), *layers)
+        return super().translate(original.in_our_terms(values))
 
     def resolved(self) -> Self:
         if self.global_batch_size == 0 and self.device_batch_size is None:
@@ -222,18 +187,16 @@ class Config(RunConfig):
                 f"`model.ch` must be a multiple of {config.model.norm_groups}, and "
                 "`model.ch_mult` not empty."
             )
-        if config.optimizer == "muon" and config.fused_adamw:
-            raise UserError("--fused-adamw needs --optimizer adamw.")
-        for name in ("disc_start", "lr_warmup_steps", "val_interval"):
+        for name in ("disc_start", "val_interval"):
             if math.isinf(getattr(config, name)):
                 raise UserError(f"`{name}` must be finite.")
         return config if config.init_from else config.fitted()
 
     def fitted(self, usual_scales: tuple[int, ...] | None = None, mask_mode: str = "none") -> Self:
         """With the scales, image size and mask mode settled; the arguments fill what is unset."""
-        levels, usual = len(self.model.ch_mult), usual_scales or (1, 2, 4, 8)
+        levels, usual = len(self.model.ch_mult), usual_scales or self.usual_scales
         is_single = self.single_scale or self.continuous
-        usual = usual[-1:] if is_single or (self.preset == "modern" and not usual_scales) else usual
+        usual = usual[-1:] if is_single else usual
         scales = fit_scales(self.v_patch_nums, self.image_size, levels, usual)
         size = scales[-1] * 2 ** (levels - 1)
         if self.disc_factor and size >> self.disc_num_layers < 3:
@@ -252,10 +215,6 @@ class Config(RunConfig):
         config = self._with_bottleneck()
         return replace(config, v_patch_nums=scales, image_size=size, mask_mode=mode)
 
-    def ladder(self) -> Sequence[tuple[Mapping[str, Any], int]]:
-        is_sized = any(self.is_typed(f"model.{key}") for key in ("ch", "ch_mult", "light"))
-        return LADDER if self.preset == "modern" and not is_sized else ()
-
     def _with_bottleneck(self) -> Self:
         """Only a learnt codebook has codes to revive, and a size that is free."""
         levels, model = self.model.levels, self.model
@@ -265,7 +224,7 @@ class Config(RunConfig):
         )
         if levels and has_own_size and not self.is_typed("model.levels"):
             learnt = {"model.levels": (), "revive_every": self.revive_every or Config.revive_every}
-            return self.adopt({k: v for k, v in learnt.items() if not self.is_typed(k)}, "")
+            return self.with_untyped(learnt)
         if not (levels or self.continuous):
             return self
         if levels and self.continuous:

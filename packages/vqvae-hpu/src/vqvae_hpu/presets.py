@@ -1,10 +1,29 @@
 """What each preset changes. The defaults in config.py are the demo's."""
 
+from collections.abc import Mapping
 from typing import Any
 
+# The values that leave out whatever diffusers' VQModel has no counterpart for.
+AS_IN_DIFFUSERS = {"quant_resi": 0, "quant_conv_ks": 1, "using_znorm": False}
+_ONE_SCALE = {f"model.{key}": value for key, value in AS_IN_DIFFUSERS.items()}
+_ONE_SCALE |= {"model.share_quant_resi": 1}
+
+
+def _when(one_scale: Mapping[str, Any] = {}, **others: Mapping[str, Any]) -> dict[str, Any]:
+    single = {**_ONE_SCALE, "mask_mode": "none", **one_scale}
+    return {**others, "single_scale": single, "continuous": single | {"model.levels": ()}}
+
+
 PRESETS: dict[str, dict[str, Any]] = {
-    "demo": {"max_steps": 1200, "global_batch_size": 8, "sample_every": 300, "save_every": 300},
+    "demo": {
+        "max_steps": 1200,
+        "global_batch_size": 8,
+        "sample_every": 300,
+        "save_every": 300,
+        "when": _when({"model.ch_mult": (1, 1, 1), "global_batch_size": 4}),
+    },
     "small": {
+        "needs_data": True,
         "model": {"ch_mult": (1, 1, 1), "vocab_size": 1024},
         "revive_every": 50,
         "perceptual_weight": 0.1,
@@ -14,8 +33,12 @@ PRESETS: dict[str, dict[str, Any]] = {
         "precision": "auto",
         "tf32": True,
         "source": {"fast_images": True},
+        # Its rate and its revival suit random weights, and would wreck trained ones.
+        "when": _when(init_from={"lr": 5e-5, "revive_every": 0}),
     },
     "modern": {
+        "needs_data": True,
+        "choose_size": True,
         "model": {"ch": 16, "ch_mult": (1, 1, 3), "norm_groups": 1, "light": True}
         | {
             "levels": (9, 7, 5, 5, 5),
@@ -23,6 +46,7 @@ PRESETS: dict[str, dict[str, Any]] = {
             "share_quant_resi": 1,
             "quant_conv_ks": 1,
         },
+        "usual_scales": (8,),
         "revive_every": 0,
         "disc_factor": 0.0,
         "augment": None,
@@ -36,8 +60,10 @@ PRESETS: dict[str, dict[str, Any]] = {
         "precision": "auto",
         "tf32": True,
         "source": {"fast_images": True},
+        "when": _when(init_from={"lr": 3e-3 / 5}),
     },
     "original": {
+        "needs_data": True,
         "model": {"ch": 160, "ch_mult": (1, 1, 2, 2, 4), "num_res_blocks": 2}
         | {"vocab_size": 4096, "z_channels": 32},
         "image_size": 256,
@@ -53,7 +79,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         "disc_ndf": 64,
         "disc_num_layers": 3,
         "epochs": 1000,
-        "num_epochs": 1000,
         "global_batch_size": 32,
         "device_batch_size": 4,
         "lr": 1e-4,
@@ -64,21 +89,21 @@ PRESETS: dict[str, dict[str, Any]] = {
         "log_every": 5,
         "save_every": 5000,
         "val_interval": 1,
+        "when": _when(),
     },
 }
 
 
-def _rung(ch: int, batch: int, *, light: bool, **settings: Any) -> dict[str, Any]:
+def _size(ch: int, batch: int, *, light: bool, **settings: Any) -> dict[str, Any]:
     model = {"ch": ch, "ch_mult": (1, 2, 4), "light": light, "norm_groups": 1 if light else 32}
     return {"model": model, "global_batch_size": batch, "lr": 0.048 / ch, **settings}
 
 
 # A larger model has the capacity, and its run the time, to gain from a discriminator.
 _ADVERSARIAL = {"disc_factor": 1.0, "disc_start": 0.5, "disc_ndf": 64}
-# The sizes of `modern` that --time-budget chooses from, each with the fewest steps that it needs.
+# The larger sizes that --time-budget may choose, each with the fewest steps that it needs.
 LADDER: list[tuple[dict[str, Any], int]] = [
-    ({}, 0),
-    (_rung(32, 32, light=True), 10_000),
-    (_rung(64, 64, light=False, **_ADVERSARIAL), 30_000),
-    (_rung(128, 128, light=False, **_ADVERSARIAL), 100_000),
+    (_size(32, 32, light=True), 10_000),
+    (_size(64, 64, light=False, **_ADVERSARIAL), 30_000),
+    (_size(128, 128, light=False, **_ADVERSARIAL), 100_000),
 ]

@@ -4,9 +4,8 @@ from gencore.console import say
 from gencore.data import scan, to_device
 from gencore.processes import World
 from gencore.runs import Log
-from vqvae_hpu.build import open_data, steps_per_epoch
 from vqvae_hpu.config import Config
-from vqvae_hpu.data.open import Dataset
+from vqvae_hpu.data.open import Dataset, open_data, steps_per_epoch
 from vqvae_hpu.evaluate import score
 from vqvae_hpu.method.vqvae import VQVAE
 from vqvae_hpu.pipeline import Pipeline

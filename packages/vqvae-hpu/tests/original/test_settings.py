@@ -34,9 +34,9 @@ def test_the_original_preset_is_the_script():
     assert tuple(vars(c.model).values()) == sizes
     assert c.v_patch_nums == (1, 2, 3, 4, 5, 6, 8, 10, 13, 16)
     assert (c.image_size, c.mask_mode, c.code_std, c.revive_every) == (256, "residual", 1, 0)
-    assert (c.global_batch_size, c.device_batch_size, c.num_epochs, c.seed) == (32, 4, 1000, 42)
+    assert (c.global_batch_size, c.device_batch_size, c.epochs, c.seed) == (32, 4, 1000, 42)
     assert (c.lr, c.betas, c.eps, c.weight_decay) == (1e-4, (0.9, 0.999), 1e-8, 1e-4)
-    assert (c.lr_scheduler, c.lr_warmup_steps, c.max_grad_norm) == ("linear", 0.03, None)
+    assert (c.lr_scheduler, c.warmup_steps, c.max_grad_norm) == ("linear", 0.03, None)
     assert (c.disc_start, c.disc_weight, c.disc_ndf, c.disc_num_layers) == (20_000, 0.8, 64, 3)
     assert (c.pixel_loss, c.pixel_weight, c.perceptual_net, c.perceptual_weight) == (
         "l1",
@@ -60,15 +60,15 @@ def test_a_file_of_the_original_works_and_flags_beat_it(tmp_path, capsys):
         "fp32",
     )
     assert (c.nproc, c.device_batch_size, c.global_batch_size, c.lr) == (4, 2, 24, 1e-5)
-    assert (c.num_epochs, c.save_each_epoch) == (30, True)
+    assert (c.epochs, c.save_each_epoch) == (30, True)
     c = parse(f"--config {file} --max-steps 9 --save_interval 3 --run-dir mine")
-    assert (c.num_epochs, c.max_steps, c.save_each_epoch, c.save_every) == (None, 9, False, 3)
+    assert (c.epochs, c.max_steps, c.save_each_epoch, c.save_every) == (None, 9, False, 3)
     assert c.run_dir == "mine"
 
 
 def test_the_shared_names_set_the_originals():
     c = parse("--preset original --epochs 3 --warmup-steps 7")
-    assert (c.epochs, c.num_epochs, c.lr_warmup_steps) == (3, 3, 7)
+    assert (c.epochs, c.warmup_steps) == (3, 7)
     assert parse("--num_epochs 4").epochs == 4
     assert parse("--preset original --max-steps 4").epochs is None
 

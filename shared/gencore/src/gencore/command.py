@@ -12,7 +12,6 @@ import signal
 import socket
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stdout
 from types import FrameType
@@ -29,19 +28,16 @@ _BAD_PATH = {errno.EACCES, errno.EEXIST, errno.EISDIR, errno.ENAMETOOLONG, errno
 _BAD_PATH |= {errno.ENOTDIR, errno.EPERM, errno.EROFS, errno.ELOOP}
 _NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 _NO_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|bad_alloc", re.I)
-_STARTED = "GENCORE_STARTED"
 _GRACE_SECONDS = 2
 
 
-def command(main: Callable[[], None]) -> Callable[[], None]:
+def command(main: Callable[[], object]) -> Callable[[], None]:
     """Exit 2 on bad input, 75 on a stop signal and 1 on any other failure."""
 
     @functools.wraps(main)
     def run() -> None:
         collect_less_garbage()
-        os.environ[_STARTED] = str(time.time())  # ranks that this process starts see it too
         try:
-            console.set_main(find_placement().rank == 0)
             with stopping_at_once(), explaining_failures():
                 main()
         except (UserError, RunError) as error:
@@ -52,15 +48,8 @@ def command(main: Callable[[], None]) -> Callable[[], None]:
                 signal.signal(number, signal.SIG_IGN)
             console.say(str(stop) or Stopped.UNSAVED)
             raise SystemExit(Stopped.status) from None
-        finally:
-            os.environ.pop(_STARTED, None)
 
     return run
-
-
-def seconds_since_start() -> float:
-    """How long the command took to get here. Only the first job of a sweep is charged with it."""
-    return time.time() - float(os.environ.pop(_STARTED, time.time()))
 
 
 @contextmanager

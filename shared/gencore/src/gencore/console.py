@@ -1,37 +1,32 @@
 """Messages for people. They go to standard error, so that standard output holds only results."""
 
+import io
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
+
+from gencore.errors import UserError
+from gencore.ranks import find_placement
 
 __all__ = ["say", "warn"]
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-_is_main = True
-_is_muted = False
-
-
-def set_main(is_main: bool) -> None:
-    """Tell whether this process is the one that speaks for all ranks."""
-    global _is_main
-    _is_main = is_main
 
 
 @contextmanager
-def muted(is_muted: bool = True) -> Iterator[None]:
+def muted() -> Iterator[None]:
     """For work that is about to be done again, and would say everything twice."""
-    global _is_muted
-    before, _is_muted = _is_muted, is_muted
-    try:
+    with redirect_stderr(io.StringIO()):
         yield
-    finally:
-        _is_muted = before
 
 
 def is_heard() -> bool:
-    """Whether `say` would print."""
-    return _is_main and not _is_muted
+    """Whether this process is the one that speaks for all ranks."""
+    try:
+        return find_placement().rank == 0
+    except UserError:  # which is about to be said
+        return True
 
 
 def printable(text: str) -> str:
@@ -41,7 +36,7 @@ def printable(text: str) -> str:
 
 def say(message: str, *, every_rank: bool = False) -> None:
     """Print a line above any progress bar; from the main rank only, unless `every_rank`."""
-    if (_is_main or every_rank) and not _is_muted:
+    if every_rank or is_heard():
         write = sys.modules["tqdm"].tqdm.write if "tqdm" in sys.modules else print
         write(printable(message), file=sys.stderr)
         sys.stderr.flush()

@@ -4,9 +4,11 @@ import json
 import time
 
 import pytest
-from toy_trainer import Crash, ToyConfig, assert_same, train
+from toy_trainer import Crash, Setup, ToyConfig, assert_same, toy_config, train, train_in
 
 from gencore import UserError
+from gencore.processes import World
+from gencore.runs import Run
 from gencore.settings import parse_training
 
 
@@ -15,23 +17,26 @@ def clock(monkeypatch):
     """A step takes a tenth of a second for each unit of width, and a preview two seconds."""
 
     class Clock:
-        now, crash_at = 0.0, None
+        now, crash_at = 1.0, None
 
         def during(self, run, step):
             self.now += 0.1 * run.config.model.width
-            if run.is_due(step, run.config.sample_every):
-                self.now += 2
             if step == self.crash_at and not run.config.dry_run:
                 raise Crash
 
+        def preview(self, step):
+            self.now += 2
+
     clock = Clock()
-    for name in ("monotonic", "perf_counter"):
+    for name in ("time", "perf_counter"):
         monkeypatch.setattr(time, name, lambda: clock.now)
     return clock
 
 
 def budgeted(folder, clock, budget, **settings):
-    return train(folder, clock.during, time_budget=budget, save_every=100, **settings)
+    return train(
+        folder, clock.during, clock.preview, time_budget=budget, save_every=100, **settings
+    )
 
 
 def plan(folder):
@@ -57,8 +62,10 @@ def test_the_plan_is_kept_for_a_resume_and_scaled_for_a_larger_budget(tmp_path, 
 
 
 def test_the_budget_picks_the_largest_size_that_it_can_train(tmp_path, clock, monkeypatch):
-    ladder = [({"model.width": 1}, 0), ({"model.width": 3}, 100), ({"model.width": 9}, 100)]
-    monkeypatch.setattr(ToyConfig, "ladder", lambda self: ladder)
+    monkeypatch.setattr(ToyConfig, "LADDER", [({"model.width": 3}, 100), ({"model.width": 9}, 100)])
+    monkeypatch.setitem(ToyConfig.PRESETS["demo"], "model.width", 1)
+    monkeypatch.setitem(ToyConfig.PRESETS["demo"], "choose_size", True)
+    assert len(budgeted(tmp_path / "given", clock, "3m", model={"width": 1})["0.weight"]) == 1
     for budget, width in {"25s": 1, "1m": 3, "3m": 9}.items():
         start = clock.now
         assert len(budgeted(tmp_path / budget, clock, budget)["0.weight"]) == width
@@ -92,3 +99,20 @@ def test_a_run_has_one_length(tmp_path):
     assert (
         parse_training(ToyConfig, ["--config", str(file), "--max-steps", "9"]).time_budget is None
     )
+
+
+def test_a_printed_config_plans_what_its_command_plans(tmp_path, clock, monkeypatch):
+    monkeypatch.setattr(ToyConfig, "LADDER", [({"model.width": 6}, 10)])
+    command = toy_config(tmp_path / "run", time_budget="1m", choose_size=True, save_every=100)
+    (tmp_path / "printed.yaml").write_text(command.to_yaml())
+    config = parse_training(ToyConfig, ["--config", str(tmp_path / "printed.yaml")])
+    assert len(train_in(World(), config, clock.during)["0.weight"]) == 6
+
+
+@pytest.mark.parametrize("flag", [{"time_budget": "1m"}, {"dry_run": True}])
+def test_a_loop_that_does_not_serve_a_flag_refuses_it(tmp_path, flag):
+    config = toy_config(tmp_path / "run", **flag)
+    with pytest.raises(UserError, match="calls no"), Run(config, World()) as run:
+        Setup(run, None, None)
+        run.steps()
+    assert not (tmp_path / "run").exists()

@@ -163,7 +163,7 @@ def test_a_run_keeps_its_values_when_its_preset_changes(
         if not records_typed_keys:
             request = resuming.request
             as_in_the_first_release.setattr(
-                resuming, "request", lambda config: request(config) | {"typed": None}
+                resuming, "request", lambda config: {"requested": request(config)["requested"]}
             )
         train(tmp_path, crash_at(3))
     changed = {"lr": 0.5, "global_batch_size": 4, "model": {"width": 9}}
@@ -233,8 +233,10 @@ def test_a_signal_cuts_a_preview_short(tmp_path, unbroken):
 
     def preview(run, step):
         with run.stop.cutting_short():
+            average = run.parts["ema"].module()
             for number in range(10 if step == 3 else 0):
-                passes.append(torch.nn.Identity()(number))
+                average[0](torch.zeros(3))
+                passes.append(number)
                 if number == 1:
                     signal.raise_signal(signal.SIGTERM)
 

@@ -54,16 +54,11 @@ def test_switches(from_file):
     assert not from_file("compile: true", "--compile", "false").compile
 
 
-def test_layered_flags_pass_through_translate():
-    class Layered(ToyConfig):
-        LAYERED = ("lr",)
-
-        @classmethod
-        def translate(cls, values):
-            return values | {"seed": 9} if "lr" in values else values
-
-    config = parse_training(Layered, ["--lr", "0.5"])
-    assert (config.lr, config.seed) == (0.5, 9)
+def test_a_preset_may_have_values_for_when_a_setting_is_set(monkeypatch, from_file):
+    monkeypatch.setitem(ToyConfig.PRESETS["demo"], "when", {"init_from": {"lr": 0.5}})
+    tuning = from_file("init_from: old")
+    assert (parse().lr, tuning.lr, tuning.typed_keys()) == (0.01, 0.5, ["init_from"])
+    assert parse("--lr", "0.01", "--init-from", "old").lr == 0.01
 
 
 def test_ignored_settings_are_named(capsys):
@@ -85,6 +80,9 @@ def test_batch_sizes_are_derived():
         ("--max-steps 0", "max_steps.*1 or more"),
         ("--lr nan", "`lr` must be a number"),
         ("--preset big", "one of demo, small, modern, original"),
+        ("--max-steps", "max_steps.*whole number"),
+        ("--seed 1 2", "seed.*whole number"),
+        ("photos", "belongs to no flag"),
         ("--accumulation 3", "multiple of 3"),
         ("--data=", "--data is empty"),
         ("--config nowhere.yaml", "Cannot read.*nowhere.yaml"),
@@ -146,7 +144,7 @@ BAD_FILES = {
     "list": ("- 1", "key: value"),
     "binary": ("\0\1", "not valid YAML"),
     "code": ("lr: !!python/object/apply:os.getpid []", "line 1.*constructor"),
-    "newer": ("versions: {format: 2}", "format 2. Upgrade"),
+    "newer": ("versions: {format: 3}", "format 3. Upgrade"),
     "aliases": (BOMB, "past the limits"),
     "loop": ("a: &a [*a]", "past the limits"),
     "deep": ("a: " + "[" * 30 + "]" * 30, "past the limits"),
@@ -198,17 +196,32 @@ def test_a_model_dictates_only_what_was_not_typed():
         parse("--model.width", "5").adopt({"model.width": 9}, "old")
 
 
-def test_a_shared_name_stands_for_its_key(from_file, monkeypatch, capsys):
-    monkeypatch.setattr(ToyConfig, "SHARED_NAMES", {"size": "model.width"})
-    assert parse("--model.width", "2", "--size", "3").model.width == 3
-    assert ToyConfig.create(size=3).is_typed("model.width")
-    with pytest.raises(SystemExit):
-        parse("--print-config")
-    printed = capsys.readouterr().out
-    for line in ("\nsize: 5", " width: 5"):
-        assert from_file(printed.replace(line, f"{line}0")).model.width == 50
+def test_a_printed_file_has_given_only_what_its_command_gave(from_file):
+    command = parse("--lr", "0.5", "--model.width", "5")  # the preset's own width
+    assert (
+        from_file(command.to_yaml()).typed_keys() == command.typed_keys() == ["model.width", "lr"]
+    )
+    edited = parse().to_yaml().replace("seed: 0", "seed: 4")
+    assert from_file(edited, "--lr", "0.01").typed_keys() == ["seed", "lr"]
+
+
+def test_another_preset_changes_only_the_name_in_a_printed_file(from_file):
+    assert from_file(parse().to_yaml(), "--preset", "original") == replace(
+        parse(), preset="original"
+    )
+
+
+def test_of_two_names_in_a_file_of_format_1_the_edited_one_counts(from_file):
+    printed = "preset: small\nlr: {}\noptim.lr: {}\nsource.reader: 2\nversions: {{format: 1}}"
+    for rates, expected in {(0.02, 0.02): 0.02, (0.5, 0.02): 0.5, (0.02, 0.5): 0.5}.items():
+        assert from_file(printed.format(*rates)).lr == expected
     with pytest.raises(UserError, match="one setting"):
-        from_file("size: 2\nmodel: {width: 3}")
+        from_file(printed.format(0.3, 0.4))
+
+
+def test_one_item_of_a_list_may_be_set(from_file):
+    config = from_file("betas.0: 0.5", "--betas.1", "0.25")
+    assert config.betas == (0.5, 0.25) and config.typed_keys() == ["betas"]
 
 
 def test_epochs_set_the_length_unless_only_steps_are_typed(from_file):

@@ -39,7 +39,7 @@ def choose_conditioner(
         return Conditioner(_as_prepared(prepared, asked, source), world.device)
     if source is not None:
         _require_input(kind, source)
-    name = name or ("demo" if config.preset == "demo" else ENCODERS[kind])
+    name = name or ("demo" if config.demo_encoders else ENCODERS[kind])
     return Conditioner.with_encoder(kind, name, size, world.device)
 
 

@@ -2,7 +2,7 @@
 
 import io
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, Self
@@ -32,12 +32,6 @@ class Condition:
     image_size: int | None = None
     """The side of an image encoder's input."""
     squash: bool = False
-
-    @classmethod
-    def recorded_in(cls, description: Mapping[str, Any]) -> Self:
-        """The originals' files and those of version 0.1 have classes or nothing."""
-        usual = {"kind": "class" if description["sizes"]["num_classes"] else "none"}
-        return cls(**description.get("condition", usual))
 
     def row(self, sample: Sample, rng: np.random.Generator) -> dict[str, Any]:
         """What `Conditioner` needs of a sample, and a caption to show. Runs in the data loader."""

@@ -40,14 +40,14 @@ def encoding(data: TrainingData) -> tuple[Transform, Callable[[Batch], Batch]]:
 
 
 def should_cache(config: Config, data: TrainingData) -> bool:
-    needs_images = (data.augments or data.teacher) and data.space.codec != PIXELS
+    needs_images = (config.augment or config.repa) and data.space.codec != PIXELS
     if needs_images or not isinstance(data.source, IndexedSource) or VECTORS in data.source.fields:
         return False
     if config.cache is not None:
         return config.cache
     pays = data.space.codec != PIXELS or len(data.source) <= _FEW_IMAGES
-    is_modern = config.preset == "modern" and "image" in data.source.fields
-    return bool(data.conditioner.condition.encoder) or (is_modern and pays)
+    holds_images = config.cache_images and "image" in data.source.fields
+    return bool(data.conditioner.condition.encoder) or (holds_images and pays)
 
 
 def cached(run: Run[Config], data: TrainingData) -> TrainingData:

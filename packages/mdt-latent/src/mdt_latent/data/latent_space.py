@@ -55,7 +55,7 @@ class LatentSpace:
         return self.latent_shift + mean, std
 
     def with_statistics_of(self, recorded: Mapping[str, Any]) -> Self:
-        """Those that a model or a manifest records; none, if it predates them."""
+        """Those that a model or a manifest records, if any."""
         mean, std = (tuple(recorded.get(key, ())) for key in STATISTICS)
         return replace(self, latents_mean=mean, latents_std=std)
 

@@ -1,5 +1,6 @@
 """Training data as latents, whether it is images, our shards or the original's."""
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -30,7 +31,6 @@ from mdt_latent.method.objective import SD_SCALE
 from mdt_latent.presets import SD_VAE
 
 DEMO_SCENES = 4 * 648  # four tints of each training caption
-_MOST_PIXELS = 64
 _FACTORS: dict[str | None, int] = {PIXELS: 1, SD_VAE: 8}
 
 
@@ -110,14 +110,10 @@ def open_data(config: Config, world: World, codec: Codec | None = None) -> Train
                 f"{', '.join(sorted(source.fields)[:30]) or 'nothing readable'}. Give shards with "
                 "`latent` or `latent.npy`, or name the images with --source.image-column."
             )
-    # modern's noise levels suit a spread of 1, which a VAE's scale gives and pixels have half of.
-    is_doubled = config.preset == "modern" and data.space.codec == PIXELS
+    usual = (data.space.codec == PIXELS and config.pixel_scale) or data.space.latent_scale
     space = replace(
         data.space,
-        latent_scale=config.latent_scale or (2.0 if is_doubled else data.space.latent_scale),
-        sigma_data=config.sigma_data,
-        sigma_min=max(config.sigma_min, LatentSpace.sigma_min),
-        sigma_max=min(config.sigma_max or LatentSpace.sigma_max, LatentSpace.sigma_max),
+        latent_scale=config.latent_scale or usual,
         classes=list(data.space.classes) if data.transform.num_classes else [],
     )
     return replace(data, space=space, world=world)
@@ -147,9 +143,9 @@ def _from_images(
     source: Source | None, config: Config, world: World, codec: Codec | None
 ) -> TrainingData:
     name = config.codec or PIXELS
-    if config.codec is None and config.preset == "modern" and config.image_size > _MOST_PIXELS:
+    if config.codec is None and config.image_size > (config.largest_pixel_size or math.inf):
         name = SD_VAE
-        say(f"Above {_MOST_PIXELS} px, modern works on the latents of {name}. See --codec.")
+        say(f"Above {config.largest_pixel_size} px, the codec is {name}. See --codec.")
     codec = codec or load_codec(name, world.device, config.in_channels)
     size = config.input_size * codec.factor if config.input_size else config.image_size
     if size % codec.factor:

@@ -2,31 +2,20 @@
 
 import os
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from gencore import UserError
+from gencore.console import say
 from gencore.settings import parse_training, print_configs, read_yaml
 from mdt_latent.config import Config
+from mdt_latent.original.settings import Arguments
 
 _OVERRIDE = re.compile(r"[+~]{0,2}[\w./@-]+=|~[\w./@]+$")
 _FOLDER_FLAGS = ("--config-dir", "--config-path", "-cd", "-cp")
 _NAME_FLAGS = ("--config-name", "-cn")
-
-
-@dataclass
-class Arguments:
-    flags: list[str] = field(default_factory=list)
-    overrides: list[str] = field(default_factory=list)
-    folder: Path | None = None
-    name: str | None = None
-    file: Path | None = None
-    """A --config file that is written in the original's keys."""
-    multirun: bool = False
-    has_own_base: bool = False
-    """A preset or a file of ours is named, so of the built-in tree only the overrides count."""
 
 
 def parse_jobs(argv: Sequence[str]) -> list[Config]:
@@ -57,6 +46,14 @@ def parse_jobs(argv: Sequence[str]) -> list[Config]:
     if flags != args.flags:
         print_configs(configs)
     return configs
+
+
+def run_jobs(configs: Sequence[Config], train: Callable[[Config], object]) -> None:
+    for number, config in enumerate(configs, start=1):
+        if len(configs) > 1:
+            say(f"Job {number} of {len(configs)}: {config.run_dir}")
+        # Only the first job's time budget pays for the command's start.
+        train(config if number == 1 else replace(config, started=None))
 
 
 def _split(argv: Sequence[str]) -> Arguments:

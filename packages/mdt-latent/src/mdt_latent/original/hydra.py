@@ -21,13 +21,13 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from gencore import UserError
-from gencore.files import decode_text
-from gencore.settings import flatten, read_yaml, suggest
+from gencore.settings import flatten, read_yaml, settings_text, suggest
 from mdt_latent.config import Config
-from mdt_latent.original.command_line import Arguments
+from mdt_latent.original.settings import KEYS, Arguments
 
 MAX_JOBS = MAX_FILES = 1000
 _BUILT_IN = Path(__file__).with_name("configs")
+_KNOWN = ("backbone", *KEYS, *Config().flat())
 _FOLDER_KEYS = ("results_dir", "run_name", "run_dir")
 
 
@@ -75,17 +75,12 @@ def _copy_tree(args: Arguments, tree: Path) -> dict[Path, UserError]:
     for copy, path in files.items():
         try:
             read_yaml(path)
-            text = decode_text(path.read_bytes()).rstrip("\x1a")
-            text = re.sub(r'(?m)^[ \xa0-]*(?:[\w."-]+:[ \xa0]+)?', _plain_spaces, text)
+            text = settings_text(path)
         except UserError as error:
             broken[copy], text = error, "["
         copy.parent.mkdir(parents=True, exist_ok=True)
         copy.write_text(text, encoding="utf-8")
     return broken
-
-
-def _plain_spaces(layout: re.Match[str]) -> str:
-    return layout[0].replace("\xa0", " ")
 
 
 def _yaml_files(root: Path) -> list[Path]:
@@ -100,13 +95,12 @@ def _yaml_files(root: Path) -> list[Path]:
 
 def _sweep(args: Arguments, tree: Path) -> Iterator[tuple[str, list[str]]]:
     parser = OverridesParser.create(config_loader=GlobalHydra.instance().config_loader())
-    known = {*Config.LAYERED, *Config().flat()}
     choices, swept, count = [], [], 1
     for line in args.overrides:
         override = parser.parse_overrides([line])[0]
         key = override.get_key_element()
         # Any setting that we know may be overridden, whether or not the tree lists it.
-        prefix = "++" * (key in known and not (tree / key).is_dir())
+        prefix = "++" * (key in _KNOWN and not (tree / key).is_dir())
         lines = [prefix + line]
         if override.is_sweep_override():
             if not args.multirun:
@@ -148,8 +142,7 @@ def _changes(base: dict[str, Any], values: dict[str, Any], job: list[str]) -> di
 def _explain(error: Exception, tree: Path, args: Arguments) -> str:
     text = f"{error} {error.__cause__ or ''}" if not str(error).strip() else str(error)
     if unknown := re.match(r"Could not override '([^']+)'", text):
-        known = [*Config.LAYERED, *Config().flat()]
-        return f"there is no setting `{unknown[1]}`. {suggest(unknown[1], known)}"
+        return f"there is no setting `{unknown[1]}`. {suggest(unknown[1], _KNOWN)}"
     text = text.partition("Config search path:")[0].replace(
         str(tree), str(args.folder or "configs")
     )

@@ -2,6 +2,8 @@
 
 import math
 import os
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from gencore import UserError
@@ -72,6 +74,21 @@ KEYS = (
 )
 
 
+@dataclass
+class Arguments:
+    """A command line, split into our flags and Hydra's arguments."""
+
+    flags: list[str] = field(default_factory=list)
+    overrides: list[str] = field(default_factory=list)
+    folder: Path | None = None
+    name: str | None = None
+    file: Path | None = None
+    """A --config file that is written in the original's keys."""
+    multirun: bool = False
+    has_own_base: bool = False
+    """A preset or a file of ours is named, so of the built-in tree only the overrides count."""
+
+
 def to_our_keys(values: dict[str, Any]) -> dict[str, Any]:
     """Dotted keys in and out. Where both are given, our name for a setting wins."""
     theirs = {key: value for key, value in values.items() if key in KEYS}
@@ -86,12 +103,16 @@ def to_our_keys(values: dict[str, Any]) -> dict[str, Any]:
         sizes = backbone_sizes(settings.pop("backbone"))
         settings = {f"model.{name}": size for name, size in sizes.items()} | settings
     if "routes" in settings:
-        routes = settings["routes"] or ()
+        routes = (
+            () if settings["routes"] in (None, True) else settings["routes"]
+        )  # True: a bare flag
         is_list = isinstance(routes, list | tuple)
+        if is_list and all(isinstance(number, str) for number in routes):  # from a flag
+            routes = [routes[first : first + 3] for first in range(0, len(routes), 3)]
         settings["routes"] = [as_route(route) for route in (routes if is_list else [routes])]
     if isinstance(settings.get("eval.seeds"), list):
         settings["eval.seeds"] = ",".join(map(str, settings["eval.seeds"]))
-    if settings.get("sigma_max") in (math.inf, "inf"):
+    if settings.get("sigma_max") in (math.inf, "inf", ".inf"):
         settings["sigma_max"] = None
     return settings
 
@@ -101,7 +122,9 @@ def _check(theirs: dict[str, Any]) -> None:
         wanted = str(only).lower().replace("none", "null")
         if str(theirs.get(key, only)).lower() not in (wanted, str(only).lower()):
             raise UserError(f"`{key}` is {theirs[key]!r}, but only {only or wanted} is supported.")
-    if changed := [key for key, usual in _DEAD.items() if theirs.get(key, usual) != usual]:
+    if changed := [
+        key for key, usual in _DEAD.items() if str(theirs.get(key, usual)) != str(usual)
+    ]:
         say(f"Accepted and, as in the original, without effect: {', '.join(changed)}.")
 
 

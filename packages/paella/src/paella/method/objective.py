@@ -68,8 +68,3 @@ def one_cycle(
         return Rates(max_lr * (1 + 24 * rise) / 25, 0.95 - 0.1 * rise)
     rest = 1 if step >= total_steps - 1 else (step - peak) / (total_steps - 1 - peak)
     return Rates(max_lr, 0.85 + 0.1 * rest)
-
-
-def cooldown(step: int, total_steps: int, share: float) -> float:
-    """The factor on the learning rate, which falls to 1/20 over the last `share` of a run."""
-    return min(1, 0.05 + 0.95 * (1 - step / total_steps) / share) if share else 1

@@ -2,7 +2,9 @@
 
 from typing import Any
 
-ALIASES = {
+from gencore.settings import renamed
+
+NAMES = {
     "total_steps": "max_steps",
     "batch_size": "per_device_batch_size",
     "accum_grad": "accumulation",
@@ -11,13 +13,13 @@ ALIASES = {
     "n_nodes": "nnodes",
     "node_id": "node_rank",
     "dataset_path": "data",
+    "beta2": "betas.1",
 }
-IGNORED = ("model", "dataset_type")
-LAYERED = ("log_period", "run_name")
 
 
-def with_our_keys(values: dict[str, Any]) -> dict[str, Any]:
-    """These two each stand for two of ours."""
+def in_our_terms(values: dict[str, Any]) -> dict[str, Any]:
+    """Beside `NAMES`, two of its settings stand for two of ours each."""
+    values = renamed(values, NAMES, unused=("model", "dataset_type"))
     if "log_period" in values:
         period = values.pop("log_period")
         values = {"save_every": period, "sample_every": period, **values}

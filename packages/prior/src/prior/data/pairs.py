@@ -90,9 +90,9 @@ def open_pairs(
     *,
     keep: Filter = _NO_FILTER,
     split: Literal["train", "held_out"] = "train",
-    preset: str = "small",
+    demo_encoders: bool = False,
 ) -> Pairs:
-    """`data` of None is the demo. Encoders that `space` leaves open are a cache's or `preset`'s."""
+    """`data` of None is the demo. Encoders that `space` leaves open are a cache's, or the usual."""
     if data is None:
         scenes = Scenes(split=split, count=options.max_samples or 20_000)
         return EncodedPairs(scenes, _with_encoders(space, "demo", "demo"), keep, world)
@@ -105,7 +105,7 @@ def open_pairs(
         return StoredPairs(announce(EmbeddingFolder(data)), space, keep or None)
     source = open_source(data, options, need=("image", "caption"), split=split)
     if not isinstance(source, Cache):
-        names = ("demo", "demo") if preset == "demo" else (SMALL_TEXT_ENCODER, SMALL_IMAGE_ENCODER)
+        names = ("demo", "demo") if demo_encoders else (SMALL_TEXT_ENCODER, SMALL_IMAGE_ENCODER)
         return EncodedPairs(source, _with_encoders(space, *names), keep, world)
     source.require(package="prior")
     asked = {key: getattr(space, key) for key in ENCODER_KEYS if getattr(space, key) is not None}

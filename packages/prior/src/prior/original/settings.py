@@ -3,7 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-ALIASES = {
+from gencore.settings import renamed
+
+NAMES = {
+    "warmup_updates": "warmup_steps",
     "updates": "max_steps",
     "batch_size": "global_batch_size",
     "grad_accum_steps": "accumulation",
@@ -17,11 +20,11 @@ ALIASES = {
     "aesthetic_threshold": "filter.aesthetic_threshold",
     "unsafe_threshold": "filter.unsafe_threshold",
 }
-COMPOUND = ("clip_model_name", "checkpoint_path")
 
 
-def with_compounds_split(values: dict[str, Any]) -> dict[str, Any]:
-    """Each of `COMPOUND` stands for two of our settings."""
+def in_our_terms(values: dict[str, Any]) -> dict[str, Any]:
+    """Beside `NAMES`, two of its settings stand for two of ours each."""
+    values = renamed(values, NAMES)
     if "clip_model_name" in values:
         name = values.pop("clip_model_name")
         parts = name if isinstance(name, list | tuple) else [name]

@@ -19,10 +19,10 @@ from seqaware_ddpm.original.checkpoints import (
 from seqaware_ddpm.pipeline import Network
 
 _MOMENTS = {
-    "Adam": {"step", "exp_avg", "exp_avg_sq"},
-    "AdamW": {"step", "exp_avg", "exp_avg_sq"},
-    "RMSProp": {"step", "square_avg"},
-    "SGD": {"momentum_buffer"},
+    "adam": {"step", "exp_avg", "exp_avg_sq"},
+    "adamw": {"step", "exp_avg", "exp_avg_sq"},
+    "rmsprop": {"step", "square_avg"},
+    "sgd": {"momentum_buffer"},
 }
 
 
@@ -56,14 +56,14 @@ def take_over(
             f"{path} has done {checkpoint.epochs} epochs ({checkpoint.step} steps) already. "
             "Raise --epochs or --max-steps to extend it."
         )
-    wanted = _MOMENTS.get(config.optim.optimizer)
-    if wanted and config.optim.optimizer == "Adam" and config.optim.amsgrad:
+    wanted = _MOMENTS.get(config.optimizer)
+    if wanted and config.amsgrad:
         wanted = wanted | {"max_exp_avg_sq"}
     if not (wanted and checkpoint.moments) or any(
         wanted - {*own} for own in checkpoint.moments.values()
     ):
         raise UserError(
-            f"{path} holds no state of the optimizer {config.optim.optimizer}. Use its own "
+            f"{path} holds no state of the optimizer {config.optimizer}. Use its own "
             f"settings, or another --run-dir with --init-from {path}."
         )
     weights = {name: shard_like(w, current.get(name)) for name, w in checkpoint.weights.items()}

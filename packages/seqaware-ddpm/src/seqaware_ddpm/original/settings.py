@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from gencore import UserError
+from gencore.settings import renamed
 
 SHIPPED = Path(__file__).parent / "configs"
 PROCESS_FLAGS = {"num_process_per_node": "nproc", "num_proc_node": "nnodes"}
@@ -14,17 +15,32 @@ DEAD_KEYS = ("model.var_type", "training.n_iters", "training.validation_freq", "
 _CHANNEL_KEYS = ("data.channels", "model.in_channels", "model.out_ch")
 _PIXEL_KEYS = ("rescaled", "logit_transform", "uniform_dequantization", "gaussian_dequantization")
 
-ALIASES = {
+_OPTIM_KEYS = (
+    "optimizer",
+    "lr",
+    "warmup_steps",
+    "cooldown_share",
+    "eps",
+    "amsgrad",
+    "weight_decay",
+)
+NAMES = {
     **PROCESS_FLAGS,
     **dict.fromkeys(_CHANNEL_KEYS, "model.channels"),
     **{f"data.{key}": f"pixels.{key}" for key in _PIXEL_KEYS},
+    **{f"optim.{key}": key for key in _OPTIM_KEYS},
+    "optim.beta1": "betas.0",
+    "optim.beta2": "betas.1",
+    "optim.grad_clip": "max_grad_norm",
     "data.dataset": "dataset",
     "data.category": "category",
-    "data.image_size": "model.image_size",
+    "data.image_size": "image_size",
+    "model.image_size": "image_size",
     "data.random_flip": "random_flip",
     "data.num_workers": "workers",
     "model.ema": "ema",
-    "model.ema_rate": "ema_rate",
+    "model.ema_rate": "ema_decay",
+    "ema_rate": "ema_decay",
     "training.batch_size": "per_device_batch_size",
     "training.n_epochs": "epochs",
     "training.snapshot_freq": "snapshot_freq",
@@ -49,7 +65,7 @@ STATISTICS = {
 }
 
 
-def with_implied(values: dict[str, Any]) -> dict[str, Any]:
+def in_our_terms(values: dict[str, Any]) -> dict[str, Any]:
     """One file's or command line's values, and what the original takes them to mean."""
     if len({str(values[key]) for key in _CHANNEL_KEYS if key in values}) > 1:
         raise UserError(f"{', '.join(_CHANNEL_KEYS)} must be equal: all 3, or all 1 for grey.")
@@ -57,7 +73,8 @@ def with_implied(values: dict[str, Any]) -> dict[str, Any]:
         values = {"preset": "original", "optim.grad_clip": None, **values}
     if "doc" in values:
         values = {"run_dir": log_folder(values.get("exp", "exp"), values["doc"]), **values}
-    return {key: value for key, value in values.items() if key not in ("doc", *UNNEEDED)}
+    needed = {key: value for key, value in values.items() if key not in ("doc", *UNNEEDED)}
+    return renamed(needed, NAMES, unused=("comment", *DEAD_KEYS))
 
 
 def log_folder(exp: object, doc: object) -> str:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from gencore import UserError
 from gencore.data import (
@@ -15,6 +16,7 @@ from gencore.data import (
 )
 from gencore.data.formats import IndexedSelection, SplitChoice
 from gencore.demo import Scenes
+from vqvae_hpu.config import Config
 from vqvae_hpu.data.mask_datasets import Annotated, open_layout, recognise
 from vqvae_hpu.data.transforms import PairTransform
 
@@ -30,6 +32,26 @@ class Dataset:
 
     def training_transform(self, augment: bool | None = False) -> PairTransform:
         return replace(self.transform, training=True, turns=bool(augment))
+
+
+def open_data(config: Config, data: str | None, *, held_out: bool = False) -> Dataset:
+    """`data` is the training data or, in a layout of its own, `val_data`."""
+    assert config.image_size is not None
+    options = replace(config.source, split=None, max_samples=None) if held_out else config.source
+    options = options if data == config.data else replace(options, table=None)
+    layout = {"dataset_name": config.dataset_name, "annotations": config.annotations}
+    given: dict[str, Any] = layout if data == config.data else {}
+    masks = config.mask_mode != "none"
+    return open_dataset(data, options, config.image_size, masks=masks, held_out=held_out, **given)
+
+
+def steps_per_epoch(dataset: Dataset, config: Config) -> int:
+    if dataset.source.sample_count() is None:
+        raise UserError(
+            f"{dataset.source.name} is read as a stream, whose epochs have no known length. "
+            "Count in steps: --max-steps N --save-every N --val-interval 0."
+        )
+    return config.steps_per_epoch(dataset.source.sample_count())
 
 
 def open_dataset(

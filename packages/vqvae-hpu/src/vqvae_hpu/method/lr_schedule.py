@@ -34,8 +34,3 @@ def lr_factor(
     if name == "inverse_sqrt":
         return math.sqrt(warmup_steps / step if warmup_steps else 1e4 / (step + 1e4))
     return 1.0
-
-
-def in_steps(amount: float, total_steps: int) -> int:
-    """An amount below 1 is a share of the run."""
-    return int(amount * total_steps if amount < 1 else amount)

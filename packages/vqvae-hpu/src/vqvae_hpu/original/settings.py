@@ -4,8 +4,9 @@ import re
 from typing import Any
 
 from gencore import UserError
+from gencore.settings import renamed
 
-ALIASES = {
+NAMES = {
     "data_dir": "data",
     "data.img_dir": "data",
     "data.annotation_path": "annotations",
@@ -14,6 +15,8 @@ ALIASES = {
     "num_workers": "workers",
     "gpus": "nproc",
     "learning_rate": "lr",
+    "lr_warmup_steps": "warmup_steps",
+    "num_epochs": "epochs",
     "log_interval": "log_every",
     "save_interval": "save_every",
     "mixed_precision": "precision",
@@ -24,20 +27,22 @@ ALIASES = {
     "z_channels": "model.z_channels",
 }
 # They belong to the transformer, whose script shares these flags and files.
-IGNORED = (
+_UNUSED = (
     *("var_pretrained_path", "v_patch_layers", "depth", "embed_dim", "num_heads", "mlp_ratio"),
     *("drop_rate", "attn_drop_rate", "drop_path_rate", "mask_type", "condition_model"),
     *("num_classes", "cond_drop_rate", "uncond", "multi_cond", "weight_decay_end"),
 )
-LAYERED = (
-    *("v_patch_nums", "dataset_name", "mask_mode", "precision", "init_from", "num_epochs"),
-    *("save_every", "run_dir", "output_dir", "run_name", "single_scale", "continuous"),
-)
 
 
-def with_implied(values: dict[str, Any]) -> dict[str, Any]:
+def in_our_terms(values: dict[str, Any]) -> dict[str, Any]:
+    return _with_our_values(renamed(_with_implied(values), NAMES, _UNUSED))
+
+
+def _with_implied(values: dict[str, Any]) -> dict[str, Any]:
     """Before renaming: add what the script's own names imply."""
     implied: dict[str, Any] = {}
+    if len({str(values[key]) for key in ("epochs", "num_epochs") if values.get(key)}) > 1:
+        raise UserError("`epochs` and `num_epochs` are one setting. Give only one of them.")
     if "data_dir" in values or "data.img_dir" in values:
         implied["preset"] = "original"  # whoever speaks the script's language expects its defaults
         unused = {"data"} if values.get("data") is None else set()
@@ -50,7 +55,7 @@ def with_implied(values: dict[str, Any]) -> dict[str, Any]:
     return implied | values
 
 
-def with_our_values(values: dict[str, Any]) -> dict[str, Any]:
+def _with_our_values(values: dict[str, Any]) -> dict[str, Any]:
     """After renaming: convert values, and let a later layer's setting beat its earlier rival."""
     values = dict(values)
     precision = str(values.get("precision")).lower()
@@ -70,11 +75,6 @@ def with_our_values(values: dict[str, Any]) -> dict[str, Any]:
         values["model.vocab_size"] = size[0]
     if "v_patch_nums" in values:
         values["v_patch_nums"] = _scales(values["v_patch_nums"])
-    if values.keys() & {"epochs", "num_epochs"}:
-        epochs, theirs = values.get("epochs"), values.get("num_epochs")
-        if epochs and theirs and str(epochs) != str(theirs):
-            raise UserError("`epochs` and `num_epochs` are one setting. Give only one of them.")
-        values["epochs"] = values["num_epochs"] = theirs if epochs is None else epochs
     if "run_dir" in values:
         if values.get("output_dir") or values.get("run_name"):
             raise UserError("--output_dir and --run_name make the run's folder. Drop --run-dir.")
@@ -85,5 +85,5 @@ def with_our_values(values: dict[str, Any]) -> dict[str, Any]:
 def _scales(value: Any) -> Any:
     """Also as one word: 1,2,4 or [1, 2, 4], or VAR's 1_2_4."""
     items = value if isinstance(value, list | tuple) else [value]
-    text = " ".join(getattr(item, "spelling", str(item)) for item in items)
+    text = " ".join(map(str, items))
     return None if text in ("None", "auto") else re.findall(r"[^\s,_\[\]()]+", text)

@@ -3,11 +3,11 @@
 import signal
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import Self
 
-from torch.nn.modules.module import register_module_forward_pre_hook
+from torch import nn
 
 from gencore.command import handling_stop_signals
 from gencore.processes.world import Abandoned, World
@@ -18,6 +18,8 @@ class StopSignal:
 
     def __init__(self, world: World | None = None) -> None:
         self._world = world or World()
+        self.watched: list[nn.Module] = []
+        """The networks that `cutting_short` interrupts. A run adds its parts and their EMAs."""
         self._received_at: float | None = None
         self._handling = handling_stop_signals(self._note)
 
@@ -29,15 +31,17 @@ class StopSignal:
     def cutting_short(self) -> Iterator[None]:
         """For previews and scores, which can outlast a scheduler's grace. Enter it on every rank.
 
-        After a signal, the block ends at the next call of any module, and the other ranks leave
-        it at their next collective.
+        After a signal, the block ends at the next call into a `watched` network, so between solver
+        steps or batches. The other ranks leave it at their next collective.
         """
 
         def check(*_: object) -> None:
             if self.received():
                 raise Abandoned
 
-        with register_module_forward_pre_hook(check), self._world.abandonable():
+        with ExitStack() as hooks, self._world.abandonable():
+            for module in (module for network in self.watched for module in network.modules()):
+                hooks.enter_context(module.register_forward_pre_hook(check))
             yield
 
     def _note(self, number: int, _frame: FrameType | None) -> None:

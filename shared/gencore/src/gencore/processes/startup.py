@@ -10,7 +10,6 @@ from typing import cast
 
 import torch.distributed as dist
 
-from gencore import console
 from gencore.errors import RunError, UserError
 from gencore.processes import devices
 from gencore.processes.launch import STORE_VARIABLE
@@ -26,7 +25,6 @@ _joins = itertools.count()
 def open_world(config: MachineConfig) -> Iterator[World]:
     """Pick the device and join the ranks of torchrun, srun, accelerate or `--nproc`."""
     placement = find_placement()
-    console.set_main(placement.rank == 0)
     if placement.size > 1:
         os.environ.update(placement.variables())  # Gaudi's plugin reads them when imported
     kind = devices.choose_kind(config.device, placement)

@@ -37,8 +37,6 @@ class World:
     """Whether optimizers are to be Gaudi's FusedAdamW."""
     peak_flops: float | None = None
     """The most arithmetic that the device does in a second at this precision, where known."""
-    flops: int = 0
-    """The arithmetic of this rank's training passes so far; counted if the peak is known."""
     _is_abandonable: bool = field(default=False, init=False, repr=False, compare=False)
 
     @property

@@ -2,19 +2,21 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from gencore.console import say
 from gencore.errors import UserError
+from gencore.migrations.settings import upgraded_record
 from gencore.processes import World
 from gencore.processes.devices import choose_precision
 from gencore.run_folder import CONFIG_NAME, FOLDERS, MODEL_NAME, WRITTEN, WRITTEN_BY_STEP, is_run
 from gencore.runs.history import SPEEDS, History
 from gencore.secrets import without_secrets
-from gencore.settings import MachineConfig, RunConfig
-from gencore.settings.schema import flatten, to_plain, updated
+from gencore.settings import RunConfig
+from gencore.settings.common import CONFIG_FORMAT
+from gencore.settings.schema import flatten, is_among, to_plain, updated
 from gencore.settings.yaml_file import read_yaml
 
 C = TypeVar("C", bound=RunConfig)
@@ -33,6 +35,17 @@ def _absolute(data: str | None) -> str | None:
     path = Path(data).expanduser()
     is_pattern = any(character in data for character in "*?[{")
     return str(path.resolve()) if is_pattern or _exists(path) else data
+
+
+def nearest_existing(folder: Path) -> Path:
+    return next(path for path in (folder, *folder.absolute().parents) if path.exists())
+
+
+def require_writable(folder: Path) -> None:
+    """For a dry run, which finds out without writing."""
+    place = nearest_existing(folder)
+    if not (place.is_dir() and os.access(place, os.W_OK | os.X_OK)):
+        raise UserError(f"Cannot write a run in {place}. Choose another --run-dir.")
 
 
 def require_reachable(folder: Path) -> None:
@@ -80,56 +93,56 @@ def is_past_its_end(config: RunConfig, state: Mapping[str, Any], folder: Path) -
 
 def request(config: RunConfig) -> dict[str, Any]:
     """What a run's checkpoints remember of the command that began it."""
-    return {"requested": to_plain(config), "typed": config.typed_keys()}
+    return {
+        "settings_format": CONFIG_FORMAT,
+        "requested": to_plain(config),
+        "typed": config.typed_keys(),
+    }
 
 
-def continued(config: C, state: Mapping[str, Any], folder: Path, world: World) -> C:
-    """The settings with which to go on from a checkpoint's `state`; a fixed one may not change."""
+def continued(
+    config: C, state: Mapping[str, Any], folder: Path, world: World
+) -> tuple[C, dict[str, Any]]:
+    """The settings with which to go on from a checkpoint's `state`, and the run's `request`.
+
+    What no command of the run has typed keeps its value, whatever the presets do by now. A fixed
+    setting may not change.
+    """
     if state["package"] != config.PACKAGE:
         raise UserError(f"{folder} holds a {state['package']} run. Choose another --run-dir.")
-    # A setting that is newer than the run has its default, which means what the run did.
-    defaults = type(config)().flat()
-    # A run may have replaced what was asked for, say by the shape of its --init-from model.
-    asked, used = (defaults | flatten(state[name]) for name in ("requested", "config"))
-    typed = config.typed_keys()
-    kept = _left_to_the_run(config, asked, used, state.get("typed"))
-    if kept.get("precision", config.precision) != config.precision:
-        world.precision = choose_precision(kept["precision"], world.kind)
-    config = updated(config, kept)
+    stored = upgraded_record(state, flatten(state["requested"]), flatten(state["config"]))
+    first, last = (updated(type(config)(), values) for values in stored[:2])
+    asked, used, typed = first.flat(), last.flat(), config.typed_keys()
+    ever_typed = sorted({*stored[2], *typed})
+    kept = used.keys() - {*ever_typed, *_OF_ONE_COMMAND}
+    if config.flat()["preset"] != asked["preset"]:  # the other one's values are then asked for
+        kept = set()
+    # Forgetting a flag must not delete checkpoints.
+    opened_with = config.precision
+    config = config.with_untyped({key: used[key] for key in (*kept, "keep_last")})
+    if config.precision != opened_with:
+        world.precision = choose_precision(config.precision, world.kind)
     now = config.flat()
     changed = [key for key in now if now[key] not in (asked[key], used[key])]
     fixed = [key for key in now if _is_fixed(key, config)]
     if "data" in fixed and _may_be_the_same_data(used["data"], now["data"], state):
         fixed.remove("data")
-    refused = [key for key in changed if key in fixed]
-    if refused:
+    if refused := [key for key in changed if key in fixed]:
         raise UserError(
             f"{folder} holds a run with other settings: {_changes(refused, used, now)}. "
             f"Resume it with --config {folder / CONFIG_NAME}, or choose another --run-dir."
         )
     if changed:
         say(f"Changed since the checkpoint: {_changes(changed, used, now)}.")
-    return updated(config, {k: used[k] for k in fixed if k not in changed}).with_typed(typed)
-
-
-def _left_to_the_run(
-    config: RunConfig, asked: Mapping[str, Any], used: Mapping[str, Any], typed: list[str] | None
-) -> dict[str, Any]:
-    """What neither the first command nor this one typed keeps its value, whatever presets do."""
-    if typed is None:  # 0.1.0 did not record it
-        typed = ["data", "max_steps", "epochs", *(field.name for field in fields(MachineConfig))]
-    untyped = config.flat().keys() - config.typed_keys()
-    kept = untyped - {*typed, *_OF_ONE_COMMAND} if config.preset == asked["preset"] else set()
-    # Forgetting a flag must not delete checkpoints.
-    lasting = untyped & {"keep_last"}
-    return {k: asked[k] for k in kept} | {k: used[k] for k in lasting}
+    config = updated(config, {key: used[key] for key in fixed if key not in changed})
+    return config.with_typed(typed), request(first) | {"typed": ever_typed}
 
 
 def _is_fixed(key: str, config: RunConfig) -> bool:
     # These say how patiently, how fast or from where to read the data, not what the data is.
     if key in {f"source.{n}" for n in ("max_bad_share", "stream_timeout", "fast_images", "table")}:
         return False
-    return any(key == name or key.startswith(f"{name}.") for name in config.FIXED)
+    return is_among(key, config.FIXED)
 
 
 def _may_be_the_same_data(before: Any, now: Any, state: Mapping[str, Any]) -> bool:

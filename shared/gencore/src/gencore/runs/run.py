@@ -1,6 +1,8 @@
-"""One job's hold on a run folder. The training loop calls it; it never calls the loop."""
+"""One job's hold on a run folder, which the training loop calls."""
 
+import copy
 import tempfile
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -9,32 +11,38 @@ from typing import Any, Generic, Self, TypeVar
 
 from torch import Tensor, nn
 
-from gencore.console import say
+from gencore.console import say, warn
 from gencore.data.batches import Batches
 from gencore.data.cache.manifest import is_finished_cache
+from gencore.data.formats import IndexedSelection
 from gencore.data.formats.table_files import save_table
 from gencore.data.source import Filter, IndexedSource, Source, Transform
-from gencore.errors import RunError, Stopped
+from gencore.errors import RunError, Stopped, UserError
 from gencore.files import write_text
 from gencore.locks import LOCK_NAME, folder_lock
 from gencore.processes import StopSignal, World
-from gencore.run_folder import CONFIG_NAME, MODEL_NAME, REPORT_NAME, SAMPLE_LIST_NAME
+from gencore.run_folder import CONFIG_NAME, MODEL_NAME, PLAN_NAME, REPORT_NAME, SAMPLE_LIST_NAME
 from gencore.runs import resuming
 from gencore.runs.checkpoints.ema_snapshots import drop_snapshots_after, write_snapshot
 from gencore.runs.checkpoints.format import read_part, read_state
 from gencore.runs.checkpoints.rotation import Checkpoints, Stateful, list_checkpoints, newest_whole
 from gencore.runs.logs.live_report import LiveReport
 from gencore.runs.logs.log import Log
+from gencore.runs.models.best import Best
 from gencore.runs.models.saved_model import SavedModel, from_checkpoint, write_model
+from gencore.runs.plan import Plan
 from gencore.runs.sample_lists import options_of_run
-from gencore.runs.trial import dry_run_for
 from gencore.settings import RunConfig
+from gencore.settings.data_options import DataOptions
 from gencore.settings.schema import to_plain
+from gencore.training.ema import EMA
 from gencore.training.parallel import full_tensor
 from gencore.training.power_ema import WIDTHS, PostHocEMA
-from gencore.training.updates import require_an_update
+from gencore.training.updates import Updater, require_an_update
 
 C = TypeVar("C", bound=RunConfig)
+
+_SAMPLES_OF_A_DRY_CACHE = 64
 
 
 class Run(Generic[C]):
@@ -45,25 +53,34 @@ class Run(Generic[C]):
 
     log: Log
     stop: StopSignal
-    """Both are available after `resume`."""
+    parts: Mapping[str, Stateful]
+    exported: Mapping[str, str]
+    done: int
+    """The steps taken before this job. All five are available after `resume`."""
 
     def __init__(self, config: C, world: World) -> None:
-        self.config = resuming.with_absolute_paths(config.resolved())
+        config.require_one_length()
+        config = replace(config.resolved(), started=config.started or time.time())
+        self.config = resuming.with_absolute_paths(config)
         """The settings to train with: on a resume, the fixed ones are as the run used them."""
+        self.world = world
         self.home = Path(self.config.run_dir).expanduser()
         """The run's folder, to read from."""
         self.folder = self.home
         """Where to write: `home`, or in a dry run a temporary folder."""
         self.saved_description: dict[str, Any] | None = None
         """The `description` in the checkpoint that will be resumed; None in a new run."""
-        self._world = world
+        self.plan: Plan | None = None
+        """What `--time-budget` chose, which `config` follows."""
+        self.cache_seconds = self.cache_bytes = 0.0
+        """In a dry run, the estimated cost of the cache that it left unwritten."""
         self._request = resuming.request(self.config)
         self._exits = ExitStack()
         self._checkpoint: Path | None = None
-        self._dry = dry_run_for(self.home, world) if config.dry_run else None
         self._post_hoc: PostHocEMA | None = None
         self._batches: Batches | None = None
         self._source: Source | None = None
+        self._has_best_score = False
 
     @property
     def is_new(self) -> bool:
@@ -71,23 +88,46 @@ class Run(Generic[C]):
 
     def __enter__(self) -> Self:
         with ExitStack() as exits:
-            name = self._world.on_main(lambda: self._claim(exits))
-            if self._dry:
+            name = self.world.on_main(lambda: self._claim(exits))
+            if self.config.dry_run:
                 self.folder = Path(exits.enter_context(tempfile.TemporaryDirectory(prefix="dry-")))
+            if self.config.time_budget and (plan := Plan.read(self.home)):
+                self.follow(plan.rescaled(self.config.budget_seconds()))
             state = None
             if name is not None:
                 self._checkpoint = self.home / "checkpoints" / name
                 state = read_state(self._checkpoint)
-                self.config = resuming.continued(self.config, state, self.home, self._world)
-                self._request = {key: state.get(key) for key in self._request}
+                self.config, self._request = resuming.continued(
+                    self.config, state, self.home, self.world
+                )
+                if self.plan:  # a larger budget extends the run
+                    length = {"max_steps": self.plan.settings["max_steps"]}
+                    self.config = self.config.with_untyped(length)
                 self.saved_description = state["description"]
-            options = options_of_run(self.home, self.config.source, state, not self._dry)
+            options = options_of_run(self.home, self.config.source, state, not self.config.dry_run)
             self.config = replace(self.config, source=options)
             self._exits = exits.pop_all()
         return self
 
     def __exit__(self, *error: Any) -> None:
         self._exits.__exit__(*error)
+
+    def follow(self, plan: Plan) -> None:
+        """Take a plan's settings. Only the first is stored, so that a budget keeps its length."""
+        self.plan, self.config = plan, self.config.with_untyped(plan.settings).resolved()
+        path = self.folder / PLAN_NAME
+        self.world.on_main(lambda: None if path.exists() else plan.write(self.folder))
+
+    @contextmanager
+    def rehearsal(self, config: C) -> Iterator[Self]:
+        """A dry run from the same checkpoint with other settings, for the time budget to time."""
+        twin = copy.copy(self)
+        steps = 2 * read_state(self._checkpoint)["step"] if self._checkpoint else 0
+        steps = max(steps, config.max_steps)
+        twin.config = replace(config.resolved(), dry_run=True, time_budget=None, max_steps=steps)
+        with ExitStack() as twin._exits:
+            twin.folder = Path(twin._exits.enter_context(tempfile.TemporaryDirectory("", "dry-")))
+            yield twin
 
     def saved_part(self, name: str) -> Any:
         """One part's state in the checkpoint, for a frozen part that is needed before `resume`."""
@@ -106,7 +146,7 @@ class Run(Generic[C]):
         batches = Batches(
             source,
             transform,
-            self._world,
+            self.world,
             global_batch_size=config.global_batch_size,
             device_batch_size=config.device_batch_size,
             seed=config.seed,
@@ -122,11 +162,15 @@ class Run(Generic[C]):
     def caching(self, source: IndexedSource) -> Iterator[tuple[Path, World, IndexedSource]]:
         """Where the run's own cache goes, which ranks write it, and what they are to encode."""
         self._source = source
-        if self._dry is None or is_finished_cache(self.home / "cache"):
-            yield self.home / "cache", self._world, source
+        if not self.config.dry_run or is_finished_cache(self.home / "cache"):
+            yield self.home / "cache", self.world, source
             return
-        with self._dry.caching(source, self.folder / "cache") as few:
-            yield few
+        options = DataOptions(max_samples=_SAMPLES_OF_A_DRY_CACHE)
+        few = IndexedSelection(source, source.name, options, ())
+        start, times, folder = time.perf_counter(), len(source) / len(few), self.folder / "cache"
+        yield folder, self.world.alone(), few
+        self.cache_seconds = times * (time.perf_counter() - start) / self.world.size
+        self.cache_bytes = times * sum(path.stat().st_size for path in folder.glob("part-*/*"))
 
     def post_hoc_ema(self, model: nn.Module) -> PostHocEMA:
         """The averages for `--post-hoc-ema`, which the run saves. Call it before `distribute`."""
@@ -151,8 +195,10 @@ class Run(Generic[C]):
         takes over from a checkpoint of the original code, at a step below `max_steps`.
         """
         self.config = config or self.config
-        self._parts = parts = {**parts, "post_hoc": self._post_hoc} if self._post_hoc else parts
-        self._export = export
+        if self.config.time_budget and self.plan is None:
+            raise UserError("This trainer calls no `plan_budget`, so give it --max-steps instead.")
+        self.parts = parts = {**parts, "post_hoc": self._post_hoc} if self._post_hoc else parts
+        self.exported = export
         self._notes: dict[str, Any] = {
             "package": self.config.PACKAGE,
             **self._request,
@@ -161,54 +207,60 @@ class Run(Generic[C]):
             "export": dict(export),
         }
         self._checkpoints = Checkpoints(
-            self.folder / "checkpoints", self._world, parts, self.config.keep_last
+            self.folder / "checkpoints", self.world, parts, self.config.keep_last
         )
         self._exits.callback(self._checkpoints.close)
         if self._checkpoint is not None:
             state = read_state(self._checkpoint)
             if resuming.is_past_its_end(self.config, state, self.home):
                 self.config = replace(self.config, max_steps=state["step"])
-            is_partial = self._dry and not self._dry.has_all_data
-            unfit = [name for name in parts if parts[name] is self._batches and is_partial]
+            unfit = [name for name in parts if parts[name] is self._batches and self.cache_seconds]
             self._checkpoints.restore(self._checkpoint, leave=unfit)
             done = state["step"]
-        self.stop = self._exits.enter_context(StopSignal(self._world))
-        self._world.barrier()  # all ranks have read before anything is changed
-        if self._world.is_main:
+        self.stop = self._exits.enter_context(StopSignal(self.world))
+        networks = (part.skeleton if isinstance(part, EMA) else part for part in parts.values())
+        self.stop.watched += [network for network in networks if isinstance(network, nn.Module)]
+        self._best = Best(self.folder, self.config.best_by)
+        self.world.barrier()  # all ranks have read before anything is changed
+        if self.world.is_main:
             self._checkpoints.clear_after(done)
             drop_snapshots_after(self.folder, done)
+            self._best.go_back_to(done)
             write_text(self.folder / CONFIG_NAME, self.config.to_yaml())
             if self._source:
                 save_table(self._source, self.folder / SAMPLE_LIST_NAME)
-        self._done = done
+        self.done = done
         self._announce(done)
-        self.log = Log(self.folder, self.config, self._world, done)
-        self._report = LiveReport(self.folder, enabled=self._world.is_main and not self._dry)
+        self.log = Log(self.folder, self.config, self.world, done)
+        self._report = LiveReport(
+            self.folder, enabled=self.world.is_main and not self.config.dry_run
+        )
         self._exits.push(self._close_log)
         self._report.refresh()
-        self._world.barrier()  # wandb may take long to start
+        self.world.barrier()  # wandb may take long to start
         return done
 
-    def steps(self) -> Iterator[int]:
-        """The numbers of the steps that are left, counted from 1. A dry run ends after a few."""
-        left = range(self._done + 1, self.config.max_steps + 1)
-        return self._dry.timing(left) if self._dry else iter(left)
+    def steps(self) -> range:
+        """The numbers of the steps that are left, counted from 1."""
+        if self.config.dry_run:
+            raise UserError("This trainer calls no `dry_run`, so it cannot take --dry-run.")
+        return range(self.done + 1, self.config.max_steps + 1)
 
     def is_due(self, step: int, every: int) -> bool:
-        """Every so many steps and at the last; never if `every` is 0, or in a dry run."""
-        if self._dry:
-            return self._dry.is_due(every)
+        """Every so many steps and at the last; never if `every` is 0."""
         return every > 0 and (step % every == 0 or step == self.config.max_steps)
+
+    def check_health(self) -> None:
+        """After a step that is only timed: raises if it was not finite, or after a signal."""
+        self._counts()
+        if self.world.any(self.stop.received()):
+            raise Stopped(Stopped.UNSAVED)
 
     def end_step(self, step: int) -> None:
         """Log and save when due. After a signal to any rank, all save and raise `Stopped`."""
         config = self.config
-        stopping = self._world.any(self.stop.received()) and step < config.max_steps
-        if self._dry:
-            self._counts()  # raises if the update was not finite
-            if stopping:
-                raise Stopped(Stopped.UNSAVED)
-            return
+        self._keep_if_best(step)
+        stopping = self.world.any(self.stop.received()) and step < config.max_steps
         is_kept = config.keep_every > 0 and step % config.keep_every == 0
         saving = stopping or is_kept or self.is_due(step, config.save_every)
         if self.log.end_step(step, write=stopping or step == config.max_steps):
@@ -221,20 +273,20 @@ class Run(Generic[C]):
             and self.is_due(step, config.snapshot_interval())
         ):
             updates, tensors = self._post_hoc.updates, self._post_hoc.snapshot()
-            self._world.on_main(lambda: write_snapshot(self.folder, step, updates, tensors))
+            self.world.on_main(lambda: write_snapshot(self.folder, step, updates, tensors))
         if saving:
             self._checkpoints.save(step, self._notes, keep=is_kept)
-            self._world.barrier()  # a slow disk must not run down the next collective's timeout
+            self.world.barrier()  # a slow disk must not run down the next collective's timeout
         if stopping:
-            self._world.on_main(self._checkpoints.wait)
+            self.world.on_main(self._checkpoints.wait)
             raise Stopped(f"Stopped and saved at step {step}. Run the same command to go on.")
 
     def model_at(self, step: int) -> SavedModel:
         """What the model file would hold if the run ended now. Call on every rank."""
         tensors = {
             prefix + name: full_tensor(value)
-            for part, prefix in self._export.items()
-            for name, value in self._parts[part].state_dict().items()
+            for part, prefix in self.exported.items()
+            for name, value in self.parts[part].state_dict().items()
             if isinstance(value, Tensor)
         }
         notes = self._notes
@@ -242,18 +294,14 @@ class Run(Generic[C]):
 
     def finish(self) -> Path:
         """Write model.safetensors from the last checkpoint, and return the run's folder."""
-        if self._dry:
-            self._dry.summarise(self.config, self._parts, self._export, self._done)
-            return self.home
-
-        require_an_update(self._parts.values())
+        require_an_update(self.parts.values())
 
         def export() -> None:
             self._checkpoints.wait()
             *_, last = list_checkpoints(self.folder / "checkpoints").values()
             write_model(from_checkpoint(last), self.folder / MODEL_NAME)
 
-        self._world.on_main(export)
+        self.world.on_main(export)
         self.log.close(failed=False)
         self._report.close(self._problems())
         if self._report.verdict:
@@ -262,7 +310,9 @@ class Run(Generic[C]):
         return self.folder
 
     def _claim(self, exits: ExitStack) -> str | None:
-        if not self._dry:
+        if self.config.dry_run:
+            resuming.require_writable(self.home)
+        else:
             if not self.home.exists():
                 exits.callback(self._remove_if_unused)
             exits.enter_context(folder_lock(self.home))
@@ -280,7 +330,7 @@ class Run(Generic[C]):
                 self.folder.rmdir()
 
     def _announce(self, done: int) -> None:
-        world, config = self._world, self.config
+        world, config = self.world, self.config
         if done >= config.max_steps:
             say(f"{self.home} has done {done} steps already. Raise --max-steps to extend it.")
             return
@@ -291,16 +341,29 @@ class Run(Generic[C]):
             f"on {world.size} × {world.kind}, {world.precision}."
         )
 
+    def _keep_if_best(self, step: int) -> None:
+        name, world = self.config.best_by, self.world
+        value = self.log.score_of_this_step(name)
+        if name != "val_loss":  # some scores are known to the main rank alone
+            value = world.gather(value)[0]
+            self._has_best_score |= value is not None
+            if step == self.config.max_steps and not self._has_best_score:
+                warn(f"no score called {name} was logged, so --best-by kept no model.")
+        if value is not None and world.on_main(lambda: self._best.is_beaten_by(value)):
+            model, last_save = self.model_at(step), step - step % self.config.save_every
+            world.on_main(lambda: self._best.replace(model, value, last_save))
+
     def _counts(self) -> dict[str, int]:
         counts: dict[str, int] = {}
-        for part in self._parts.values():
+        for part in self.parts.values():
             for name, count in getattr(part, "counts", dict)().items():
                 counts[name] = counts.get(name, 0) + count
         return counts
 
     def _write_line(self, step: int) -> None:
+        flops = sum(part.take_flops() for part in self.parts.values() if isinstance(part, Updater))
         try:
-            self.log.write(step, self._counts())
+            self.log.write(step, self._counts(), flops)
         except OSError as error:
             raise RunError(
                 f"Could not write the log in {self.folder}: {error.strerror}. Checkpoints are "

@@ -15,8 +15,7 @@ from gencore.data import DataOptions, Filter, IndexedSource, Source, Transform, 
 from gencore.data.loader.collate import Batch, to_device
 from gencore.errors import UserError
 from gencore.evaluation import Means
-from gencore.processes import World
-from gencore.runs.models.best import Best
+from gencore.runs.budget import Job
 from gencore.runs.run import Run
 from gencore.settings import RunConfig
 from gencore.training import EMA
@@ -38,7 +37,7 @@ class ValidationData:
 
 
 class Validation:
-    """Measures `val_loss`, and the same on as many training samples, and keeps the best model.
+    """Measures `val_loss`, and the same on as many training samples.
 
     `open_held_out(data, options)` opens the held-out split of `data`, where None is the demo.
     `loss(model, batch)` draws its noise from torch's own generator, and returns the batch's mean.
@@ -47,12 +46,11 @@ class Validation:
     def __init__(
         self,
         run: Run[Any],
-        world: World,
         training: ValidationData,
         open_held_out: Callable[[str | None, DataOptions], ValidationData],
         loss: Callable[[Any, Batch], Tensor],
     ) -> None:
-        self._run, self._world, self._loss, self._training = run, world, loss, training
+        self._run, self._world, self._loss, self._training = run, run.world, loss, training
         self._held_out = held_out_examples(run.config, training.source, open_held_out)
         self._flags: np.ndarray | None = None
         self.share = 0.0
@@ -61,27 +59,10 @@ class Validation:
             self._divide(training, run.config)
         if self._held_out is None and run.config.eval_every:
             warn("there is no held-out data for --eval-every. Give --val-data or --val-share.")
-        self._best = Best(run.folder, run.config.best_by)
-        self._has_begun = self._has_score = False
 
-    def update(self, step: int, ema: EMA[Any]) -> None:
-        """Call on every rank after each step's other scores, and before `run.end_step`."""
-        run, world, config = self._run, self._world, self._run.config
-        if not self._has_begun:
-            self._has_begun = True
-            world.on_main(lambda: self._best.go_back_to(step - 1))
-        if run.is_due(step, self._every):
-            with run.stop.cutting_short():
-                run.log.scores(self._measure(ema.module()))
-        value = run.log.score_of_this_step(config.best_by)
-        if config.best_by != "val_loss":  # some scores are known to the main rank alone
-            value = world.gather(value)[0]
-            self._has_score |= value is not None
-            if step == config.max_steps and not self._has_score:
-                warn(f"no score called {config.best_by} was logged, so --best-by kept no model.")
-        if value is not None and world.on_main(lambda: self._best.is_beaten_by(value)):
-            model, last_save = run.model_at(step), step - step % config.save_every
-            world.on_main(lambda: self._best.replace(model, value, last_save))
+    def job(self, ema: EMA[Any]) -> Job:
+        """The interval of the measures, and the function that takes and logs one on every rank."""
+        return self._interval(), lambda _step: self._run.log.scores(self._measure(ema.module()))
 
     def _divide(self, training: ValidationData, config: RunConfig) -> None:
         if not isinstance(training.source, IndexedSource):
@@ -93,8 +74,7 @@ class Validation:
         if flags.any():
             self._held_out, self._flags, self.share = training, flags, config.val_share
 
-    @cached_property
-    def _every(self) -> int:
+    def _interval(self) -> int:
         config = self._run.config
         if self._held_out is None:
             return 0

@@ -2,17 +2,20 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import reduce
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import tyro
 
+from gencore import installed
 from gencore.console import say
 from gencore.errors import UserError
 from gencore.ranks import process_count
 from gencore.settings.data_options import DataOptions
+from gencore.settings.machine import MachineConfig
 from gencore.settings.schema import (
     BelowOne,
     Count,
@@ -20,60 +23,17 @@ from gencore.settings.schema import (
     PositiveCount,
     checked,
     flatten,
+    is_among,
     to_plain,
     updated,
 )
+from gencore.settings.yaml_file import dump_yaml
 
-CONFIG_FORMAT = 1
+CONFIG_FORMAT = 2
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _DURATION = re.compile(
     r"(\d*\.?\d+)(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:ours?|rs?)?|d(?:ays?)?)"
 )
-
-
-class Implied(dict[str, Any]):
-    """A layer of settings that nobody typed, such as a lower learning rate for fine-tuning."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class DeviceChoice:
-    """Where a command runs that needs only one process."""
-
-    device: Literal["auto", "cpu", "cuda", "mps", "hpu"] = "auto"
-    """The kind of device; auto takes the best one present."""
-    cpu_kernels: bool = True
-    """On a CPU, swap in faster forms of some layers. Their results differ only by rounding."""
-
-    def machine(self) -> "MachineConfig":
-        """These choices as the settings that `open_world` takes."""
-        names = [field.name for field in fields(MachineConfig) if hasattr(self, field.name)]
-        return MachineConfig(**{name: getattr(self, name) for name in names})
-
-
-@dataclass(frozen=True, kw_only=True)
-class MachineConfig(DeviceChoice):
-    """Where a command runs."""
-
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = "fp32"
-    """Precision of the forward pass; weights stay float32. auto is bf16 where it is fast."""
-    nproc: PositiveCount = 1
-    """Processes to start on this machine, one per device. Not needed under torchrun or srun."""
-    nnodes: PositiveCount = 1
-    """Machines that each run this command, when no launcher starts it."""
-    node_rank: Count = 0
-    """This machine's number among them, from 0."""
-    master_address: str = "127.0.0.1"
-    """Address of machine 0."""
-    master_port: PositiveCount = 29500
-    """A free port on machine 0."""
-    collective_timeout: PositiveCount = 1800
-    """Seconds that a rank waits for the others, at the start and within a training step."""
-    workers: Count = 0
-    """Data loading processes per rank; 0 loads in the training process."""
-    deterministic: bool = True
-    """Prefer repeatable CUDA kernels, which exact resume needs, to the fastest ones."""
-    tf32: bool = False
-    """On CUDA, let float32 matrix products use tensor cores, with 10 bits of mantissa."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,7 +48,13 @@ class RunConfig(DataReading, MachineConfig):
 
     PACKAGE: ClassVar[str]
     PRESETS: ClassVar[Mapping[str, Mapping[str, Any]]]
-    """What each preset changes. The fields' own defaults are the demo."""
+    """What each preset changes; the fields' own defaults are the demo. Under `when` are further
+    values that apply if some setting is set, as in `"when": {"init_from": {"lr": 1e-4}}`."""
+    LADDER: ClassVar[Sequence[tuple[Mapping[str, Any], int]]] = ()
+    """The larger sizes for `choose_size`, in order: their settings, and the fewest steps that make
+    each better than the one before."""
+    SIZES: ClassVar[tuple[str, ...]] = ()
+    """Settings, and groups of them, that turn `choose_size` off when they are given."""
     FIXED: ClassVar[tuple[str, ...]] = (
         "data",
         "source",
@@ -99,26 +65,22 @@ class RunConfig(DataReading, MachineConfig):
         "best_by",
     )
     """Settings, and groups of them, that a resumed run may not change."""
-    ALIASES: ClassVar[Mapping[str, str]] = {}
-    """The original script's name for a setting, and ours. Both work as flags and in files."""
-    SHARED_NAMES: ClassVar[Mapping[str, str]] = {}
-    """A name that all packages share, such as `lr`, and the key under which this one keeps it."""
-    IGNORED: ClassVar[tuple[str, ...]] = ()
-    """Settings that the original accepts and never uses."""
     EARLY_STEPS: ClassVar[tuple[str, ...]] = ("warmup_steps",)
     """Settings that count the first steps of a run, and shrink when --time-budget shortens it."""
-    LAYERED: ClassVar[tuple[str, ...]] = ()
-    """Our own flags that `translate` and `from_layers` must see, as others follow from them."""
     MAIN_FLAGS: ClassVar[Mapping[str, str]] = {}
     """The package's own flags that `--help` shows, each with its explanation."""
     EXAMPLES: ClassVar[tuple[str, ...]] = ()
     """Command lines for `--help`, without the command's name."""
+    EPILOGUE: ClassVar[str] = ""
+    """A paragraph for `--help-all`."""
 
     preset: Literal["demo", "small", "modern", "original"] = "demo"
     """Where the other settings start from. With --data the default is small, or modern if
     --time-budget is given too."""
     data: str | None = None
     """Path or address of the training data. Without it, the demo's scenes."""
+    needs_data: bool = False
+    """Refuse to start without --data, as the demo's scenes do not suit these settings."""
     run_dir: str = "runs/run"
     """The run's folder. If it holds a checkpoint, the run resumes."""
     init_from: str | None = None
@@ -132,6 +94,8 @@ class RunConfig(DataReading, MachineConfig):
     given."""
     time_budget: str | None = None
     """The run's length as a time, such as 10m, 8h or 2d, in place of --max-steps."""
+    choose_size: bool = False
+    """With --time-budget, take the largest model that gets enough steps, unless a size is given."""
     global_batch_size: Count = 64
     """Samples per update, over all ranks. 0: device batch × processes × accumulation."""
     device_batch_size: PositiveCount | None = None
@@ -188,6 +152,8 @@ class RunConfig(DataReading, MachineConfig):
         default=None, compare=False, repr=False
     )
     """Not a setting: the values that nobody typed, by dotted key. See `is_typed`."""
+    started: Annotated[Any, tyro.conf.Suppress] = field(default=None, compare=False, repr=False)
+    """Not a setting: the `time.time()` at which the command began, from which a budget counts."""
 
     @classmethod
     def create(cls, **settings: Any) -> Self:
@@ -197,47 +163,41 @@ class RunConfig(DataReading, MachineConfig):
     @classmethod
     def from_layers(cls, *layers: Mapping[str, Any]) -> Self:
         """The preset that the layers name or imply, with each layer applied over the last."""
+        given = [key for layer in layers for key in flatten(layer)]
+        return reduce(updated, layers, cls._preset_under(*layers)).with_typed(given)
+
+    @classmethod
+    def _preset_under(cls, *layers: Mapping[str, Any]) -> Self:
         given = {key: value for layer in layers for key, value in layer.items()}
         has = {key for key, value in given.items() if value not in (None, "None")}
-        usual = "modern" if "time_budget" in has and "modern" in cls.PRESETS else "small"
-        config = updated(cls(), {"preset": given.get("preset", usual if "data" in has else "demo")})
+        config = updated(cls(), {"preset": given.get("preset", cls.default_preset(has))})
         if config.preset not in cls.PRESETS:
             raise UserError(f"{cls.PACKAGE} has the presets {', '.join(cls.PRESETS)}. Choose one.")
-        for layer in (cls.PRESETS[config.preset], *layers):
-            config = updated(config, layer)
-        typed = (flatten(layer) for layer in layers if not isinstance(layer, Implied))
-        return config.with_typed(key for layer in typed for key in layer)
+        preset = dict(cls.PRESETS[config.preset])
+        when = preset.pop("when", {})
+        asked = reduce(updated, [preset, *layers], config)
+        return reduce(updated, [preset, *(when[k] for k in when if getattr(asked, k))], config)
+
+    @classmethod
+    def default_preset(cls, given: Collection[str]) -> str:
+        """The preset for a command that sets these keys and names none."""
+        if "data" not in given:
+            return "demo"
+        return "modern" if "time_budget" in given and "modern" in cls.PRESETS else "small"
 
     @classmethod
     def translate(cls, values: dict[str, Any]) -> dict[str, Any]:
-        """Turn one file's or command line's dotted keys into ours. Extend it beyond renaming.
+        """Turn one file's or command line's dotted keys into ours. A package adds its original's.
 
-        An alias may point at `per_device_batch_size`, from which the global batch then follows.
+        It may give `per_device_batch_size`, from which the global batch then follows.
         """
-        if ignored := [key for key in values if key in cls.IGNORED]:
-            say(f"Accepted and, as in the original, without effect: {', '.join(ignored)}.")
-        ours = {cls.ALIASES[key]: value for key, value in values.items() if key in cls.ALIASES}
-        ours |= {k: v for k, v in values.items() if k not in cls.ALIASES and k not in ignored}
-        for shared, key in cls.SHARED_NAMES.items():
-            if shared in ours:
-                ours[key] = cls._one_value(ours, shared, key)
-                del ours[shared]
-        if "max_steps" in ours and cls.epochs is None:
+        ours = dict(values)
+        if "max_steps" in ours:
             ours.setdefault("epochs", None)
         if "per_device_batch_size" in ours:
             ours["device_batch_size"] = ours.pop("per_device_batch_size")
             ours.setdefault("global_batch_size", 0)
         return ours
-
-    @classmethod
-    def _one_value(cls, values: Mapping[str, Any], shared: str, key: str) -> Any:
-        """--print-config shows a setting under both of its names, and users edit either."""
-        given = {str(value): value for value in (values[shared], values.get(key, values[shared]))}
-        if len(given) > 1 and "preset" in values:
-            given.pop(str(cls.from_layers({"preset": values["preset"]}).flat()[key]), None)
-        if len(given) > 1:
-            raise UserError(f"`{shared}` and `{key}` are one setting. Give only one of them.")
-        return given.popitem()[1]
 
     @classmethod
     def find_file(cls, name: str) -> Path:
@@ -270,8 +230,8 @@ class RunConfig(DataReading, MachineConfig):
 
     def with_typed(self, keys: Iterable[str]) -> Self:
         """These settings, of which the user gave `keys` and the preset all others."""
-        typed = tuple(f"{key}." for key in keys)  # a group's name stands for all of its keys
-        untyped = {k: v for k, v in self.flat().items() if not f"{k}.".startswith(typed)}
+        typed = [re.sub(r"\.\d+$", "", key) for key in keys]  # an item stands for its list
+        untyped = {k: v for k, v in self.flat().items() if not is_among(k, typed)}
         return replace(self, preset_values=untyped)
 
     def typed_keys(self) -> list[str]:
@@ -279,8 +239,15 @@ class RunConfig(DataReading, MachineConfig):
         untyped = type(self)().flat() if self.preset_values is None else self.preset_values
         return [k for k, value in self.flat().items() if k not in untyped or untyped[k] != value]
 
-    def is_typed(self, key: str) -> bool:
-        return key in self.typed_keys()
+    def is_typed(self, *keys: str) -> bool:
+        """Whether any of these settings, or groups of them, was given."""
+        return any(is_among(key, keys) for key in self.typed_keys())
+
+    def with_untyped(self, values: Mapping[str, Any]) -> Self:
+        """These settings with `values`, except where the user gave one."""
+        typed = self.typed_keys()
+        free = {key: value for key, value in flatten(values).items() if key not in typed}
+        return updated(self, free).with_typed(typed)
 
     def adopt(self, values: Mapping[str, Any], origin: str | Path) -> Self:
         """These settings with the `values` that the model `origin` dictates, if none conflicts."""
@@ -292,7 +259,7 @@ class RunConfig(DataReading, MachineConfig):
         return adopted.with_typed(self.typed_keys())
 
     def require_data(self) -> None:
-        if self.data is None and self.preset != "demo":
+        if self.data is None and self.needs_data:
             raise UserError(f"The preset {self.preset} needs --data. Without data, use the demo.")
 
     def steps_per_epoch(self, sample_count: int | None) -> int:
@@ -331,11 +298,6 @@ class RunConfig(DataReading, MachineConfig):
             other = "--epochs" if self.epochs else "--max-steps"
             raise UserError(f"--time-budget and {other} both set the run's length. Give one.")
 
-    def ladder(self) -> Sequence[tuple[Mapping[str, Any], int]]:
-        """Sizes for --time-budget, smallest first: their settings, and the fewest steps that make
-        each better than the one before. Return none where the user has typed a size."""
-        return ()
-
     def for_length(self, steps: int) -> dict[str, Any]:
         """The settings that suit a run of `steps`, by dotted key. Typed ones are ignored later."""
         flat, ratio = self.flat(), steps / self.max_steps
@@ -343,24 +305,31 @@ class RunConfig(DataReading, MachineConfig):
             "max_steps": steps,
             "log_every": min(self.log_every, -(-steps // 20)),
         }
-        for key in (self.SHARED_NAMES.get(name, name) for name in self.EARLY_STEPS):
+        for key in self.EARLY_STEPS:
             if (flat.get(key) or 0) >= 1 and ratio < 1:  # below 1, it is a share of the run
                 settings[key] = math.ceil(flat[key] * ratio)
         # The EMA remembers the same share of the run as in the preset.
-        if decay := flat.get(key := self.SHARED_NAMES.get("ema_decay", "ema_decay")):
-            settings[key] = round(min(max(1 - (1 - decay) / ratio, 0.5), 0.9999), 6)
+        if decay := flat.get("ema_decay"):
+            settings["ema_decay"] = round(min(max(1 - (1 - decay) / ratio, 0.5), 0.9999), 6)
         return settings
 
     def snapshot_interval(self) -> int:
         return self.post_hoc_every or -(-self.max_steps // 32)
 
-    def to_yaml(self, *, shared_names: bool = False) -> str:
+    def to_yaml(self) -> str:
         """Every setting and the versions in use, as a file that `--config` reads."""
-        from gencore import installed
-        from gencore.settings.yaml_file import dump_yaml
-
         versions: dict[str, Any] = {"format": CONFIG_FORMAT}
         for name in (self.PACKAGE, "gencore", "torch"):
             versions[name] = installed.version(name)
-        shared = {name: self.flat()[key] for name, key in self.SHARED_NAMES.items() if shared_names}
-        return dump_yaml({"preset": self.preset, **shared, **to_plain(self), "versions": versions})
+        values = {"preset": self.preset, **to_plain(self)}
+        # What differs from the preset was plainly chosen. A reader must be told of the rest.
+        alike = self.as_in_preset(self.flat())
+        given = [key for key in self.typed_keys() if alike.get(key) is not None and key != "preset"]
+        return dump_yaml(values | ({"given": given} if given else {}) | {"versions": versions})
+
+    @classmethod
+    def as_in_preset(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of `values` that their own preset would give as well."""
+        preset = cls._preset_under(values)
+        usual, now = preset.flat(), updated(preset, values).flat()
+        return {key: now[key] for key in now if key in values and now[key] == usual[key]}

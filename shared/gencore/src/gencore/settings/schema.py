@@ -1,64 +1,30 @@
 """Plain values to and from nested, frozen dataclasses, with every type and range checked."""
 
 import dataclasses
-import difflib
 import functools
 import math
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
+from annotated_types import Ge, Gt, Le, Lt
+from pydantic import TypeAdapter
+
 from gencore.errors import UserError
+from gencore.settings.suggestions import suggest
 
 T = TypeVar("T")
 
+Count = Annotated[int, Ge(0)]
+PositiveCount = Annotated[int, Ge(1)]
+NonNegative = Annotated[float, Ge(0)]
+Positive = Annotated[float, Gt(0)]
+Fraction = Annotated[float, Ge(0), Le(1)]
+BelowOne = Annotated[float, Ge(0), Lt(1)]
+EmaWidth = Annotated[float, Gt(0), Lt(0.2886)]
 
-@dataclasses.dataclass(frozen=True)
-class Range:
-    description: str
-    holds: Callable[[float], bool]
-
-
-Count = Annotated[int, Range("0 or more", lambda value: value >= 0)]
-PositiveCount = Annotated[int, Range("1 or more", lambda value: value >= 1)]
-NonNegative = Annotated[float, Range("0 or more", lambda value: value >= 0)]
-Positive = Annotated[float, Range("above 0", lambda value: value > 0)]
-Fraction = Annotated[float, Range("between 0 and 1", lambda value: 0 <= value <= 1)]
-BelowOne = Annotated[float, Range("0 or more, and below 1", lambda value: 0 <= value < 1)]
-EmaWidth = Annotated[float, Range("above 0 and below 0.2886", lambda value: 0 < value < 12**-0.5)]
-
-_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_TRUTH |= {"1": True, "0": False}
-_CLOSE = 0.8
-# What other trainers call our settings. The first of ours that a command has is the one meant.
-_SYNONYMS = {
-    "data": "dataset dataset_name data_dir data_path train_data_dir images input",
-    "run_dir": "out output output_dir outdir out_dir save_dir logdir results_dir resume",
-    "out": "output output_dir outdir out_dir save_dir",
-    "max_steps": "steps iterations iters max_iters max_train_steps train_steps total_steps",
-    "epochs": "num_epochs num_train_epochs",
-    "time_budget": "time duration max_time minutes hours",
-    "global_batch_size": "batch batch_size bs train_batch_size",
-    "accumulation": "gradient_accumulation_steps grad_accum",
-    "image_size": "resolution res size img_size",
-    "lr": "learning_rate",
-    "warmup_steps": "warmup lr_warmup_steps",
-    "max_grad_norm": "grad_clip clip_grad gradient_clip_val",
-    "ema_decay": "ema ema_rate use_ema",
-    "init_from": "pretrained pretrained_model_name_or_path checkpoint ckpt weights",
-    "precision": "mixed_precision amp fp16 bf16 dtype",
-    "nproc": "gpus num_gpus devices nproc_per_node num_processes",
-    "workers": "num_workers dataloader_num_workers",
-    "activation_checkpointing": "gradient_checkpointing",
-    "save_every": "checkpointing_steps save_steps",
-    "wandb_project": "wandb report_to",
-    "steps": "num_inference_steps num_steps",
-    "guidance": "cfg cfg_scale guidance_scale",
-    "num": "n count num_samples num_images",
-    "prompt": "caption text",
-    "init_image": "image input_image",
-}
+_BOUNDS = {Ge: "{.ge} or more", Gt: "above {.gt}", Le: "at most {.le}", Lt: "below {.lt}"}
 _TYPE_NAMES = {
     int: "a whole number",
     float: "a number such as 0.5 or 1e-4",
@@ -90,19 +56,31 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
+def is_among(key: str, names: Iterable[str]) -> bool:
+    """Whether a dotted key is one of `names`, or lies in a group that is."""
+    return f"{key}.".startswith(tuple(f"{name}." for name in names))
+
+
 def updated(settings: T, values: Mapping[str, Any], prefix: str = "") -> T:
-    """A copy of `settings` with `values`, nested or dotted, converted to their fields' types."""
+    """A copy of `settings` with `values`, nested or dotted, converted to their fields' types.
+
+    A key such as `betas.1` changes one item of a list.
+    """
     cls: Any = type(settings)
     hints = _field_types(cls)
     changes: dict[str, Any] = {}
     groups: dict[str, dict[str, Any]] = {}
     for key, value in flatten(values).items():
         name, _, rest = key.partition(".")
-        is_group = name in hints and dataclasses.is_dataclass(getattr(settings, name))
+        current = changes.get(name, getattr(settings, name)) if name in hints else None
+        is_group = dataclasses.is_dataclass(current)
         if is_group and rest:
             groups.setdefault(name, {})[rest] = value
-        elif is_group and (value is None or type(value) is type(getattr(settings, name))):
+        elif is_group and (value is None or type(value) is type(current)):
             groups.setdefault(name, {}).update(to_plain(value) or {})
+        elif isinstance(current, tuple) and rest in map(str, range(len(current))):
+            items = [value if str(place) == rest else item for place, item in enumerate(current)]
+            changes[name] = check_value(items, hints[name], prefix + name)
         elif name in hints and not is_group and not rest:
             changes[name] = check_value(value, hints[name], prefix + key)
         else:
@@ -118,24 +96,6 @@ def checked(settings: T) -> T:
     return updated(settings, to_plain(settings))
 
 
-def suggest(key: str, known: Iterable[str], spell: Callable[[str], str] = "`{}`".format) -> str:
-    """A sentence that names the known key which a mistyped, misplaced or foreign one means."""
-    known = list(known)
-    meant = (ours for ours, theirs in _SYNONYMS.items() if key.lower() in theirs.split())
-    if synonym := next((name for name in meant if name in known), None):
-        return f"Did you mean {spell(synonym)}?"
-
-    def likeness(other: str) -> float:
-        pairs = (key, other), (key.rpartition(".")[2], other.rpartition(".")[2])
-        whole, last = (difflib.SequenceMatcher(None, a.lower(), b).ratio() for a, b in pairs)
-        return max(whole, 0.95 * last, _CLOSE * other.startswith(f"{key}."))
-
-    best = max(known, key=likeness)
-    if likeness(best) >= _CLOSE:
-        return f"Did you mean {spell(best)}?"
-    return f"See {'--help-all' if 'run_dir' in known else '--help'} for the list."
-
-
 @functools.cache
 def _field_types(cls: Any) -> dict[str, Any]:
     hints = get_type_hints(cls, include_extras=True)
@@ -145,62 +105,43 @@ def _field_types(cls: Any) -> dict[str, Any]:
 def check_value(value: Any, hint: Any, key: str) -> Any:
     """`value` as the type `hint`, or an error that names the setting `key`."""
     try:
-        return _as_type(value, hint, key)
-    except (TypeError, ValueError, KeyError, OverflowError):
-        shown = "empty" if value is None else repr(value)[:200]
+        return _adapter(hint).validate_python(_respelt(value, hint))
+    except ValueError:
+        shown = "empty" if value in (None, []) else repr(value)[:200]
         raise UserError(f"`{key}` must be {_describe(hint)}, not {shown}.") from None
 
 
-def _as_type(value: Any, hint: Any, key: str) -> Any:
+_adapter = functools.cache(TypeAdapter)
+
+
+def _respelt(value: Any, hint: Any) -> Any:
+    """People write None, 1e5 for a count, `muon` for `Muon`, and one item in place of a list."""
     origin, arguments = get_origin(hint), get_args(hint)
-    if origin is Annotated:
-        value = _as_type(value, arguments[0], key)
-        if not all(rule.holds(value) for rule in arguments[1:] if isinstance(rule, Range)):
-            raise ValueError
-        return value
-    if origin in (Union, UnionType):
-        for option in sorted(arguments, key=lambda option: option is not NoneType):
-            try:
-                return _as_type(value, option, key)
-            except (TypeError, ValueError, KeyError):
-                continue
-        raise TypeError
+    if origin in (Annotated, Union, UnionType):
+        is_unset = NoneType in arguments and value in (None, "None", "null")
+        return None if is_unset else _respelt(value, arguments[0])
     if origin is Literal:
-        return {str(option).lower(): option for option in arguments}[str(value).strip().lower()]
+        return {str(one).lower(): one for one in arguments}.get(str(value).strip().lower(), value)
     if origin is tuple:
         items = value if isinstance(value, list | tuple) else [value]
-        types = [arguments[0]] * len(items) if arguments[-1] is ... else arguments
-        return tuple(_as_type(item, kind, key) for item, kind in zip(items, types, strict=True))
-    if isinstance(hint, type) and dataclasses.is_dataclass(hint):
-        return updated(hint(), dict(to_plain(value)), f"{key}.")
-    return _as_scalar(value, hint)
-
-
-def _as_scalar(value: Any, kind: type) -> Any:
-    if kind is NoneType and value in (None, "None", "null"):
-        return None
-    if kind is bool:
-        return _TRUTH[str(value).strip().lower()]
-    if isinstance(value, bool) or not isinstance(value, int | float | str | os.PathLike):
-        raise TypeError
-    if kind is str:
-        return getattr(value, "spelling", str(value))
-    if kind is int and (isinstance(value, int) or str(value).strip().isdecimal()):
-        return int(str(value))
-    number = float(str(value))
-    if kind is float and not math.isnan(number):
-        return number
-    if kind is int and number.is_integer():
-        return int(number)
-    raise TypeError
+        return [_respelt(item, arguments[0]) for item in items]
+    if isinstance(value, bool) and hint is not bool:
+        raise ValueError
+    if hint is bool or not isinstance(value, int | float | str | os.PathLike):
+        return value
+    text = str(value)
+    if hint is str or text.strip().isdecimal():  # a float would round a long seed
+        return text
+    number = float(text.replace(".inf", "inf"))
+    return None if math.isnan(number) else number
 
 
 def _describe(hint: Any) -> str:
     origin, arguments = get_origin(hint), get_args(hint)
     if origin is Annotated:
-        rules = [rule.description for rule in arguments[1:] if isinstance(rule, Range)]
+        rules = [_BOUNDS[type(rule)].format(rule) for rule in arguments if type(rule) in _BOUNDS]
         kind = "a number" if arguments[0] is float and rules else _describe(arguments[0])
-        return kind + "".join(f" ({rule})" for rule in rules)
+        return f"{kind} ({', and '.join(rules)})" if rules else kind
     if origin in (Union, UnionType):
         return " or ".join(map(_describe, arguments))
     if origin is Literal:

@@ -1,8 +1,10 @@
-"""Settings files: YAML 1.2 or JSON, read strictly and within limits."""
+"""Settings files: YAML or JSON, read strictly and within limits."""
 
 import json
 import re
+from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -16,14 +18,6 @@ MAX_DEPTH = 20
 MAX_VALUES = 10_000
 
 _TAG = "tag:yaml.org,2002:"
-_DIGITS = r"[0-9][0-9_]*"
-_SCALARS = {
-    "null": r"~|null|Null|NULL|",
-    "bool": r"true|True|TRUE|false|False|FALSE",
-    "int": rf"[-+]?{_DIGITS}",
-    "float": rf"[-+]?(({_DIGITS}(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?|\.inf)|\.nan",
-    "merge": r"<<",
-}
 _HINTS = {
     r"'\t'": " Indent with spaces, not tabs.",
     "'`'": " Remove the Markdown fence.",
@@ -31,81 +25,48 @@ _HINTS = {
     "a space follows each key's colon, and text that holds ': ' needs quotes.",
 }
 # Text copied from a web page has no-break spaces as indentation and after its keys.
-_LAYOUT = re.compile(r'^[ \xa0]*(?:[\w."-]+:[ \xa0]+)?', re.MULTILINE)
-
-
-class _Int(int):
-    """A number that remembers its spelling: `run_dir: 2024_01` must not become 202401."""
-
-    spelling: str
-
-
-class _Float(float):
-    spelling: str
+_LAYOUT = re.compile(r'^[ \xa0-]*(?:[\w."-]+:[ \xa0]+)?', re.MULTILINE)
 
 
 class _Loader(yaml.SafeLoader):
-    """Unlike PyYAML's own: `1e-4` is a number, `no` a word, `010` ten, a repeated key an error."""
-
-    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
+    """Unlike PyYAML's own, it refuses a repeated key, and a huge file long before its end."""
 
     _nodes = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        """Gives up on a huge file long before its end."""
         self._nodes += 1
         if self._nodes > 2 * MAX_VALUES:  # keys count here too
             raise OverflowError
         return super().compose_node(parent, index)
-
-    def construct_number(self, node: yaml.ScalarNode) -> _Int | _Float:
-        is_int = node.tag == _TAG + "int"
-        digits = self.construct_scalar(node).replace("_", "")
-        number = _Int(digits) if is_int else _Float(self.construct_yaml_float(node))
-        number.spelling = node.value
-        return number
-
-    def construct_text(self, node: yaml.ScalarNode) -> str:
-        """JSON escapes an emoji as two surrogates, which PyYAML leaves apart."""
-        return (
-            self.construct_scalar(node)
-            .encode("utf-16", "surrogatepass")
-            .decode("utf-16", "surrogatepass")
-        )
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode) and key.tag != _TAG + "merge":
                 if key.value in seen:
-                    raise yaml.MarkedYAMLError(
-                        problem=f"the key {key.value!r} is given twice", problem_mark=key.start_mark
-                    )
+                    problem = f"the key {key.value!r} is given twice"
+                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 
 
-class _Dumper(yaml.SafeDumper):
-    """Quotes whatever either version of YAML would take for something other than text."""
-
-    def ignore_aliases(self, data: Any) -> bool:
-        return True
-
-
-for _name, _pattern in _SCALARS.items():
-    _Loader.add_implicit_resolver(_TAG + _name, re.compile(f"^(?:{_pattern})$"), None)
-    _Dumper.add_implicit_resolver(_TAG + _name, re.compile(f"^(?:{_pattern})$"), None)
-_Dumper.add_representer(_Int, _Dumper.represent_int)
-_Dumper.add_representer(_Float, _Dumper.represent_float)
-_Loader.add_constructor(_TAG + "int", _Loader.construct_number)
-_Loader.add_constructor(_TAG + "float", _Loader.construct_number)
-_Loader.add_constructor(_TAG + "str", _Loader.construct_text)
 # Research scripts dump their settings with this tag. It is read as the mapping that it holds.
-_Loader.yaml_constructors[_TAG + "python/object:argparse.Namespace"] = _Loader.construct_yaml_map
+_NAMESPACE = {_TAG + "python/object:argparse.Namespace": _Loader.construct_yaml_map}
+_Loader.yaml_constructors = _Loader.yaml_constructors | _NAMESPACE
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
-    """The mapping in a settings file; an empty file gives an empty one."""
+class _TextLoader(_Loader):
+    """Values stay text, as in flags, so that `run_dir: 2024_01` cannot become 202401."""
+
+    yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
+
+
+_TextLoader.add_implicit_resolver(_TAG + "null", re.compile("^(?:~|null|Null|NULL|)$"), None)
+_TextLoader.add_implicit_resolver(_TAG + "merge", re.compile("^<<$"), None)
+
+
+def settings_text(path: Path) -> str:
+    """A settings file's text, with plain spaces in its layout."""
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
@@ -113,8 +74,13 @@ def read_yaml(path: Path) -> dict[str, Any]:
         raise UserError(f"Cannot read the settings file {path}: {error.strerror}.") from None
     if len(raw) > MAX_BYTES:
         raise UserError(f"{path} is over 1 MiB, the limit for settings. Is it the right file?")
+    return _LAYOUT.sub(lambda match: match[0].replace("\xa0", " "), decode_text(raw))
+
+
+def read_yaml(path: Path, *, as_text: bool = False) -> dict[str, Any]:
+    """The mapping in a file. With `as_text`, it is left to each setting to convert its value."""
     try:
-        values = _parse(decode_text(raw).rstrip("\x1a"))
+        values = _parse(settings_text(path), _TextLoader if as_text else _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         hint = "".join(hint for sign, hint in _HINTS.items() if sign in str(error.problem))
@@ -131,35 +97,36 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def dump_yaml(values: Mapping[str, Any]) -> str:
-    return yaml.dump(dict(values), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)
+    return yaml.safe_dump(dict(values), sort_keys=False, allow_unicode=True, width=1000)
 
 
-def _parse(text: str) -> Any:
-    text = _LAYOUT.sub(lambda match: match[0].replace("\xa0", " "), text)
-    if text.lstrip().startswith("{"):
-        # JSON may be indented with tabs, which YAML forbids. Anything else fails below.
-        try:
-            json.loads(text)
-            text = text.replace("\t", " ")
-        except ValueError:
-            pass
-    loader = _Loader(text)
+def _parse(text: str, kind: type[_Loader]) -> Any:
+    with suppress(json.JSONDecodeError):  # YAML forbids JSON's tabs, and splits its escaped emoji
+        return _within_limits(json.loads(text, object_pairs_hook=_once_each))
+    loader = kind(text)
     node = loader.get_single_node()
-    if node is None:
-        return None
-    _check_size(node)
-    return loader.construct_document(node)
+    return node and loader.construct_document(_within_limits(node))
 
 
-def _check_size(root: yaml.Node) -> None:
-    """Count values as they will be once aliases are expanded, without expanding them."""
+def _once_each(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    for key, count in Counter(key for key, _ in pairs).most_common(1):
+        if count > 1:
+            raise yaml.MarkedYAMLError(problem=f"the key {key!r} is given twice")
+    return dict(pairs)
+
+
+def _within_limits(root: Any) -> Any:
+    """Counts values, or YAML's nodes as they will be once aliases are expanded."""
     pending, count = [(root, 0)], 0
     while pending:
         node, depth = pending.pop()
         count += 1
         if count > MAX_VALUES or depth > MAX_DEPTH:
             raise OverflowError
-        if isinstance(node, yaml.MappingNode):
-            pending += [(value, depth + 1) for _, value in node.value]
-        elif isinstance(node, yaml.SequenceNode):
-            pending += [(value, depth + 1) for value in node.value]
+        if isinstance(node, yaml.MappingNode | dict):
+            pairs = node.items() if isinstance(node, dict) else node.value
+            pending += [(value, depth + 1) for _, value in pairs]
+        elif isinstance(node, yaml.SequenceNode | list):
+            items = node if isinstance(node, list) else node.value
+            pending += [(value, depth + 1) for value in items]
+    return root

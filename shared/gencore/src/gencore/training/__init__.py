@@ -3,8 +3,9 @@
 from gencore.training.augmentation import AUGMENT_LABEL_COUNT, augment, may_overfit
 from gencore.training.ema import EMA
 from gencore.training.muon import Muon
+from gencore.training.optimizers import fast_optimizer, make_optimizer
 from gencore.training.parallel import distribute, full_tensor, shard_like
-from gencore.training.updates import Updater, fast_optimizer
+from gencore.training.updates import Updater
 
 __all__ = [
     "AUGMENT_LABEL_COUNT",
@@ -15,6 +16,7 @@ __all__ = [
     "distribute",
     "fast_optimizer",
     "full_tensor",
+    "make_optimizer",
     "may_overfit",
     "shard_like",
 ]

@@ -27,7 +27,8 @@ class EMA(Generic[M]):
         self._model, self._decay, self._start, self._warmup = model, decay, max(start, 1), warmup
         # Without storage, and made now, since FSDP changes the model's classes and parameters.
         shapes = {id(p): nn.Parameter(p.detach().to("meta"), False) for p in model.parameters()}
-        self._skeleton = copy.deepcopy(model, shapes).eval()
+        self.skeleton = copy.deepcopy(model, shapes).eval()
+        """What `module` copies and fills. Its copies inherit its hooks."""
         self._averages = {
             name: weight.detach().clone()
             for name, weight in model.named_parameters()
@@ -58,7 +59,7 @@ class EMA(Generic[M]):
 
         Under FSDP, a rank on which it is not `needed` keeps none of the gathered weights.
         """
-        twin, state = copy.deepcopy(self._skeleton), {}
+        twin, state = copy.deepcopy(self.skeleton), {}
         buffers = dict(twin.named_buffers(remove_duplicate=False))
         for name, tensor in self._tensors().items():
             whole = tensor.clone() if name in buffers else full_tensor(tensor)

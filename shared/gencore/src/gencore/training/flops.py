@@ -15,7 +15,6 @@ from torch.utils.flop_counter import (
 )
 
 from gencore.console import warn
-from gencore.processes import World
 
 Shape = Sequence[int]
 
@@ -44,18 +43,18 @@ def counting_flops() -> FlopCounterMode:
 
 
 class FlopMeter:
-    """A forward pre-hook that adds each training pass, with its backward pass, to `world.flops`.
+    """A forward pre-hook that counts the arithmetic of each training pass and its backward pass.
 
     It counts on a twin without storage, once for each shape of input, so training is untouched.
     """
 
-    def __init__(self, model: nn.Module, world: World) -> None:
+    def __init__(self, model: nn.Module) -> None:
         shapes = {id(t): _on_meta(t) for t in (*model.parameters(), *model.buffers())}
-        self._twin, self._world = copy.deepcopy(model, shapes), world
+        self._twin, self._flops, self._has_failed = copy.deepcopy(model, shapes), 0, False
         self._known: dict[str, int] = {}
 
     def __call__(self, _: nn.Module, args: Any, kwargs: Any) -> None:
-        if not torch.is_grad_enabled() or self._world.peak_flops is None:
+        if not torch.is_grad_enabled() or self._has_failed:
             return
         leaves, _layout = tree_flatten((args, kwargs))
         shapes = str([leaf.shape if isinstance(leaf, Tensor) else type(leaf) for leaf in leaves])
@@ -64,9 +63,13 @@ class FlopMeter:
                 self._known[shapes] = self._count(*tree_map_only(Tensor, _on_meta, (args, kwargs)))
             except RuntimeError as error:  # such as an operation that needs values
                 warn(f"utilisation is not logged: {str(error).splitlines()[0]}")
-                self._world.peak_flops = None
+                self._has_failed = True
                 return
-        self._world.flops += self._known[shapes]
+        self._flops += self._known[shapes]
+
+    def take(self) -> int:
+        flops, self._flops = self._flops, 0
+        return 0 if self._has_failed else flops
 
     def _count(self, args: Any, kwargs: Any) -> int:
         with torch.random.fork_rng(devices=[]), counting_flops() as counter:

@@ -63,8 +63,6 @@ class Muon(torch.optim.AdamW):
         gradient, matrix.grad = matrix.grad, None  # so AdamW passes over it
         if not (state := self.state[matrix]):  # AdamW's loader expects a step
             state.update(step=torch.zeros(()), exp_avg=torch.zeros_like(matrix))
-        if "momentum" in state:  # its name in mdt-latent's first checkpoints
-            state["exp_avg"] = state.pop("momentum")
         return gradient.lerp(state["exp_avg"].lerp_(gradient, 1 - beta), beta)
 
 

@@ -35,7 +35,7 @@ def distribute(
     CUDA, FSDP gathers these in half precision.
     """
     net, blocks = model, list(blocks)
-    meter = FlopMeter(model, world) if world.peak_flops else None
+    meter = FlopMeter(model) if world.peak_flops else None
     if config.activation_checkpointing:
         for block in blocks:
             block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
@@ -50,6 +50,7 @@ def distribute(
         net = cast(nn.Module, torch.compile(net, backend=backend))
     if meter:
         net.register_forward_pre_hook(meter, with_kwargs=True)
+        vars(net)["flop_meter"] = meter  # for `Updater`
     return net
 
 

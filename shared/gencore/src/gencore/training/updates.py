@@ -9,26 +9,15 @@ from torch.optim import Optimizer
 
 from gencore.console import warn
 from gencore.errors import RunError
+from gencore.migrations.checkpoints import upgraded_moments
 from gencore.processes import World, gaudi
-from gencore.settings import RunConfig
-from gencore.training.parallel import full_tensor, gradient_sync, is_sharded, shard_like
+from gencore.settings import TrainingConfig
+from gencore.training.parallel import full_tensor, gradient_sync, shard_like
 
 T = TypeVar("T")
 
 # Enough halvings to take the loss scale from its start, 2^16, to well below 1.
 _FP16_SKIPS = 32
-
-
-def fast_optimizer(
-    kind: type[Optimizer], parameters: Iterable[Tensor], world: World, **settings: Any
-) -> Optimizer:
-    """A torch optimizer over the trainable parameters, fused where torch has a kernel for it."""
-    trainable = [parameter for parameter in parameters if parameter.requires_grad]
-    is_whole_sgd = kind is torch.optim.SGD and not any(map(is_sharded, trainable))
-    if (kind in (torch.optim.Adam, torch.optim.AdamW) or is_whole_sgd) and world.kind != "hpu":
-        settings.setdefault("fused", True)
-    optimizer = kind(trainable, **settings)
-    return gaudi.fused_adamw(optimizer, trainable) if world.fused_adamw else optimizer
 
 
 class Updater:
@@ -62,11 +51,11 @@ class Updater:
 
     @classmethod
     def configured(
-        cls, net: nn.Module, optimizer: Optimizer, world: World, config: RunConfig
+        cls, net: nn.Module, optimizer: Optimizer, world: World, config: TrainingConfig
     ) -> Self:
         """With the clipping and skipping of `--max-grad-norm` and `--skip-nonfinite`."""
-        limit = config.flat()[config.SHARED_NAMES.get("max_grad_norm", "max_grad_norm")]
-        return cls(net, optimizer, world, max_grad_norm=limit, skip_nonfinite=config.skip_nonfinite)
+        limit, skips = config.max_grad_norm, config.skip_nonfinite
+        return cls(net, optimizer, world, max_grad_norm=limit, skip_nonfinite=skips)
 
     def accumulate(self, micro_batches: Sequence[T]) -> Iterator[T]:
         """Yield a step's micro-batches. Ranks exchange gradients during the last one only."""
@@ -114,6 +103,11 @@ class Updater:
         self._require_finite()
         return {"skipped_updates": self._skipped} if self._skipped else {}
 
+    def take_flops(self) -> int:
+        """The arithmetic of the training passes since the last call; 0 if it is not counted."""
+        meter = getattr(self._net, "flop_meter", None)
+        return meter.take() if meter else 0
+
     def state_dict(self) -> dict[str, Any]:
         """The optimizer's state as it is, without its settings: those come from the config."""
         self._require_finite()
@@ -135,7 +129,7 @@ class Updater:
                 name: shard_like(value, self._parameters[int(index)])
                 if isinstance(value, Tensor)
                 else value
-                for name, value in entries.items()
+                for name, value in upgraded_moments(entries).items()
             }
             for index, entries in saved["state"].items()
         }

@@ -108,7 +108,6 @@ class Log:
         now = time.perf_counter()
         steps_per_s = (step - self._last_line) / max(now - self._window_start, 1e-9)
         speed = {"samples_per_s": round(steps_per_s * self._config.global_batch_size, 2)}
-        flops, self._world.flops = flops or self._world.flops, 0
         if flops and self._world.peak_flops:
             flops_per_s = flops / (step - self._last_line) * steps_per_s
             speed["mfu"] = round(flops_per_s / self._world.peak_flops, 4)

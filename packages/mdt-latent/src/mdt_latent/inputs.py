@@ -1,0 +1,132 @@
+"""What a run starts from, whatever its size, and the settings that follow from that."""
+
+import os
+from dataclasses import replace
+from typing import NamedTuple
+
+from gencore import UserError
+from gencore.console import muted, say, warn
+from gencore.runs import Run
+from gencore.settings import updated
+from gencore.training import may_overfit
+from mdt_latent.config import Config
+from mdt_latent.data.codecs import PIXELS, PREFIX, Codec, load_codec, stored_codec
+from mdt_latent.data.conditions import Condition
+from mdt_latent.data.encode_once import cached, should_cache
+from mdt_latent.data.open import TrainingData, check_image_size, open_data
+from mdt_latent.init_from import adopt_settings, find_start, settings_of
+from mdt_latent.method.sizes import check_patches
+from mdt_latent.migrations import upgraded_description
+from mdt_latent.original.checkpoints import Checkpoint
+from mdt_latent.presets import MUON_SCALES
+
+
+class Inputs(NamedTuple):
+    data: TrainingData
+    sample_count: int | None
+    """Of the data itself, which a cache may not hold in full."""
+    condition: Condition
+    start: Checkpoint | None
+    """The model of --init-from or --load-ckpt, and in `origin` its name."""
+    origin: str
+
+
+def open_inputs(run: Run[Config]) -> Inputs:
+    """Opens and caches the data. What an earlier model dictates goes into `run.config`."""
+    config, world = run.config, run.world
+    start, origin = find_start(run) if run.is_new else (None, "")
+    if start is not None:
+        run.config = config = adopt_settings(config, start, origin)
+    data = open_data(config, world, _stored_codec(run, start))
+    if start is not None or not run.is_new:  # its weights know latents as they were scaled then
+        earlier = start.description if start else upgraded_description(run.saved_description or {})
+        space = earlier["space"] if earlier else {}
+        data = replace(data, space=data.space.with_statistics_of(space))
+    if run.is_new:
+        if data.codec is None and os.path.isdir(folder := data.space.codec or ""):
+            data = replace(data, codec=load_codec(folder, world.device, data.in_channels))
+        check_image_size(config, data)
+        if config.is_typed("routes") and config.routes and config.mode in ("plain", "masked"):
+            raise UserError(f"--mode {config.mode} has no routes. Leave out it or --routes.")
+    condition = data.conditioner.condition
+    if condition.kind == "class" and not data.transform.num_classes:
+        condition = Condition("none")
+    inputs = Inputs(data, data.source.sample_count(), condition, start, origin)
+    with muted():  # settings that do not fit are refused before hours of encoding
+        resolve(config, inputs)
+    if should_cache(config, data):
+        return inputs._replace(data=cached(run, data))
+    if config.cache and run.is_new:
+        warn("--cache has no effect on streams or prepared conditions, or if images are needed.")
+    return inputs
+
+
+def resolve(config: Config, inputs: Inputs) -> Config:
+    """Fills in the settings that are None, and the run's length."""
+    data, model = inputs.data, config.model
+    config, on_pixels = _with_length(config, inputs), data.space.codec == PIXELS
+    if model.architecture == "dit":
+        config = config.with_untyped({"eval.internal_guidance": 1.0})
+    _check_aids(config, data)
+    values = settings_of(inputs.condition) if inputs.condition.encoder else {}
+    values |= {
+        "image_size": data.image_size or config.image_size,
+        "input_size": data.input_size,
+        "in_channels": data.in_channels,
+        "num_classes": data.transform.num_classes,
+        "latent_scale": data.space.latent_scale,
+        "model.patch_size": model.patch_size or (4 if on_pixels else 2),
+    }
+    check_patches(data.input_size, values["model.patch_size"])
+    if config.lr is None:
+        lr = 2e-3 * 96 / model.hidden_size
+        lr *= MUON_SCALES["conv_dit"][0] / MUON_SCALES[model.architecture][0]
+        values["lr"] = lr / 5 if config.init_from else lr
+    regularises = config.augment
+    if regularises is None and model.architecture == "conv_dit":
+        # On latents, augmentation would mean running the autoencoder at every step.
+        can_augment = on_pixels and data.has_pixels
+        remedy = "--augment" if can_augment else "--dropout"
+        regularises = may_overfit(config, inputs.sample_count, remedy)
+        values["augment"] = regularises and can_augment
+    if config.dropout is None:
+        values["dropout"] = 0.1 if regularises else 0.0
+    return updated(config, values)
+
+
+def _check_aids(config: Config, data: TrainingData) -> None:
+    needs_images = config.augment or config.repa
+    if config.model.architecture == "conv_dit":
+        if any(config.token_dropping()):
+            raise UserError("conv_dit's convolutions need every token. Give --mode plain.")
+    elif needs_images or config.dropout or config.eval.internal_guidance != 1:
+        raise UserError(
+            "--augment, --dropout, --repa and an --eval.internal-guidance other than 1 need "
+            "--model.architecture conv_dit, which the preset modern has."
+        )
+    if needs_images and not data.has_pixels:
+        raise UserError(f"--augment and --repa need images, and {config.data} holds only latents.")
+
+
+def _with_length(config: Config, inputs: Inputs) -> Config:
+    """`epochs` sets the length, and the original's `max_epochs` only caps it."""
+    config = config.with_length(inputs.sample_count)
+    if config.max_epochs and inputs.sample_count is None:
+        say("A stream's length is unknown, so --max-steps ends the run, not `max_epochs`.")
+    elif config.max_epochs and inputs.sample_count:
+        steps = max(1, config.max_epochs * inputs.sample_count // config.global_batch_size)
+        if steps < config.max_steps:
+            say(f"`max_epochs` {config.max_epochs} ends the run at step {steps}.")
+            config = replace(config, max_steps=steps)
+    if inputs.start is not None and (done := inputs.start.updates) >= config.max_steps:
+        raise UserError(f"{inputs.origin} has done {done} steps. Raise --max-steps above that.")
+    return config
+
+
+def _stored_codec(run: Run[Config], start: Checkpoint | None) -> Codec | None:
+    if run.saved_description is not None and "codec" in run.saved_description:
+        tensors = {PREFIX + name: tensor for name, tensor in run.saved_part("codec").items()}
+        return stored_codec(run.saved_description, tensors, run.world.device)
+    if start and start.description and run.config.codec == start.description["space"]["codec"]:
+        return stored_codec(start.description, start.weights, run.world.device)
+    return None

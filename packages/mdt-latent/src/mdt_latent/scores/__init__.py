@@ -1,1 +1,0 @@
-"""Scores during training."""

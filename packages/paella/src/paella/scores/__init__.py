@@ -1,1 +1,0 @@
-"""Evaluation, and pictures during training."""
