@@ -52,8 +52,8 @@ def assert_checkpointing_saves_half(new_model, blocks_of, loss_of, is_counted=la
 def metered_flops(model, blocks_of, loss_of):
     """The arithmetic that a run would log for one pass and its backward pass."""
     world = World(peak_flops=1e12)
-    loss_of(spread(model, blocks_of, world))
-    return world.flops
+    loss_of(net := spread(model, blocks_of, world))
+    return net.flop_meter.take()
 
 
 def assert_meters_a_real_pass(new_model, blocks_of, loss_of):
