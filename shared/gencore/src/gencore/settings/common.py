@@ -146,6 +146,8 @@ class RunConfig(DataReading, MachineConfig):
     """The wandb run's name; the run folder's if unset."""
     tensorboard: bool = False
     """Also log to TensorBoard, in the run's folder."""
+    share_data: bool = False
+    """Also put real pictures and captions in report.html, wandb and TensorBoard."""
     dry_run: bool = False
     """Check the data and take a few steps; print the size, time and disk use, and write no run."""
     preset_values: Annotated[Any, tyro.conf.Suppress] = field(
