@@ -7,9 +7,6 @@ from PIL import Image
 
 @pytest.fixture
 def edit(trainer, finished, call, tmp_path):
-    if "edit" not in trainer.contract:
-        pytest.skip("it draws no images from noise")
-
     def edit(*flags, out="x.png", status=0):
         flags = [*trainer.flags("edit"), "--init-image", tmp_path / "in.png", *flags]
         said = call(trainer.command("sample", finished, *flags, "--out", tmp_path / out), status)

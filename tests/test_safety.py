@@ -68,9 +68,7 @@ def test_a_typed_file_is_replaced_only_if_it_is_of_that_kind(trainer, finished, 
 
 
 def test_a_commands_input_is_not_its_output(trainer, finished, call, tmp_path):
-    flag = trainer.contract.get("picture_input")
-    if flag is None:
-        pytest.skip("its sampling reads no picture")
+    flag = trainer.contract["picture_input"]
     photos = picture_folder(tmp_path / "photos", 8)
     photo = next(photos.rglob("*.JPG"))
     command = sampling(trainer, finished, photo, flag, photos if flag == "--data" else photo)

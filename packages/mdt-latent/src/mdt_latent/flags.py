@@ -1,7 +1,7 @@
 """The arguments of every command but training."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Annotated, Literal
 
 import tyro
@@ -27,7 +27,6 @@ from gencore.settings import (
 from mdt_latent.config import EvalConfig
 
 
-@dataclass(frozen=True, kw_only=True)
 class _UsingModel(ModelChoice):
     codec: str | None = None
     """pixels, or the name or folder of a diffusers autoencoder, in place of the model's own."""
@@ -41,7 +40,6 @@ class _UsingModel(ModelChoice):
     """For an original checkpoint that was not trained with 0.5."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class _Sampling(_UsingModel):
     sampler: Literal["heun", "ipndm"] | None = None
     """heun is EDM's, with two calls a step; ipndm makes one, and needs fewer. Unset: the run's."""
@@ -60,7 +58,6 @@ class _Sampling(_UsingModel):
         return recorded.changed(**self.given(*same, num_steps="steps"))
 
 
-@dataclass(frozen=True, kw_only=True)
 class Sample(Writing, EditFlags, _Sampling, DeviceChoice):
     """Generate images, or redraw or inpaint one."""
 
@@ -95,7 +92,6 @@ class Sample(Writing, EditFlags, _Sampling, DeviceChoice):
         return [re.sub(r"^--class(?==|$)", "--classes", word) for word in argv]
 
 
-@dataclass(frozen=True, kw_only=True)
 class Evaluate(CopySearching, FeatureChoice, _Sampling, MachineConfig):
     """Measure the distance to real images for each guidance scale. Prints JSON.
 
@@ -134,7 +130,6 @@ class Evaluate(CopySearching, FeatureChoice, _Sampling, MachineConfig):
         return super().options(recorded).changed(**given)
 
 
-@dataclass(frozen=True, kw_only=True)
 class Export(_UsingModel, ExportFlags):
     """Write a model's EMA weights to one file."""
 
@@ -142,7 +137,6 @@ class Export(_UsingModel, ExportFlags):
     """original is TREAD's checkpoint, or MaskDiT's for a model with a decoder."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class Prepare(PrepareFlags):
     """Encode images once, into shards for --data. Run it again to go on after a stop."""
 

@@ -1,6 +1,6 @@
 """The arguments of every command but training."""
 
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from typing import Annotated, Any, Literal
 
 import tyro
@@ -20,7 +20,6 @@ from gencore.settings import Count, MachineConfig, NonNegative, Positive, Positi
 from paella.config import Sampling
 
 
-@dataclass(frozen=True, kw_only=True)
 class _Model(ModelChoice):
     tokenizer: str | None = None
     """The image tokenizer, for a model that does not hold it."""
@@ -28,7 +27,6 @@ class _Model(ModelChoice):
     """The text encoders, for a model that does not record them."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class _Drawing(_Model, Guiding):
     temperature: tuple[NonNegative, ...] | None = None
     """One value, or those at the first step and at the last. This and the next five default to
@@ -56,7 +54,6 @@ class _Drawing(_Model, Guiding):
         return given
 
 
-@dataclass(frozen=True, kw_only=True)
 class Sample(EditFlags, _Drawing, SampleFlags):
     """Draw pictures for prompts, or repaint or extend a picture."""
 
@@ -77,7 +74,6 @@ class Sample(EditFlags, _Drawing, SampleFlags):
     """Top and left of --init-image on the canvas, in pixels; central if unset."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class Evaluate(CopySearching, FeatureChoice, MachineConfig, _Drawing):
     """Score a model on held-out images and captions. Prints JSON."""
 
@@ -90,7 +86,6 @@ class Evaluate(CopySearching, FeatureChoice, MachineConfig, _Drawing):
     """An .npz file with mu and sigma, in place of the data's own statistics."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class Export(_Model, ExportFlags):
     """Write a model's EMA weights to one file."""
 
@@ -98,7 +93,6 @@ class Export(_Model, ExportFlags):
     """safetensors carries the tokenizer and the settings; original is the U-Net's model.pt."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class Prepare(PrepareFlags):
     """Encode captioned images once, into a cache for --data. Run it again to go on after a stop."""
 

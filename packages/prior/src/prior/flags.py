@@ -1,6 +1,6 @@
 """The arguments of every command but training."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Annotated, Literal
 
 import tyro
@@ -11,7 +11,6 @@ from prior.data.filters import Filter
 from prior.presets import PRESETS
 
 
-@dataclass(frozen=True, kw_only=True)
 class _UsingModel(DataReading, DeviceChoice, Guiding):
     steps: PositiveCount = 60
     """Denoising steps."""
@@ -27,7 +26,6 @@ class _UsingModel(DataReading, DeviceChoice, Guiding):
     """Data loading processes."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class Sample(Writing, _UsingModel):
     """Turn prompts into image embeddings, and show the real images nearest to them."""
 
@@ -50,7 +48,6 @@ class Sample(Writing, _UsingModel):
     """Nearest images to show for each sample."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class Evaluate(_UsingModel, EvalFlags):
     """Score a prior on held-out pairs, beside baselines that ignore the caption. Prints JSON."""
 
@@ -58,7 +55,6 @@ class Evaluate(_UsingModel, EvalFlags):
     """The most pairs to use. Retrieval is among these, so it is harder with more."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class Export(ExportFlags):
     """Write a prior's EMA weights to one file."""
 
@@ -66,7 +62,6 @@ class Export(ExportFlags):
     """safetensors carries the settings; original is the bare state dict of the published files."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class Prepare(PrepareFlags):
     """Encode captioned images once, into a cache for --data."""
 

@@ -1,6 +1,5 @@
 """The arguments of every command but training."""
 
-from dataclasses import dataclass
 from typing import Annotated, Literal
 
 import tyro
@@ -28,7 +27,6 @@ _DEAD_FLAGS |= dict.fromkeys(["num_samples", "comment", "verbose", "local_rank"]
 _MODEL = tyro.conf.arg(metavar="MODEL")
 
 
-@dataclass(frozen=True, kw_only=True)
 class _Model(ModelChoice):
     model: Annotated[tyro.conf.Positional[str], _MODEL]
     """A run, an export, a file of the original or a diffusers DDPM; here or on the Hub."""
@@ -37,7 +35,6 @@ class _Model(ModelChoice):
     celeba, afhq, ffhq64 or celebahq."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class _Drawing(FeatureChoice, MachineConfig, _Model):
     seed: Count | None = None
     """The first image's seed, or 0; the next ones count up. A seed alone decides its image."""
@@ -71,7 +68,6 @@ class _Drawing(FeatureChoice, MachineConfig, _Model):
         return sampling
 
 
-@dataclass(frozen=True, kw_only=True)
 class Sample(Writing, EditFlags, _Drawing):
     """Draw images, or redraw or inpaint one. Takes generate.py's flags too."""
 
@@ -111,7 +107,6 @@ class Sample(Writing, EditFlags, _Drawing):
         return kept
 
 
-@dataclass(frozen=True, kw_only=True)
 class Evaluate(_Drawing, CopySearching):
     """Score a model's samples against real images, or a demo model by the oracle. Prints JSON."""
 
@@ -123,7 +118,6 @@ class Evaluate(_Drawing, CopySearching):
     """The most real images to use. Unset: as many as there are samples."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class Export(_Model, ExportFlags):
     """Write a model's EMA weights in another form."""
 

@@ -1,6 +1,6 @@
 """The arguments of every command but training."""
 
-from dataclasses import dataclass, field
+from dataclasses import field
 from typing import Literal
 
 from gencore.commands import (
@@ -15,7 +15,6 @@ from gencore.settings import Count, DataReading, DeviceChoice, MachineConfig, Po
 from vqvae_hpu.config import DatasetName
 
 
-@dataclass(frozen=True, kw_only=True)
 class _UsingModel(ModelChoice):
     image_size: PositiveCount | None = None
     """Use the model at another resolution, with scales chosen for it."""
@@ -23,7 +22,6 @@ class _UsingModel(ModelChoice):
     """The scales, for a checkpoint that does not record them, or to use others."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class UsingData(DataReading, _UsingModel):
     data: str | None = None
     """The images. By default the held-out split of the training data, or fresh demo scenes."""
@@ -35,7 +33,6 @@ class UsingData(DataReading, _UsingModel):
     """Images that a device takes at once."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class Reconstruct(Writing, DeviceChoice, UsingData):
     """Draw images beside their reconstructions, from the coarsest scale to the finest."""
 
@@ -51,7 +48,6 @@ class Reconstruct(Writing, DeviceChoice, UsingData):
     """Keep each image whole, at its own size, by coding it in tiles. Otherwise it is cropped."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class Evaluate(MachineConfig, FeatureChoice, UsingData, EvalFlags):
     """Score a tokenizer's reconstructions of held-out images. Prints JSON."""
 
@@ -64,7 +60,6 @@ class Evaluate(MachineConfig, FeatureChoice, UsingData, EvalFlags):
     none. Unset: inception if it can be had; for the demo its own features."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class Export(_UsingModel, ExportFlags):
     """Write a tokenizer's weights to one file, or to a folder for diffusers."""
 
@@ -75,7 +70,6 @@ class Export(_UsingModel, ExportFlags):
     AutoencoderKL, which mdt-latent takes, for a model trained with --continuous."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class Prepare(UsingData, PrepareFlags):
     """Write the tokens of a dataset into a cache. Run it again to go on after a stop."""
 

@@ -5,7 +5,7 @@ A field that is declared again keeps its help text, unless it is given another.
 
 import re
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, dataclass_transform
 
 import tyro
 
@@ -14,8 +14,12 @@ from gencore.settings import Count, DataReading, DeviceChoice, MachineConfig, Po
 from gencore.settings.schema import EmaWidth, Fraction
 
 
+@dataclass_transform(kw_only_default=True, frozen_default=True)
 class Flags:
-    """The base of every group."""
+    """The base of every group. Each is a frozen dataclass, whose fields are its flags."""
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, kw_only=True)(cls)
 
     @classmethod
     def in_our_words(cls, argv: list[str]) -> list[str]:
@@ -29,7 +33,6 @@ class Flags:
         return {key: value for key, value in values.items() if value is not None}
 
 
-@dataclass(frozen=True, kw_only=True)
 class ModelChoice(Flags):
     model: Annotated[tyro.conf.Positional[str], tyro.conf.arg(metavar="MODEL")]
     """A run folder, an export, owner/name on the Hugging Face Hub, or a file of the original."""
@@ -38,7 +41,6 @@ class ModelChoice(Flags):
     run with --post-hoc-ema. Unset: the weights that the run itself gives."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class Solving(ModelChoice):
     steps: PositiveCount | None = None
     """Steps of the sampler. Unset: the model's own."""
@@ -46,13 +48,11 @@ class Solving(ModelChoice):
     """Decides the noise."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class Guiding(Solving):
     guidance: float | None = None
     """Classifier-free guidance: 1 is none, and 0 ignores the condition. Unset: the model's own."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class Writing(Flags):
     out: str
     """x.png for one grid, or a folder for a file per image."""
@@ -60,7 +60,6 @@ class Writing(Flags):
     """Also replace files that this command did not write."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class SampleFlags(Writing, DeviceChoice, Solving):
     """Generate images."""
 
@@ -70,7 +69,6 @@ class SampleFlags(Writing, DeviceChoice, Solving):
     """Images drawn at once."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class EditFlags(Flags):
     init_image: str | None = None
     """A picture to redraw, or with --mask to inpaint."""
@@ -82,13 +80,11 @@ class EditFlags(Flags):
     Unset: 2/3, or 1 with --mask."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class EvalFlags(DataReading, ModelChoice):
     data: str | None = None
     """By default the held-out split of the training data, or fresh demo scenes."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class FeatureChoice(Flags):
     features: str | None = None
     """For distances: inception, inception:PATH, dinov2, or another image encoder."""
@@ -96,20 +92,17 @@ class FeatureChoice(Flags):
     """Side of that encoder's input, if not its own. Smaller is faster."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class CopySearching(EvalFlags):
     copies: bool = True
     """Report `copied_share`, which takes one pass over the training images."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class ExportFlags(Writing, ModelChoice):
     out: str
     """The file to write, with its model card beside it; or a folder, as in my-model/, for
     model.safetensors and README.md."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class PlainExport(ExportFlags):
     """Write a model's EMA weights to one file."""
 
@@ -117,7 +110,6 @@ class PlainExport(ExportFlags):
     """safetensors carries the settings."""
 
 
-@dataclass(frozen=True, kw_only=True)
 class PrepareFlags(DataReading, MachineConfig, Flags):
     data: str
     """Path or address of the data to encode."""

@@ -104,10 +104,8 @@ def _images(
     if data is not None and is_cache(data):
         cache = Cache(data)
         data, options = cache.origin, replace(options, split=cache.split)
-    training, whole = (
-        open_images(data, options, False),
-        replace(options, split=None, max_samples=None),
-    )
+    training = open_images(data, options, False)
+    whole = replace(options, split=None, max_samples=None)
     other = None
     if saved.config.get("val_data") or training.split is not None:
         with suppress(UserError):

@@ -17,7 +17,6 @@ from gencore.runs.checkpoints import format as disk
 from gencore.runs.checkpoints.ema_snapshots import list_snapshots
 from gencore.runs.checkpoints.rotation import list_checkpoints
 from gencore.runs.history import History
-from gencore.runs.models.saved_model import from_checkpoint
 from gencore.tools.commands import Inspect
 
 _WEIGHTS = (".safetensors", ".pt", ".pth", ".ckpt")
@@ -58,13 +57,13 @@ def _run(folder: Path) -> dict[str, Any]:
 
 
 def _checkpoint(folder: Path) -> dict[str, Any]:
-    if damage := disk.find_damage(folder):
-        raise UserError(f"The checkpoint {folder} is damaged: {damage}. Use an earlier one.")
+    saved = read_model(folder, None)  # refuses one that is damaged
+    assert saved is not None
     state = disk.read_state(folder)
     summary = {"kind": "checkpoint", **{key: state[key] for key in ("format", "package", "step")}}
     summary |= {"hashes": "match", "kept": (folder / disk.KEEP_MARK).exists()}
     summary |= {"bytes": _size(folder), "parts": list(state["parts"])}
-    summary |= _tensors(from_checkpoint(folder).tensors)
+    summary |= _tensors(saved.tensors)
     return summary | {"model": state["description"], "settings": state["config"]}
 
 
