@@ -9,11 +9,13 @@ import tomllib
 from collections import defaultdict
 from graphlib import CycleError, TopologicalSorter
 
+import pytest
 from trainers import ROOT, TRAINERS
 
 from gencore_pytest import SELECTION
 
 GENCORE = ROOT / "shared" / "gencore" / "src" / "gencore"
+SOURCES = [GENCORE, *(trainer.folder / "src" / trainer.module for trainer in TRAINERS)]
 
 
 def imports(folder):
@@ -180,3 +182,40 @@ def test_the_wheels_for_a_first_gpu_cover_gencore():
     listed = (ROOT / "benchmarks/first_gpu_wheels.txt").read_text().splitlines()
     missing = {line.partition(">")[0] for line in project["dependencies"] if line not in listed}
     assert missing == {"torch", "numpy", "pillow"}  # torchvision brings these
+
+
+@pytest.mark.projects(*(trainer.name for trainer in TRAINERS))
+@pytest.mark.parametrize("source", SOURCES, ids=lambda source: source.name)
+def test_no_import_cycle(source):
+    assert find_cycle(import_graph(source)) is None
+
+
+def comparisons_of_presets(text):
+    """The lines that compare something called a preset with the name of one."""
+    names = {name for trainer in TRAINERS for name in trainer.presets}
+    for node in ast.walk(ast.parse(text)):
+        parts = [node] if isinstance(node, ast.Compare) else []
+        if isinstance(node, ast.Match):
+            parts = [node.subject, *(case.pattern for case in node.cases)]
+        constants = {n.value for part in parts for n in ast.walk(part) if type(n) is ast.Constant}
+        if constants & names and any("preset" in ast.unparse(part) for part in parts):
+            yield node.lineno
+
+
+def test_each_way_to_compare_a_presets_name_is_found():
+    text = """c.preset == "demo"
+preset in ("small", "modern")
+c["preset"] != "original"
+match c.preset:
+    case "demo": ...
+c.encoder == "demo" or c.preset in PRESETS
+"""
+    assert sorted(comparisons_of_presets(text)) == [1, 2, 3, 4]
+
+
+@pytest.mark.projects(*(trainer.name for trainer in TRAINERS))
+@pytest.mark.parametrize("source", SOURCES, ids=lambda source: source.name)
+def test_no_code_compares_a_presets_name(source):
+    """A migration may, since the name had a meaning in the records that it reads."""
+    paths = (p for p in source.rglob("*.py") if "migrations" not in str(p.relative_to(source)))
+    assert [f"{p}:{n}" for p in paths for n in comparisons_of_presets(p.read_text())] == []
