@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 from torch import nn
 
-from gencore.benchmarking import Bench, Case, Scale, Step
+from gencore_benchmarking import Bench, Case, Scale, Step
 
 SHARDS, PHOTO, SIZE = 4, (640, 480), 256
 

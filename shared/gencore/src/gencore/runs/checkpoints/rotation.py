@@ -5,7 +5,7 @@ import itertools
 import os
 import re
 import shutil
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Protocol
@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, nn
 
 from gencore.console import warn
-from gencore.data.batches import Batches
 from gencore.errors import RunError, UserError
 from gencore.processes import World
 from gencore.runs.checkpoints import format as disk
@@ -69,7 +68,7 @@ class Checkpoints:
 
     def restore(self, checkpoint: Path, leave: Collection[str] = ()) -> None:
         # The loader first: other data may have changed the model's shape, and is the true cause.
-        for name, part in sorted(self._parts.items(), key=lambda p: not isinstance(p[1], Batches)):
+        for name, part in sorted(self._parts.items(), key=lambda p: not isinstance(p[1], Iterator)):
             if name in leave:
                 continue
             state = disk.read_part(checkpoint, name)
