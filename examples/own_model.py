@@ -20,7 +20,7 @@ from gencore.demo import Scenes
 from gencore.pictures import grid
 from gencore.processes import on_every_rank, open_world
 from gencore.runs import Job, Run, dry_run, plan_budget
-from gencore.settings import TrainingConfig, parse_training
+from gencore.settings import Side, TrainingConfig, Width, parse_training
 from gencore.training import EMA, Updater, distribute, make_optimizer
 
 
@@ -29,8 +29,8 @@ class Config(TrainingConfig):
     """Train a flow-matching model. Each field becomes a flag, beside the inherited ones."""
 
     run_dir: str = "runs/own-model"
-    image_size: int = 16
-    width: int = 48
+    image_size: Side = 16
+    width: Width = 48
     lr: float = 2e-3
 
     PACKAGE: ClassVar[str] = "own-model"
@@ -87,7 +87,7 @@ class Setup:
             description={"width": config.width, "image_size": size},
             export={"ema": ""},
         )
-        self.jobs: list[Job] = [(config.sample_every, self.preview)]
+        self.jobs = [Job(config.sample_every, self.preview, config.first_sample)]
 
     def preview(self, step: int) -> None:
         size = self.run.config.image_size
@@ -117,12 +117,10 @@ def train(config: Config) -> Path:
         setup = Setup(run)
         if config.dry_run:
             return dry_run(run, partial(take_step, setup))
+        run.catch_up(setup.jobs)  # if a stop cut them short
         for step in run.steps():
             take_step(setup, step)
-            for every, job in setup.jobs:
-                if run.is_due(step, every):
-                    job(step)
-            run.end_step(step)  # logs and saves when due, and stops after a signal
+            run.end_step(step, setup.jobs)  # previews and scores, the log and the checkpoint
         return run.finish()
 
 

@@ -129,3 +129,11 @@ def test_a_changed_model_is_refused_and_nothing_is_touched(trainer, finished):
     key = flag.removeprefix("--").replace("-", "_")
     refused(trainer.training(finished, flag, *values, "--seed", 99), key, "seed", "--run-dir")
     assert snapshot(finished) == before
+
+
+def test_sizes_past_their_limits_are_refused_by_name(trainer, call, tmp_path):
+    flags = ["--image-size", "--global-batch-size", "--nproc", "--workers", "--val-samples"]
+    for flag in [*flags, trainer.flags("other_model")[0]]:
+        said = call(trainer.training(tmp_path / "run", flag, 10**8), status=2).err
+        assert flag[2:].replace("-", "_") in said and "at most" in said
+    assert not (tmp_path / "run").exists()

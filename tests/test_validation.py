@@ -49,6 +49,24 @@ def test_only_held_out_samples_give_a_loss_and_its_noise_is_fixed(train, tmp_pat
     assert first["val_loss"] == pytest.approx(second["val_loss"], rel=1e-5)
 
 
+def test_other_held_out_samples_start_the_comparison_anew(trainer, train, tmp_path):
+    data, run = picture_folder(tmp_path / "data", 8), tmp_path / "run"
+    flags = ["--val-data", picture_folder(tmp_path / "val", 18), "--eval-every", 1]
+    train("run", data, *flags)
+    # Whatever the losses on the new samples are, they cannot beat this one.
+    kept = max(run.glob(".best/*"), key=lambda path: int(path.name.partition("_")[0]))
+    kept.rename(kept.with_name(kept.name.partition("_")[0] + "_-1.0.safetensors"))
+    before = (run / "best.safetensors").read_bytes()
+    assert "starts anew" not in train("run", data, *flags, "--max-steps", 5)[1]
+    assert (run / "best.safetensors").read_bytes() == before
+
+    picture_folder(tmp_path / "val", 20)
+    rows, said = train("run", data, *flags, "--max-steps", 6)
+    assert "starts anew" in said and "too seldom" in said and rows[-1]["val_since"] == 5
+    assert read_model(run / "best.safetensors", trainer.name).step == 6
+    assert (run / "best-until-step-00000005.safetensors").read_bytes() == before
+
+
 def test_eval_is_recorded_and_an_untrained_model_copies_nothing(trainer, train, call, tmp_path):
     train("run", picture_folder(tmp_path / "data", 8), "--max-steps", 1, "--eval-every", 0)
     flags = [*trainer.flags("eval"), *trainer.flags("eval_on_files"), "--num", 4]

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from gencore.processes import open_world
-from gencore.runs import Run, dry_run, plan_budget
+from gencore.runs import Job, Run, dry_run, plan_budget
 from gencore.settings import Fraction, Positive, PositiveCount, RunConfig, renamed
 from gencore.training import EMA, Updater, distribute, fast_optimizer
 
@@ -76,7 +76,7 @@ class Setup:
         self.net = distribute(model, world, config, blocks=[model[0]])
         optimizer = fast_optimizer(torch.optim.AdamW, model.parameters(), world, lr=config.lr)
         self.updater = Updater(self.net, optimizer, world, max_grad_norm=0.5)
-        self.jobs = [(config.sample_every, preview)] if preview else []
+        self.jobs = [Job(config.sample_every, preview, config.first_sample)] if preview else []
         parts = {"model": model, "updater": self.updater, "ema": self.ema}
         run.resume(parts, description={"width": config.model.width}, export={"ema": ""})
 
@@ -104,12 +104,10 @@ def train_in(world, config, during=None, preview=None):
         if config.dry_run:
             dry_run(run, partial(take_step, setup))
             return None
+        run.catch_up(setup.jobs)  # if a stop cut them short
         for step in run.steps():
             take_step(setup, step)
-            for every, job in setup.jobs:
-                if run.is_due(step, every):
-                    job(step)
-            run.end_step(step)
+            run.end_step(step, setup.jobs)  # previews and scores, the log and the checkpoint
         return load_file(run.finish() / "model.safetensors")
 
 

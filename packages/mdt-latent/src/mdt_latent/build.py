@@ -73,9 +73,13 @@ class Setup:
         )
         if isinstance(monitor.codec, Autoencoder):  # decoding may take longer than sampling
             run.stop.watched.append(monitor.codec.network)
-        self.jobs: list[Job] = [
-            (config.sample_every, lambda step: monitor.show(self.ema.module(), step, run.log)),
-            (config.eval.every, lambda step: monitor.score(self.ema.module(), step, run.log)),
+
+        def show(step: int) -> None:
+            monitor.show(self.ema.module(), step, run.log)
+
+        self.jobs = [
+            Job(config.sample_every, show, config.first_sample),
+            Job(config.eval.every, lambda step: monitor.score(self.ema.module(), step, run.log)),
             validation.job(self.ema),
         ]
 

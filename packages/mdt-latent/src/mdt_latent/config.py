@@ -10,11 +10,15 @@ from gencore import UserError
 from gencore.commands import parse_seeds
 from gencore.settings import (
     Count,
+    Depth,
     Fraction,
     NonNegative,
     Positive,
     PositiveCount,
+    SampleCount,
+    Side,
     TrainingConfig,
+    Width,
     updated,
 )
 from mdt_latent import presets
@@ -30,9 +34,9 @@ class ModelConfig:
 
     architecture: Literal["dit", "conv_dit"] = "dit"
     """dit is the original's, trained as in EDM. conv_dit has convolutions, and flow matching."""
-    depth: PositiveCount = 3
+    depth: Depth = 3
     """Number of blocks."""
-    hidden_size: PositiveCount = 192
+    hidden_size: Width = 192
     """Their width. Below the number of values in a patch, the output cannot be sharp."""
     num_heads: PositiveCount = 8
     """Their attention heads."""
@@ -42,7 +46,7 @@ class ModelConfig:
     """Inner width of each MLP, as a multiple of its block's."""
     decoder_depth: Count = 1
     """Blocks of MaskDiT's decoder, which only a model that starts out masked has."""
-    decoder_hidden_size: PositiveCount = 96
+    decoder_hidden_size: Width = 96
     """The decoder's width."""
     decoder_num_heads: PositiveCount = 4
     """The decoder's attention heads."""
@@ -69,11 +73,11 @@ class EvalConfig:
     """For conv_dit: guidance away from the estimate of its early blocks; 1 is none."""
     sampler: Literal["heun", "ipndm"] = "heun"
     """heun is EDM's, with two calls of the model a step. ipndm makes one, and needs fewer."""
-    num_steps: PositiveCount = 128
+    num_steps: SampleCount = 128
     """Steps of the sampler."""
     churn: NonNegative = 128.0
     """EDM's S_churn: how much fresh noise heun adds."""
-    batch_size: PositiveCount = 100
+    batch_size: SampleCount = 100
     """Images generated at once on each device."""
     reference: str | None = None
     """Real images, or an .npz file with their mu and sigma. Unset: the training images."""
@@ -81,9 +85,9 @@ class EvalConfig:
     """The most real images to use; None for all."""
     features: str = "demo"
     """inception, inception:PATH, dinov2, or another image encoder."""
-    feature_size: PositiveCount | None = None
+    feature_size: Side | None = None
     """Side of that encoder's input, if not its own. Smaller is faster."""
-    feature_batch_size: PositiveCount = 64
+    feature_batch_size: SampleCount = 64
     """Images that it reads at once."""
     save_images: bool = False
     """Keep each evaluation's images, in a folder of their own under fid/."""
@@ -152,7 +156,7 @@ class Config(TrainingConfig):
     """Likewise for image embeddings, where it is DINOv2-small."""
     demo_encoders: bool = True
     """Where those two are unset, take the weight-free encoder demo, which needs no download."""
-    image_encoder_size: PositiveCount | None = None
+    image_encoder_size: Side | None = None
     """Side of that encoder's input, if not its own, as prior's --image-size. Smaller is faster."""
     cache: bool | None = None
     """Encode the data once, into the run's folder, not at every step. None: if the condition has an
@@ -169,11 +173,11 @@ class Config(TrainingConfig):
     """Latents are multiplied by this. Unset: the codec's own factor, or --pixel-scale."""
     pixel_scale: Positive | None = None
     """That factor for pixels, which run from -1 to 1 before it. Unset: 1."""
-    image_size: PositiveCount = 16
+    image_size: Side = 16
     """Images are scaled and cropped to this side, unless shards or --input-size decide it."""
-    input_size: PositiveCount | None = None
+    input_size: Side | None = None
     """Side of the latents. Unset: as the data and the codec give it."""
-    in_channels: PositiveCount | None = None
+    in_channels: Width | None = None
     """Channels of the latents. Unset: likewise."""
     num_classes: Count | None = None
     """Labels run from 0 to below this; 0 ignores them. Unset: as the data has them."""

@@ -7,6 +7,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import nn
 
+from gencore import UserError
 from gencore.console import say, warn
 from gencore.runs import Run, load_weights, read_model
 from mdt_latent.config import Config
@@ -121,12 +122,10 @@ def carry_over(
 def _heads(sizes: dict[str, Any], config: Config, origin: str) -> dict[str, int]:
     heads = {}
     for key, usual in usual_heads(sizes).items():
-        width = key.replace("num_heads", "hidden_size")
-        is_known = config.is_typed(f"model.{key}") or getattr(config.model, width) == sizes[width]
-        heads[key] = usual if usual and not is_known else getattr(config.model, key)
-        if not (usual or is_known):
-            warn(
-                f"{origin} does not record its attention heads, so `model.{key}` ({heads[key]}) is "
-                "used. Any other number than it was trained with spoils it."
+        if not (usual or config.is_typed(f"model.{key}")):
+            raise UserError(
+                f"{origin} does not record its attention heads, and its width is none of DiT's. "
+                f"Give the number that it was trained with as --model.{key.replace('_', '-')}."
             )
+        heads[key] = getattr(config.model, key) if config.is_typed(f"model.{key}") else usual
     return heads

@@ -118,7 +118,7 @@ class Setup:
         def show(step: int) -> None:
             preview.show(self.ema.module(needed=world.is_main), step, run.log)
 
-        self.jobs: list[Job] = [(config.sample_every, show), validation.job(self.ema)]
+        self.jobs = [Job(config.sample_every, show, config.first_sample), validation.job(self.ema)]
 
 
 def _make_unet(config: Config, inputs: Inputs, world: World) -> DenoiseUNet:

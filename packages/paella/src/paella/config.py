@@ -8,11 +8,15 @@ from gencore import UserError
 from gencore.settings import (
     BelowOne,
     Count,
+    Depth,
     Fraction,
     NonNegative,
     Positive,
     PositiveCount,
+    SampleCount,
+    Side,
     TrainingConfig,
+    Width,
     other_names,
 )
 from paella.original import settings as original
@@ -23,17 +27,17 @@ from paella.presets import LADDER, ORIGINAL_COLUMNS, ORIGINAL_DATA, PRESETS
 class UNetConfig:
     """The U-Net's size. Its vocabulary and text widths come from the frozen parts."""
 
-    c_hidden: PositiveCount = 128
+    c_hidden: Width = 128
     """Width of the coarsest level; each finer one has half."""
-    c_r: PositiveCount = 32
+    c_r: Width = 32
     """Number of time features, 4 or more."""
-    down_levels: tuple[PositiveCount, ...] = (1, 1, 1)
+    down_levels: tuple[Depth, ...] = (1, 1, 1)
     """Blocks going down, for each level from the finest. The second level also has attention."""
-    up_levels: tuple[PositiveCount, ...] = (2, 3, 1)
+    up_levels: tuple[Depth, ...] = (2, 3, 1)
     """Blocks going up, for each level from the coarsest. The last entry is unused."""
     num_heads: PositiveCount = 4
     """Attention heads."""
-    transformer_depth: PositiveCount = 1
+    transformer_depth: Depth = 1
     """Layers in each transformer."""
 
     def check(self) -> None:
@@ -54,7 +58,7 @@ class UNetConfig:
 class Sampling:
     """How pictures are drawn. It is stored with the model, as the default of paella-sample."""
 
-    steps: PositiveCount = 12
+    steps: SampleCount = 12
     """Rounds of predicting and renoising."""
     temperature: tuple[NonNegative, NonNegative] = (1.0, 1.0)
     """At the first step and at the last."""
@@ -84,19 +88,19 @@ class Config(TrainingConfig):
     drop_levels: bool = True
     """Leave out the finest levels if the images have too few tokens for them. Giving the levels
     turns this off."""
-    image_size: PositiveCount = 32
+    image_size: Side = 32
     """Side of the training images."""
     tokenizer: str = "patches"
     """patches or smooth-patches (a codebook fitted to the data), rudalle, a Gumbel VQGAN's file, a
     diffusers VQModel as NAME[:SUBFOLDER], or a paella model whose tokenizer to take."""
-    num_codebook_vectors: PositiveCount | None = None
+    num_codebook_vectors: SampleCount | None = None
     """The vocabulary. Unset: the tokenizer's own, and 512 for patches."""
     patch_size: Literal[1, 2, 4, 8] = 4
     """Side of a patch, for the tokenizer patches."""
     text_encoders: tuple[str, ...] = ("demo",)
     """One or two, each a transformers name or folder, open_clip:ARCHITECTURE/WEIGHTS, or demo.
     none trains an unconditional model, as data without captions does."""
-    text_length: PositiveCount = 77
+    text_length: Side = 77
     """Captions are cut or padded to this many tokens."""
     attend_to_padding: bool = False
     """Give transformers encoders no mask, and pool over the padding too, as the original does."""

@@ -90,7 +90,7 @@ class Setup:
         def show(step: int) -> None:
             preview.show(self.ema.module(needed=world.is_main), step, run.log)
 
-        self.jobs: list[Job] = [(config.sample_every, show), validation.job(self.ema)]
+        self.jobs = [Job(config.sample_every, show, config.first_sample), validation.job(self.ema)]
 
 
 def _shaped_like(start: SavedModel, config: Config) -> Config:

@@ -8,11 +8,13 @@ from gencore import UserError
 from gencore.settings import (
     BelowOne,
     Count,
+    Depth,
     Fraction,
     NonNegative,
     Positive,
-    PositiveCount,
+    Side,
     TrainingConfig,
+    Width,
     other_names,
 )
 from prior import presets
@@ -24,11 +26,11 @@ from prior.original import settings as original
 class ModelConfig:
     """The network's size. Its input widths come from the encoders."""
 
-    hidden_dim: PositiveCount = 128
+    hidden_dim: Width = 128
     """Width of the residual state; a block is four times as wide inside."""
-    time_dim: PositiveCount = 32
+    time_dim: Width = 32
     """Number of time features, 4 or more."""
-    num_blocks: PositiveCount = 3
+    num_blocks: Depth = 3
     """Number of residual blocks."""
 
 
@@ -48,7 +50,7 @@ class Config(TrainingConfig):
     """Likewise, with DINOv2-small as the last resort."""
     demo_encoders: bool = True
     """Make the weight-free encoder demo the last resort for both, so that nothing is downloaded."""
-    image_size: PositiveCount | None = None
+    image_size: Side | None = None
     """Side of the image encoder's input, if not its own. Smaller is faster."""
     cache: bool = False
     """Encode the data once, into the run's folder, not at every step. Streams are never cached."""

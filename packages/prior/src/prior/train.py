@@ -27,13 +27,10 @@ def train(config: Config, data: Any = None) -> Path:
         del inputs  # which may hold the weights of --init-from
         if config.dry_run:
             return dry_run(run, partial(take_step, setup))
+        run.catch_up(setup.jobs)  # if a stop cut them short
         for step in run.steps():
             take_step(setup, step)
-            for every, job in setup.jobs:  # previews, scores and the held-out loss
-                if run.is_due(step, every):
-                    with run.stop.cutting_short():
-                        job(step)
-            run.end_step(step)  # logs and saves when due, and stops after a signal
+            run.end_step(step, setup.jobs)  # previews and scores, the log and the checkpoint
         return run.finish()
 
 

@@ -103,9 +103,13 @@ class Setup:
             export={"ema": "", **guide.prefixes},
             done=done,
         )
-        self.jobs: list[Job] = [
-            (config.sample_every, lambda step: monitor.show(ema.module(), step, run.log)),
-            (config.evaluation.every, lambda step: monitor.score(ema.module(), step, run.log)),
+
+        def show(step: int) -> None:
+            monitor.show(ema.module(), step, run.log)
+
+        self.jobs = [
+            Job(config.sample_every, show, config.first_sample),
+            Job(config.evaluation.every, lambda step: monitor.score(ema.module(), step, run.log)),
             validation.job(ema),
         ]
 

@@ -8,11 +8,15 @@ from typing import Any, ClassVar, Literal, Self
 from gencore import UserError
 from gencore.settings import (
     Count,
+    Depth,
     Fraction,
     NonNegative,
     Positive,
     PositiveCount,
+    SampleCount,
+    Side,
     TrainingConfig,
+    Width,
     other_names,
 )
 from seqaware_ddpm import presets
@@ -31,11 +35,11 @@ class UNetConfig:
 
     channels: Literal[1, 3] = 3
     """3 for colour, 1 for grey."""
-    ch: PositiveCount = 16
+    ch: Width = 16
     """Base width."""
-    ch_mult: tuple[PositiveCount, ...] = (1, 2, 2)
+    ch_mult: tuple[Depth, ...] = (1, 2, 2)
     """Each level's width, as a multiple of the base."""
-    num_res_blocks: PositiveCount = 1
+    num_res_blocks: Depth = 1
     """Residual blocks in a level on the way down; the way up has one more."""
     attn_resolutions: tuple[PositiveCount, ...] = ()
     """Sides at which a level has attention. The middle always has."""
@@ -51,7 +55,7 @@ class UNetConfig:
 
 @dataclass(frozen=True)
 class Architecture(UNetConfig):
-    image_size: PositiveCount = 16
+    image_size: Side = 16
 
     def check(self) -> None:
         if self.architecture == "ddpm":
@@ -84,7 +88,7 @@ class Diffusion:
     """The first β; const and jsd ignore it."""
     beta_end: Fraction = 0.26
     """The last β; jsd ignores it."""
-    num_diffusion_timesteps: PositiveCount = 12
+    num_diffusion_timesteps: SampleCount = 12
     """T, the number of timesteps."""
     trained_betas: tuple[Fraction, ...] | None = None
     """All T values of β, in place of a named schedule, as some diffusers models have them."""
@@ -116,11 +120,11 @@ class Sampling:
     solver, which needs the fewest steps and spreads them itself."""
     skip_type: Literal["uniform", "quad"] = "uniform"
     """How the steps are spread over the timesteps."""
-    timesteps: PositiveCount = 48
+    timesteps: SampleCount = 48
     """Denoising steps; fewer if the schedule has fewer, except for renoise."""
     eta: NonNegative = 0.0
     """Noise added by DDIM's steps: 0 is none, 1 is as in DDPM."""
-    batch_size: PositiveCount = 64
+    batch_size: SampleCount = 64
     """Images sampled at once on each device."""
     sigma_min: NonNegative = 0.0
     """ipndm's lowest noise level. Below about 0.2, a short run adds more noise than detail."""
@@ -178,7 +182,7 @@ class Evaluation:
     """Samples to score."""
     features: str = "dinov2"
     """inception, inception:PATH, dinov2, or the name of an image encoder."""
-    feature_size: PositiveCount | None = None
+    feature_size: Side | None = None
     """Side of the encoder's input, if not its own. Smaller is faster."""
     reference: str | None = None
     """Other real images than the training data, or an .npz or .npy file with mu and sigma."""
@@ -198,7 +202,7 @@ class Config(TrainingConfig):
     of the original, or a diffusers DDPM such as google/ddpm-cifar10-32."""
     inherit: tuple[str, ...] = ()
     """Further settings that this model decides, unless they are given."""
-    image_size: PositiveCount = 16
+    image_size: Side = 16
     """Side of the images. Each level of the UNet but the last halves it."""
     model: UNetConfig = field(default_factory=UNetConfig)
     diffusion: Diffusion = field(default_factory=Diffusion)

@@ -100,12 +100,15 @@ class Setup:
             gan.disc_start = min(gan.disc_start, done)
 
         def score(step: int) -> None:
-            if not run.is_due(step, config.sample_every):  # pictures come with the same scores
+            if not run.is_due(step, config.sample_every, config.first_sample):  # `show` scores too
                 monitor.score(self.ema.module(), step, run.log)
 
-        self.jobs: list[Job] = [
-            (config.sample_every, lambda step: monitor.show(self.ema.module(), step, run.log)),
-            (monitor.every, score),
+        def show(step: int) -> None:
+            monitor.show(self.ema.module(), step, run.log)
+
+        self.jobs = [
+            Job(config.sample_every, show, config.first_sample),
+            Job(monitor.every, score),
             validation.job(self.ema),
         ]
 

@@ -12,11 +12,15 @@ from gencore.console import warn
 from gencore.settings import (
     BelowOne,
     Count,
+    Depth,
     Fraction,
     NonNegative,
     Positive,
     PositiveCount,
+    SampleCount,
+    Side,
     TrainingConfig,
+    Width,
     other_names,
     updated,
 )
@@ -35,16 +39,16 @@ _MOST_CODES = 2**20
 class ModelConfig:
     """The tokenizer's shape. With --init-from it is that model's."""
 
-    ch: PositiveCount = 64
+    ch: Width = 64
     """Width of the first level, a multiple of --model.norm-groups. If the two are equal, colours
     are learnt slowly."""
-    ch_mult: tuple[PositiveCount, ...] = (1, 1)
+    ch_mult: tuple[Depth, ...] = (1, 1)
     """Each level's width over --model.ch. Each level after the first halves the resolution."""
-    num_res_blocks: PositiveCount = 1
+    num_res_blocks: Depth = 1
     """Blocks on each level of the encoder; the decoder has one more."""
-    vocab_size: PositiveCount = 256
+    vocab_size: SampleCount = 256
     """Number of codes."""
-    z_channels: PositiveCount = 8
+    z_channels: Width = 8
     """Width of a code."""
     using_znorm: bool = False
     """Find the nearest code by cosine, not by distance."""
@@ -77,11 +81,11 @@ class Config(TrainingConfig):
     """The layout of images and masks. auto tells from the files; imagenet is any plain source."""
     annotations: str | None = None
     """A file of instances in COCO's format, for the folder of images in --data."""
-    image_size: PositiveCount | None = None
+    image_size: Side | None = None
     """Image side. Unset: as the scales or --init-from need; else 16 in demo, 32 in small."""
-    v_patch_nums: tuple[PositiveCount, ...] | None = None
+    v_patch_nums: tuple[Side, ...] | None = None
     """Sides of the token maps, coarse to fine. Unset: chosen for the image size."""
-    usual_scales: tuple[PositiveCount, ...] = (1, 2, 4, 8)
+    usual_scales: tuple[Side, ...] = (1, 2, 4, 8)
     """The scales where neither they nor the image size are given. Other sizes keep their number."""
     single_scale: bool = False
     """Train a plain VQGAN with one token map, for paella and `export --format diffusers`. In the
@@ -125,9 +129,9 @@ class Config(TrainingConfig):
     """Factor on both adversarial losses; 0 trains without a discriminator."""
     disc_loss: Literal["hinge", "vanilla"] = "hinge"
     """The discriminator's loss."""
-    disc_ndf: PositiveCount = 16
+    disc_ndf: Width = 16
     """Width of the discriminator's first layer."""
-    disc_num_layers: PositiveCount = 2
+    disc_num_layers: Depth = 2
     """How often the discriminator halves the resolution."""
 
     lr: NonNegative = 4e-4

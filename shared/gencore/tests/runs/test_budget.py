@@ -26,17 +26,17 @@ def clock(monkeypatch):
 
         def preview(self, step):
             self.now += 2
+            self.previews.append(step)
 
     clock = Clock()
+    clock.previews = []
     for name in ("time", "perf_counter"):
         monkeypatch.setattr(time, name, lambda: clock.now)
     return clock
 
 
 def budgeted(folder, clock, budget, **settings):
-    return train(
-        folder, clock.during, clock.preview, time_budget=budget, save_every=100, **settings
-    )
+    return train(folder, clock.during, clock.preview, time_budget=budget, save_every=50, **settings)
 
 
 def plan(folder):
@@ -52,12 +52,12 @@ def test_the_command_takes_its_budget(tmp_path, clock, settings):
 
 def test_the_plan_is_kept_for_a_resume_and_scaled_for_a_larger_budget(tmp_path, clock):
     expected = budgeted(tmp_path / "whole", clock, "1m")
-    clock.crash_at = 101
+    clock.crash_at = 51
     with pytest.raises(Crash):
         budgeted(tmp_path / "run", clock, "1m")
     steps = plan(tmp_path / "run")["max_steps"]
-    assert_same(train(tmp_path / "run", time_budget="60 seconds", save_every=100), expected)
-    train(tmp_path / "run", time_budget="1.5m", save_every=100)
+    assert_same(train(tmp_path / "run", time_budget="60 seconds", save_every=50), expected)
+    train(tmp_path / "run", time_budget="1.5m", save_every=50)
     assert f"max_steps: {round(1.5 * steps)}\n" in (tmp_path / "run/config.yaml").read_text()
 
 
@@ -103,7 +103,7 @@ def test_a_run_has_one_length(tmp_path):
 
 def test_a_printed_config_plans_what_its_command_plans(tmp_path, clock, monkeypatch):
     monkeypatch.setattr(ToyConfig, "LADDER", [({"model.width": 6}, 10)])
-    command = toy_config(tmp_path / "run", time_budget="1m", choose_size=True, save_every=100)
+    command = toy_config(tmp_path / "run", time_budget="1m", choose_size=True, save_every=50)
     (tmp_path / "printed.yaml").write_text(command.to_yaml())
     config = parse_training(ToyConfig, ["--config", str(tmp_path / "printed.yaml")])
     assert len(train_in(World(), config, clock.during)["0.weight"]) == 6
@@ -116,3 +116,21 @@ def test_a_loop_that_does_not_serve_a_flag_refuses_it(tmp_path, flag):
         Setup(run, None, None)
         run.steps()
     assert not (tmp_path / "run").exists()
+
+
+def test_the_first_of_four_previews_is_early(tmp_path, clock):
+    budgeted(tmp_path, clock, "3m")
+    _timed, first, *later = clock.previews
+    last = plan(tmp_path)["max_steps"]
+    assert 0 < first <= last / 10 and len(later) == 3 and later[-1] == last
+
+
+def test_slow_previews_leave_half_of_the_budget_to_steps(tmp_path, clock):
+    budgeted(tmp_path, clock, "16s")
+    assert len(clock.previews) - 1 < 4 and plan(tmp_path)["max_steps"] >= 8
+
+
+def test_a_budget_has_a_limit():
+    assert ToyConfig.create(time_budget="365d").budget_seconds() == 365 * 86400
+    with pytest.raises(UserError, match=r"time_budget.*at most 365d"):
+        ToyConfig.create(time_budget="1000d")

@@ -1,6 +1,6 @@
-from .budget import Job as Job
 from .budget import plan_budget as plan_budget
 from .dry_run import dry_run as dry_run
+from .jobs import Job as Job
 from .logs.log import Log as Log
 from .models.pipeline import BasePipeline as BasePipeline
 from .models.pipeline import in_batches as in_batches

@@ -9,13 +9,11 @@ from typing import Any, Protocol, TypeVar
 
 from gencore.command import is_out_of_memory
 from gencore.console import muted, say, warn
+from gencore.runs.jobs import Job
 from gencore.runs.plan import Plan
 from gencore.runs.run import Run
 from gencore.runs.timing import seconds_of, time_steps
 from gencore.settings import RunConfig, flatten
-
-Job = tuple[int, Callable[[int], None]]
-"""An interval in steps, or 0 for never, and what is done then: a preview or a score of a step."""
 
 
 class HasJobs(Protocol):
@@ -25,7 +23,8 @@ class HasJobs(Protocol):
 
 S = TypeVar("S", bound=HasJobs)
 
-_MOST_PREVIEWS, _PREVIEW_SHARE = 4, 0.03
+# So many previews are made, unless they are so slow that they would take over that share.
+_PREVIEWS, _PREVIEW_SHARE = 4, 0.5
 _START_SHARE = 0.04
 _CLOSING_SECONDS = 1.5  # the last checkpoint, the model file, the report, and Python's exit
 
@@ -73,7 +72,7 @@ def _time(
             rehearsal, partial(take_step, setup), lambda count, took: count >= 3 and took > seconds
         )
         step = rehearsal.done + 1
-        jobs = [(every, seconds_of(job, step, run)) for every, job in setup.jobs if every]
+        jobs = [(job.every, seconds_of(job.do, step, run)) for job in setup.jobs if job.every]
     return _Timing(*run.world.gather([start + first - usual, usual, jobs, rehearsal.done])[0])
 
 
@@ -109,16 +108,18 @@ def _make_plan(run: Run[Any], time_size: Callable[[Mapping[str, Any], float], _T
         warn(f"after starting, {config.time_budget} leaves time for only {steps} step(s).")
     settings = {**flatten(size), **sized.for_length(timing.done + steps)}
     if sized.sample_every:
-        settings["sample_every"] = math.ceil(settings["max_steps"] / previews)
+        settings["sample_every"] = math.ceil(settings["max_steps"] / max(previews - 1, 1))
+    if sized.sample_every and previews > 1:
+        settings["first_sample"] = timing.done + max(steps // 20, 1)
     return Plan(budget, timing.step, {k: v for k, v in settings.items() if not config.is_typed(k)})
 
 
 def _fit(config: RunConfig, timing: _Timing, seconds: float) -> tuple[int, int]:
     """How many steps and previews fill `seconds`. Each job also runs at the last step."""
     jobs = {every: sum(c for e, c in timing.jobs if e == every) for every, _ in timing.jobs}
-    previews = 1
+    previews = 1  # one of several is the early one
     if not config.is_typed("sample_every") and (cost := jobs.pop(config.sample_every, 0)):
-        previews = min(max(int(_PREVIEW_SHARE * seconds / cost), 1), _MOST_PREVIEWS)
+        previews = min(max(int(_PREVIEW_SHARE * seconds / cost), 1), _PREVIEWS)
         seconds -= previews * cost
     # On average, the last interval of a job is half used.
     seconds -= sum(jobs.values()) / 2

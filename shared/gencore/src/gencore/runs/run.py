@@ -3,7 +3,7 @@
 import copy
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -21,11 +21,20 @@ from gencore.errors import RunError, Stopped, UserError
 from gencore.files import write_text
 from gencore.locks import LOCK_NAME, folder_lock
 from gencore.processes import StopSignal, World
-from gencore.run_folder import CONFIG_NAME, MODEL_NAME, PLAN_NAME, REPORT_NAME, SAMPLE_LIST_NAME
+from gencore.run_folder import (
+    CONFIG_NAME,
+    METRICS_NAME,
+    MODEL_NAME,
+    PLAN_NAME,
+    REPORT_NAME,
+    SAMPLE_LIST_NAME,
+)
 from gencore.runs import resuming
 from gencore.runs.checkpoints.ema_snapshots import drop_snapshots_after, write_snapshot
 from gencore.runs.checkpoints.format import read_part, read_state
 from gencore.runs.checkpoints.rotation import Checkpoints, Stateful, list_checkpoints, newest_whole
+from gencore.runs.history import end_of_step
+from gencore.runs.jobs import Job
 from gencore.runs.logs.live_report import LiveReport
 from gencore.runs.logs.log import Log
 from gencore.runs.models.best import Best
@@ -55,8 +64,9 @@ class Run(Generic[C]):
     stop: StopSignal
     parts: Mapping[str, Stateful]
     exported: Mapping[str, str]
+    best: Best
     done: int
-    """The steps taken before this job. All five are available after `resume`."""
+    """The steps taken before this job. All six are available after `resume`."""
 
     def __init__(self, config: C, world: World) -> None:
         config.require_one_length()
@@ -72,6 +82,8 @@ class Run(Generic[C]):
         """The `description` in the checkpoint that will be resumed; None in a new run."""
         self.plan: Plan | None = None
         """What `--time-budget` chose, which `config` follows."""
+        self.held_out: str | None = None
+        """Tells the samples of `val_loss` from others. `Validation` sets it before `resume`."""
         self.cache_seconds = self.cache_bytes = 0.0
         """In a dry run, the estimated cost of the cache that it left unwritten."""
         self._request = resuming.request(self.config)
@@ -210,8 +222,8 @@ class Run(Generic[C]):
             self.folder / "checkpoints", self.world, parts, self.config.keep_last
         )
         self._exits.callback(self._checkpoints.close)
+        state = read_state(self._checkpoint) if self._checkpoint else {}
         if self._checkpoint is not None:
-            state = read_state(self._checkpoint)
             if resuming.is_past_its_end(self.config, state, self.home):
                 self.config = replace(self.config, max_steps=state["step"])
             unfit = [name for name in parts if parts[name] is self._batches and self.cache_seconds]
@@ -220,18 +232,30 @@ class Run(Generic[C]):
         self.stop = self._exits.enter_context(StopSignal(self.world))
         networks = (part.skeleton if isinstance(part, EMA) else part for part in parts.values())
         self.stop.watched += [network for network in networks if isinstance(network, nn.Module)]
-        self._best = Best(self.folder, self.config.best_by)
+        # A stop may have cut short the jobs of the checkpoint's step. Its line comes after them.
+        log = self.home / METRICS_NAME
+        is_logged = log.exists() and end_of_step(log, done) > end_of_step(log, done - 1)
+        self._owes_jobs = state.get("owes_jobs", False) and not is_logged
+        held_out = self.held_out or state.get("held_out")
+        has_other_samples = state.get("held_out") not in (None, held_out)
+        since = done - self._owes_jobs if has_other_samples else state.get("compared_since", 0)
+        self.best = Best(self.folder, self.config.best_by, since)
+        self._notes |= {"held_out": held_out, "compared_since": since}
         self.world.barrier()  # all ranks have read before anything is changed
         if self.world.is_main:
             self._checkpoints.clear_after(done)
             drop_snapshots_after(self.folder, done)
-            self._best.go_back_to(done)
+            self.best.go_back_to(done - self._owes_jobs)
+            if has_other_samples:
+                self.best.set_aside()
             write_text(self.folder / CONFIG_NAME, self.config.to_yaml())
             if self._source:
                 save_table(self._source, self.folder / SAMPLE_LIST_NAME)
         self.done = done
         self._announce(done)
         self.log = Log(self.folder, self.config, self.world, done)
+        if "unwritten" in state and not is_logged:
+            self.log.go_on_with(state["unwritten"])
         self._report = LiveReport(
             self.folder, enabled=self.world.is_main and not self.config.dry_run
         )
@@ -246,9 +270,9 @@ class Run(Generic[C]):
             raise UserError("This trainer calls no `dry_run`, so it cannot take --dry-run.")
         return range(self.done + 1, self.config.max_steps + 1)
 
-    def is_due(self, step: int, every: int) -> bool:
-        """Every so many steps and at the last; never if `every` is 0."""
-        return every > 0 and (step % every == 0 or step == self.config.max_steps)
+    def is_due(self, step: int, every: int, also_at: int = 0) -> bool:
+        """Every so many steps, at the last and at `also_at`; never if `every` is 0."""
+        return every > 0 and (step % every == 0 or step in (self.config.max_steps, also_at))
 
     def check_health(self) -> None:
         """After a step that is only timed: raises if it was not finite, or after a signal."""
@@ -256,15 +280,17 @@ class Run(Generic[C]):
         if self.world.any(self.stop.received()):
             raise Stopped(Stopped.UNSAVED)
 
-    def end_step(self, step: int) -> None:
-        """Log and save when due. After a signal to any rank, all save and raise `Stopped`."""
-        config = self.config
-        self._keep_if_best(step)
-        stopping = self.world.any(self.stop.received()) and step < config.max_steps
+    def catch_up(self, jobs: Sequence[Job]) -> None:
+        """Do the jobs of the checkpoint's step, if a stop cut them short. It precedes `steps`."""
+        if self._owes_jobs and not self._finish_step(self.done, jobs):
+            raise Stopped(f"Stopped again at step {self.done}. Run the same command to go on.")
+
+    def end_step(self, step: int, jobs: Sequence[Job] = ()) -> None:
+        """Do the jobs that are due, log and save. After a signal, all ranks raise `Stopped`."""
+        config, owes_jobs = self.config, not self._finish_step(step, jobs)
+        stopping = owes_jobs or (self.world.any(self.stop.received()) and step < config.max_steps)
         is_kept = config.keep_every > 0 and step % config.keep_every == 0
         saving = stopping or is_kept or self.is_due(step, config.save_every)
-        if self.log.end_step(step, write=stopping or step == config.max_steps):
-            self._write_line(step)
         self._checkpoints.wait(block=False)
         # Before the checkpoint, since a resumed run never comes back to this step.
         if (
@@ -275,7 +301,8 @@ class Run(Generic[C]):
             updates, tensors = self._post_hoc.updates, self._post_hoc.snapshot()
             self.world.on_main(lambda: write_snapshot(self.folder, step, updates, tensors))
         if saving:
-            self._checkpoints.save(step, self._notes, keep=is_kept)
+            notes = self._notes | {"owes_jobs": owes_jobs, "unwritten": self.log.unwritten()}
+            self._checkpoints.save(step, notes, keep=is_kept)
             self.world.barrier()  # a slow disk must not run down the next collective's timeout
         if stopping:
             self.world.on_main(self._checkpoints.wait)
@@ -331,7 +358,7 @@ class Run(Generic[C]):
 
     def _announce(self, done: int) -> None:
         world, config = self.world, self.config
-        if done >= config.max_steps:
+        if done >= config.max_steps and not self._owes_jobs:
             say(f"{self.home} has done {done} steps already. Raise --max-steps to extend it.")
             return
         start = f"Resuming {self.home} after step {done}" if done else f"Starting {self.home}"
@@ -341,6 +368,19 @@ class Run(Generic[C]):
             f"on {world.size} × {world.kind}, {world.precision}."
         )
 
+    def _finish_step(self, step: int, jobs: Sequence[Job]) -> bool:
+        """The step's jobs, best model and line of the log. False if a signal came in between."""
+        due = [job for job in jobs if self.is_due(step, job.every, job.also_at)]
+        for job in due:
+            with self.stop.cutting_short():
+                job.do(step)
+        is_whole = not (due and self.world.any(self.stop.received()))
+        if is_whole:
+            self._keep_if_best(step)
+        if self.log.end_step(step, write=step == self.config.max_steps) and is_whole:
+            self._write_line(step)
+        return is_whole
+
     def _keep_if_best(self, step: int) -> None:
         name, world = self.config.best_by, self.world
         value = self.log.score_of_this_step(name)
@@ -349,9 +389,9 @@ class Run(Generic[C]):
             self._has_best_score |= value is not None
             if step == self.config.max_steps and not self._has_best_score:
                 warn(f"no score called {name} was logged, so --best-by kept no model.")
-        if value is not None and world.on_main(lambda: self._best.is_beaten_by(value)):
+        if value is not None and world.on_main(lambda: self.best.is_beaten_by(value)):
             model, last_save = self.model_at(step), step - step % self.config.save_every
-            world.on_main(lambda: self._best.replace(model, value, last_save))
+            world.on_main(lambda: self.best.replace(model, value, last_save))
 
     def _counts(self) -> dict[str, int]:
         counts: dict[str, int] = {}

@@ -15,7 +15,7 @@ from gencore.data import DataOptions, Filter, IndexedSource, Source, Transform, 
 from gencore.data.loader.collate import Batch, to_device
 from gencore.errors import UserError
 from gencore.evaluation import Means
-from gencore.runs.budget import Job
+from gencore.runs.jobs import Job
 from gencore.runs.run import Run
 from gencore.settings import RunConfig
 from gencore.training import EMA
@@ -59,10 +59,20 @@ class Validation:
             self._divide(training, run.config)
         if self._held_out is None and run.config.eval_every:
             warn("there is no held-out data for --eval-every. Give --val-data or --val-share.")
+        if held_out := self._held_out:
+            count = held_out.source.sample_count() if self._flags is None else self._flags.sum()
+            self._count = int(min(count or math.inf, run.config.val_samples))
+            run.held_out = f"{held_out.source.first_digest or held_out.source.fingerprint}"
+            run.held_out += f"/{self._count}"
 
     def job(self, ema: EMA[Any]) -> Job:
-        """The interval of the measures, and the function that takes and logs one on every rank."""
-        return self._interval(), lambda _step: self._run.log.scores(self._measure(ema.module()))
+        def measure(_step: int) -> None:
+            since = self._run.best.since
+            self._run.log.scores(
+                self._measure(ema.module()) | ({"val_since": since} if since else {})
+            )
+
+        return Job(self._interval(), measure)
 
     def _divide(self, training: ValidationData, config: RunConfig) -> None:
         if not isinstance(training.source, IndexedSource):
@@ -80,9 +90,8 @@ class Validation:
             return 0
         if config.eval_every is not None:
             return config.eval_every
-        count = self._held_out.source.sample_count() if self._flags is None else self._flags.sum()
         # Two sets take a forward pass each, and a step costs three for each of its samples.
-        cost = 2 * min(count or math.inf, config.val_samples) / (3 * config.global_batch_size)
+        cost = 2 * self._count / (3 * config.global_batch_size)
         every = math.ceil(cost / _SHARE_OF_TIME)
         if config.data is None and every > config.max_steps:
             return 0

@@ -10,10 +10,14 @@ from .machine import MachineConfig as MachineConfig
 from .optimizer import TrainingConfig as TrainingConfig
 from .schema import BelowOne as BelowOne
 from .schema import Count as Count
+from .schema import Depth as Depth
 from .schema import Fraction as Fraction
 from .schema import NonNegative as NonNegative
 from .schema import Positive as Positive
 from .schema import PositiveCount as PositiveCount
+from .schema import SampleCount as SampleCount
+from .schema import Side as Side
+from .schema import Width as Width
 from .schema import flatten as flatten
 from .schema import to_plain as to_plain
 from .schema import updated as updated

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import tyro
+from annotated_types import Le
 
 from gencore import installed
 from gencore.console import say
@@ -17,10 +18,12 @@ from gencore.ranks import process_count
 from gencore.settings.data_options import DataOptions
 from gencore.settings.machine import MachineConfig
 from gencore.settings.schema import (
+    MOST_SAMPLES,
     BelowOne,
     Count,
     Positive,
     PositiveCount,
+    SampleCount,
     checked,
     flatten,
     is_among,
@@ -96,11 +99,11 @@ class RunConfig(DataReading, MachineConfig):
     """The run's length as a time, such as 10m, 8h or 2d, in place of --max-steps."""
     choose_size: bool = False
     """With --time-budget, take the largest model that gets enough steps, unless a size is given."""
-    global_batch_size: Count = 64
+    global_batch_size: Annotated[Count, Le(MOST_SAMPLES)] = 64
     """Samples per update, over all ranks. 0: device batch × processes × accumulation."""
-    device_batch_size: PositiveCount | None = None
+    device_batch_size: SampleCount | None = None
     """The most samples that a device takes at once; gradients accumulate beyond it."""
-    accumulation: PositiveCount = 1
+    accumulation: SampleCount = 1
     """Micro-batches per update, for those who would rather say that than a device batch."""
     compile: bool = False
     """Run the model through torch.compile."""
@@ -128,7 +131,7 @@ class RunConfig(DataReading, MachineConfig):
     """Held-out data, for `val_loss`. Unset: the validation split of --data, if it has one."""
     val_share: BelowOne = 0.0
     """Where there is no held-out data, keep this share of --data out of training for that."""
-    val_samples: PositiveCount = 256
+    val_samples: SampleCount = 256
     """The most held-out samples to measure on."""
     eval_every: Count | None = None
     """Steps between measures of `val_loss`; 0 for none. Unset: they take under 5% of the time."""
@@ -138,6 +141,8 @@ class RunConfig(DataReading, MachineConfig):
     """Steps between lines of metrics.jsonl."""
     sample_every: Count = 500
     """Steps between pictures in samples/, also made at the last step; 0 for none."""
+    first_sample: Count = 0
+    """One more step with such pictures; --time-budget sets an early one."""
     wandb_project: str | None = None
     """Also log to this Weights & Biases project."""
     wandb_entity: str | None = None
@@ -293,6 +298,8 @@ class RunConfig(DataReading, MachineConfig):
                 f"`time_budget` must be a time with its unit, such as 90s, 10m, 1h30m or 2d, "
                 f"not {self.time_budget!r}."
             )
+        if seconds > 365 * _UNITS["d"]:
+            raise UserError(f"`time_budget` may be at most 365d, not {self.time_budget}.")
         return seconds
 
     def require_one_length(self) -> None:

@@ -1,7 +1,9 @@
 """The settings that say where a command runs."""
 
 from dataclasses import dataclass, fields
-from typing import Literal
+from typing import Annotated, Literal
+
+from annotated_types import Le
 
 from gencore.settings.schema import Count, PositiveCount
 
@@ -27,19 +29,19 @@ class MachineConfig(DeviceChoice):
 
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "fp32"
     """Precision of the forward pass; weights stay float32. auto is bf16 where it is fast."""
-    nproc: PositiveCount = 1
+    nproc: Annotated[PositiveCount, Le(256)] = 1
     """Processes to start on this machine, one per device. Not needed under torchrun or srun."""
-    nnodes: PositiveCount = 1
+    nnodes: Annotated[PositiveCount, Le(65536)] = 1
     """Machines that each run this command, when no launcher starts it."""
     node_rank: Count = 0
     """This machine's number among them, from 0."""
     master_address: str = "127.0.0.1"
     """Address of machine 0."""
-    master_port: PositiveCount = 29500
+    master_port: Annotated[PositiveCount, Le(65535)] = 29500
     """A free port on machine 0."""
     collective_timeout: PositiveCount = 1800
     """Seconds that a rank waits for the others, at the start and within a training step."""
-    workers: Count = 0
+    workers: Annotated[Count, Le(256)] = 0
     """Data loading processes per rank; 0 loads in the training process."""
     deterministic: bool = True
     """Prefer repeatable CUDA kernels, which exact resume needs, to the fastest ones."""

@@ -23,6 +23,12 @@ Positive = Annotated[float, Gt(0)]
 Fraction = Annotated[float, Ge(0), Le(1)]
 BelowOne = Annotated[float, Ge(0), Lt(1)]
 EmaWidth = Annotated[float, Gt(0), Lt(0.2886)]
+# Past these limits a value is a slip, which would otherwise show only when memory runs out.
+MOST_SAMPLES = 2**20
+SampleCount = Annotated[int, Ge(1), Le(MOST_SAMPLES)]
+Side = Annotated[int, Ge(1), Le(4096)]
+Width = Annotated[int, Ge(1), Le(16384)]
+Depth = Annotated[int, Ge(1), Le(256)]
 
 _BOUNDS = {Ge: "{.ge} or more", Gt: "above {.gt}", Le: "at most {.le}", Lt: "below {.lt}"}
 _TYPE_NAMES = {

@@ -120,6 +120,22 @@ class Log:
         self._sums, self._latest, self._scores = {}, {}, {}
         self._last_line, self._window_start, self._last_record = step, now, now
 
+    def unwritten(self) -> list[Any]:
+        """What each rank has gathered for the next line, for a checkpoint. Collective."""
+        sums = {name: (float(total), count) for name, (total, count) in self._sums.items()}
+        seconds = time.perf_counter() - self._window_start
+        return self._world.gather(
+            [sums, self._latest, [*self._exponents], self._last_line, seconds]
+        )
+
+    def go_on_with(self, unwritten: Sequence[Any]) -> None:
+        """Makes the next line the one that a run without a stop would write."""
+        own = unwritten[self._world.rank % len(unwritten)]
+        sums, self._latest, exponents, self._last_line, seconds = own
+        for name, (total, count) in sums.items():
+            self._sums[name] = (torch.tensor(total, device=self._world.device), count)
+        self._exponents, self._window_start = {*exponents}, self._window_start - seconds
+
     def close(self, *, failed: bool) -> None:
         self._bar.close()
         self._dashboards.close(failed=failed)

@@ -8,7 +8,8 @@ _CHANGE = 0.005  # a smaller share of the loss counts as none
 
 def verdict(run: History) -> str:
     """A sentence, or nothing if no held-out loss was logged."""
-    if not (curve := run.series.get("val_loss")):
+    since = run.series.get("val_since", [(0, 0)])[-1][1]  # before it, other samples were held out
+    if not (curve := [point for point in run.series.get("val_loss", ()) if point[0] > since]):
         return ""
     if (count := run.series.get("val_count", [(0, 0)])[-1][1]) < _FEWEST_SAMPLES:
         return (
@@ -27,7 +28,7 @@ def verdict(run: History) -> str:
             f"samples {'fell' if fits_better else 'did not fall'}."
         )
     level_since = next(step for step, value in curve if value - best <= _CHANGE * abs(best))
-    if level_since > 0.75 * last_step:
+    if level_since - since > 0.75 * (last_step - since):
         return f"The run was still improving at step {last_step:,}: val_loss fell to {last:.4g}."
     return (
         f"The run has stopped improving: val_loss has been {last:.4g} since step {level_since:,}."
