@@ -52,6 +52,7 @@ def test_only_held_out_samples_give_a_loss_and_its_noise_is_fixed(train, tmp_pat
 def test_other_held_out_samples_start_the_comparison_anew(trainer, train, tmp_path):
     data, run = picture_folder(tmp_path / "data", 8), tmp_path / "run"
     flags = ["--val-data", picture_folder(tmp_path / "val", 18), "--eval-every", 1]
+    flags += ["--val-samples", 32]
     train("run", data, *flags)
     # Whatever the losses on the new samples are, they cannot beat this one.
     kept = max(run.glob(".best/*"), key=lambda path: int(path.name.partition("_")[0]))

@@ -119,7 +119,7 @@ def carry_over(
     return start
 
 
-def _heads(sizes: dict[str, Any], config: Config, origin: str) -> dict[str, int]:
+def _heads(sizes: dict[str, Any], config: Config, origin: str) -> dict[str, Any]:
     heads = {}
     for key, usual in usual_heads(sizes).items():
         if not (usual or config.is_typed(f"model.{key}")):
