@@ -12,6 +12,8 @@ from gencore.files import replacing
 
 CAPTIONS = "gencore captions"
 """The key in a picture's `info`, for a JSON list."""
+SHAREABLE = "gencore shareable"
+"""The key that marks a picture with none of the user's pictures or captions in it."""
 _MAX_LETTERS = 500_000  # Pillow refuses to open a PNG with over 1 MB in a text chunk
 
 
@@ -21,8 +23,9 @@ def save_picture(picture: Image.Image, path: Path) -> None:
         raise UserError(f"Cannot write a picture to {path}. End its name in .png, .jpg or .webp.")
     texts = PngInfo()
     texts.add_text("Software", "gencore")
-    if 0 < len(captions := picture.info.get(CAPTIONS, "")) < _MAX_LETTERS:
-        texts.add_text(CAPTIONS, captions)
+    for key in (CAPTIONS, SHAREABLE):
+        if 0 < len(picture.info.get(key, "")) < _MAX_LETTERS:
+            texts.add_text(key, picture.info[key])
     with replacing(path) as aside:
         picture.save(aside, file_format, pnginfo=texts)
 
@@ -36,6 +39,10 @@ def read_captions(path: Path) -> list[str]:
 
 def is_our_picture(path: Path) -> bool:
     return _texts(path).get("Software") == "gencore"
+
+
+def is_shareable(path: Path) -> bool:
+    return SHAREABLE in _texts(path)
 
 
 def _texts(path: Path) -> dict[Any, Any]:

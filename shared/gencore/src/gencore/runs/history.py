@@ -40,12 +40,19 @@ def end_of_step(path: Path, step: int) -> int:
     return end
 
 
+def append_lines(path: Path, lines: Iterable[str]) -> None:
+    """Half a line, which a full disk may have left, is ended first, so that only it is lost."""
+    with path.open("a+b") as file:
+        file.seek(max(file.tell() - 1, 0))
+        start = "" if file.read(1) in b"\n" else "\n"
+        file.write((start + "".join(f"{line}\n" for line in lines)).encode())
+
+
 def note_skipped(folder: Path, reasons: Mapping[str, str]) -> None:
     """Add to the run's list of bad samples those that it lacks."""
     known = _skipped(folder) if reasons else {}
     if new := [{"name": name, "reason": why} for name, why in reasons.items() if name not in known]:
-        with (folder / SKIPPED_NAME).open("a") as file:
-            file.writelines(json.dumps({"format": 1, **entry}) + "\n" for entry in new)
+        append_lines(folder / SKIPPED_NAME, (json.dumps({"format": 1, **entry}) for entry in new))
 
 
 @dataclass(frozen=True)
@@ -154,6 +161,6 @@ def _object(text: bytes) -> dict[str, Any]:
     """The text's JSON object, which is empty if it holds none."""
     try:
         row = json.loads(text)
-    except ValueError:
+    except (ValueError, RecursionError):
         return {}
     return row if isinstance(row, dict) else {}

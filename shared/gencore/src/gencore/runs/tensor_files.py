@@ -1,6 +1,7 @@
 """One safetensors file, whole or absent."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -25,7 +26,8 @@ def write_tensors(tensors: Mapping[str, Tensor], metadata: Mapping[str, str], pa
             save_file(separate, aside, {"format": "pt", **metadata})  # as other readers expect
         except SafetensorError as error:
             raise RunError(f"Could not write {path}: {error}") from None
-        aside.chmod(mode)
+        with suppress(OSError):  # some mounts have no modes
+            aside.chmod(mode)
 
 
 def is_safetensors(path: Path) -> bool:

@@ -9,7 +9,7 @@ from gencore.console import warn
 from gencore.errors import UserError
 from gencore.run_folder import REPORT_NAME
 from gencore.runs.history import History, note_skipped
-from gencore.runs.logs.report import REFRESH_SECONDS, write_report
+from gencore.runs.logs.report import REFRESH_SECONDS, is_live, is_report, write_report
 from gencore.runs.logs.verdict import verdict
 
 
@@ -39,3 +39,11 @@ class LiveReport:
         if skipped is not None:
             # Spend at most 1% of the time on it, however long the log.
             self._next = start + max(REFRESH_SECONDS, 100 * (time.monotonic() - start))
+
+
+def update_report(folder: Path) -> None:
+    """From outside the training job, after a new evaluation. Someone else's file stays."""
+    path = folder / REPORT_NAME
+    if not path.exists() or is_report(path):
+        history = History.read(folder, quiet=True, thinned=True)
+        write_report([history], path, live=path.exists() and is_live(path))

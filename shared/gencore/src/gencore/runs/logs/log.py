@@ -14,6 +14,7 @@ from tqdm import tqdm
 
 from gencore.command import to_json
 from gencore.console import say
+from gencore.picture_files import SHAREABLE
 from gencore.pictures import grid, save_picture, to_picture
 from gencore.processes import World
 from gencore.run_folder import METRICS_NAME
@@ -27,6 +28,7 @@ class Log:
 
     def __init__(self, folder: Path, config: RunConfig, world: World, done: int) -> None:
         self._folder, self._config, self._world = folder, config, world
+        self._shares_data = config.share_data or config.data is None  # the demo's is nobody's
         self._sums: dict[str, tuple[Tensor, int]] = {}
         self._exponents: set[str] = set()
         self._latest: dict[str, float] = {}
@@ -68,25 +70,38 @@ class Log:
     def score_of_this_step(self, name: str) -> float | None:
         return self._scores.get(name)
 
-    def picture(self, step: int, picture: Image.Image, name: str = "samples") -> None:
+    def picture(
+        self, step: int, picture: Image.Image, name: str = "samples", *, has_data: bool = False
+    ) -> None:
+        """One that `has_data`, real pictures or captions, is only a file without `--share-data`."""
         if self._world.is_main:
             path = self._folder / "samples" / f"step-{step:08d}-{name}.png"
+            picture.info[SHAREABLE] = "" if has_data else "yes"
             save_picture(picture, path)
-            self._dashboards.each(lambda board: board.picture(step, name, path))
+            if self._shares_data or not has_data:
+                self._dashboards.each(lambda board: board.picture(step, name, path))
 
     def table(
-        self, step: int, name: str, captions: Sequence[str], columns: Mapping[str, Tensor]
+        self,
+        step: int,
+        name: str,
+        captions: Sequence[str],
+        columns: Mapping[str, Tensor],
+        *,
+        has_data: bool = True,
     ) -> None:
         """A row for each caption, with an image from each (B, C, H, W) column beside it."""
-        if self._world.is_main:
-            rows = torch.stack([images.cpu() for images in columns.values()], dim=1)
-            picture = grid(
-                rows.flatten(0, 1),
-                columns=len(columns),
-                row_labels=captions,
-                column_labels=list(columns),
-            )
-            self.picture(step, picture, name)
+        if not self._world.is_main:
+            return
+        rows = torch.stack([images.cpu() for images in columns.values()], dim=1)
+        picture = grid(
+            rows.flatten(0, 1),
+            columns=len(columns),
+            row_labels=captions,
+            column_labels=list(columns),
+        )
+        self.picture(step, picture, name, has_data=has_data)
+        if self._shares_data or not has_data:
             cells: Table = [
                 {"caption": caption, **dict(zip(columns, map(to_picture, row), strict=True))}
                 for caption, row in zip(captions, rows, strict=True)

@@ -61,6 +61,11 @@ def is_report(path: Path) -> bool:
         return b'<meta name="generator" content="gencore">' in file.read(200)
 
 
+def is_live(path: Path) -> bool:
+    with path.open("rb") as file:
+        return b'<meta http-equiv="refresh"' in file.read(200)
+
+
 def _labels(runs: Sequence[History]) -> list[str]:
     """The shortest ends of the paths that tell the runs apart."""
     for length in range(1, max(len(run.folder.parts) for run in runs) + 1):
