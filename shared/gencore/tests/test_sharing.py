@@ -14,7 +14,7 @@ from gencore.sharing import shareable
         ("open_clip:local-dir:/home/ann/clip", "open_clip:local-dir:.../clip"),
         ("https://ann:key@inside.example/ann/0.tar?sig=key", ".../0.tar"),
         ("cannot read /home/ann/a.jpg: it is empty", "cannot read .../a.jpg: it is empty"),
-        *((same, same) for same in ("facebook/dinov2-small", "DiT-B/2", "cats / dogs", 3, None)),
+        *((same, same) for same in ("facebook/dinov2-small", "DiT-B/2", "a / b", "</b>", 3, None)),
         ("hf://datasets/owner/name/*.tar", "hf://datasets/owner/name/*.tar"),
     ],
 )

@@ -4,6 +4,7 @@ import atexit
 import errno
 import functools
 import gc
+import io
 import json
 import math
 import os
@@ -37,6 +38,8 @@ def command(main: Callable[[], object]) -> Callable[[], None]:
     @functools.wraps(main)
     def run() -> None:
         collect_less_garbage()
+        if isinstance(sys.stdout, io.TextIOWrapper):  # as Python does for standard error
+            sys.stdout.reconfigure(errors="backslashreplace")
         try:
             with stopping_at_once(), explaining_failures():
                 main()

@@ -9,7 +9,7 @@ from gencore.secrets import without_secrets
 
 _OF_THIS_PLACE = ("run_dir", "wandb_entity", "master_address")
 # From a URL's scheme, or from the start of a rooted path, to the last slash.
-_PLACE = re.compile(r"(?:\w+://[^/\s]*/?|(?<![\w.-])(?:~\w*|\.+)?/(?=\S))(?:.*/)?")
+_PLACE = re.compile(r"(?:\w+://[^/\s]*/?|(?<![^\s'\"`=:,(/])(?:~\w*|\.+)?/(?=\S))(?:.*/)?")
 
 
 def shareable(value: Any) -> Any:

@@ -9,7 +9,6 @@ import pickle
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -17,6 +16,7 @@ from typing import Any, TypeVar, cast
 
 from gencore.command import handling_stop_signals
 from gencore.errors import RunError, Stopped, UserError
+from gencore.locks import scratch_folder
 from gencore.ranks import Placement, placements_to_start
 from gencore.settings import MachineConfig
 
@@ -38,12 +38,12 @@ def on_every_rank(work: Work) -> Work:
         import cloudpickle  # unlike pickle, it carries what a script or a notebook defines
 
         # The folder is private to this user, and only these processes write its pickles.
-        with tempfile.TemporaryDirectory(prefix="gencore-") as folder:
+        with scratch_folder() as folder:
             job = pickle.dumps(sys.path) + cloudpickle.dumps(
                 functools.partial(launch, config, *more, **named)
             )
-            Path(folder, "job").write_bytes(job)
-            return _run_ranks(Path(folder), placements)
+            (folder / "job").write_bytes(job)
+            return _run_ranks(folder, placements)
 
     return cast(Work, launch)
 

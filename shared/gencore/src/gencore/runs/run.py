@@ -1,7 +1,6 @@
 """One job's hold on a run folder, which the training loop calls."""
 
 import copy
-import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -19,7 +18,7 @@ from gencore.data.formats.table_files import save_table
 from gencore.data.source import Filter, IndexedSource, Source, Transform
 from gencore.errors import RunError, Stopped, UserError
 from gencore.files import write_text
-from gencore.locks import LOCK_NAME, folder_lock
+from gencore.locks import LOCK_NAME, folder_lock, scratch_folder
 from gencore.processes import StopSignal, World
 from gencore.run_folder import (
     CONFIG_NAME,
@@ -102,7 +101,7 @@ class Run(Generic[C]):
         with ExitStack() as exits:
             name = self.world.on_main(lambda: self._claim(exits))
             if self.config.dry_run:
-                self.folder = Path(exits.enter_context(tempfile.TemporaryDirectory(prefix="dry-")))
+                self.folder = exits.enter_context(scratch_folder())
             if self.config.time_budget and (plan := Plan.read(self.home)):
                 self.follow(plan.rescaled(self.config.budget_seconds()))
             state = None
@@ -138,7 +137,7 @@ class Run(Generic[C]):
         steps = max(steps, config.max_steps)
         twin.config = replace(config.resolved(), dry_run=True, time_budget=None, max_steps=steps)
         with ExitStack() as twin._exits:
-            twin.folder = Path(twin._exits.enter_context(tempfile.TemporaryDirectory("", "dry-")))
+            twin.folder = twin._exits.enter_context(scratch_folder())
             yield twin
 
     def saved_part(self, name: str) -> Any:

@@ -1,7 +1,6 @@
 import io
 import json
 import math
-import shlex
 import sys
 import time
 from html.parser import HTMLParser
@@ -14,6 +13,7 @@ from gencore.errors import UserError
 from gencore.pictures import grid, save_picture
 from gencore.processes import World
 from gencore.runs import Log
+from gencore.runs.history import History, note_skipped
 
 
 def rows(folder):
@@ -71,11 +71,50 @@ def test_the_report_shows_users_text_as_text(tmp_path):
     parser.handle_starttag = lambda tag, attributes: tags.append((tag, dict(attributes)))
     parser.handle_data = texts.append
     parser.feed((folder / "report.html").read_text(encoding="utf-8"))
-    assert "script" not in dict(tags)
-    assert [a["alt"] for tag, a in tags if tag == "img"] == [f"{text}, step {n}" for n in (2, 1)]
+    assert [tag for tag, _ in tags].count("script") == 1  # the slider's
+    assert [a["alt"] for tag, a in tags if tag == "img"] == [f"{text}, step {n}" for n in (1, 2)]
     assert f"{text} by step" in [a["aria-label"] for tag, a in tags if tag == "svg"]
     assert {f"toy: {text}", "Step 2 of 2."} <= set(texts)
-    assert shlex.split(next(t for t in texts if t.startswith("toy-train")))[-1] == str(folder)
+
+
+@pytest.mark.parametrize("share_data", [False, True])
+def test_real_pictures_reach_the_report_and_tensorboard_only_by_the_flag(share_data, tmp_path):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+
+    def during(run, step):
+        run.log.picture(step, grid(torch.zeros(1, 3, 4, 4)), "drawn")
+        run.log.table(step, "real", ["my caption"], {"original": torch.ones(1, 3, 4, 4)})
+
+    train(tmp_path, during, max_steps=1, data="hf:mine", tensorboard=True, share_data=share_data)
+    assert len(list(tmp_path.glob("samples/*.png"))) == 2
+    page = (tmp_path / "report.html").read_text()
+    assert page.count("<img") == 1 + share_data
+    assert ("my caption" in page) == share_data != ("--share-data" in page)
+    board = events.EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    assert sorted(board.Tags()["images"]) == ["drawn", "real"][: 1 + share_data]
+
+
+def test_half_a_line_costs_only_that_line(tmp_path):
+    train(tmp_path, max_steps=2)
+    note_skipped(tmp_path, {"a.jpg": "empty"})
+    for name in ("metrics.jsonl", "skipped.jsonl"):
+        with (tmp_path / name).open("a") as file:
+            file.write('{"step": 3, "name": "b.j')
+    note_skipped(tmp_path, {"c.jpg": "cut"})
+    train(tmp_path)
+    assert [row["step"] for row in rows(tmp_path)] == [1, 2, 3, 4, 5, 6]
+    assert History.read(tmp_path).skipped == {"a.jpg": "empty", "c.jpg": "cut"}
+
+
+def test_a_mount_without_chmod_trains(tmp_path, monkeypatch):
+    def refuse(*_, **__):
+        raise PermissionError(1, "Operation not permitted")
+
+    expected = train(tmp_path / "plain", post_hoc_ema=True)
+    for name in ("chmod", "fchmod"):
+        monkeypatch.setattr(f"os.{name}", refuse)
+    assert_same(train(tmp_path / "mount", post_hoc_ema=True), expected)
+    assert (tmp_path / "mount" / "model.safetensors").exists()
 
 
 def test_a_grid_places_and_enlarges_images(tmp_path):

@@ -6,8 +6,12 @@ import shutil
 
 import pytest
 import torch
+import yaml
 from toy_trainer import Crash, train
 
+from gencore.commands import record_evaluation
+from gencore.processes import World
+from gencore.runs import read_model
 from gencore.runs.history import History, note_skipped
 from gencore.runs.logs import live_report
 from gencore.runs.logs.report import write_report
@@ -58,21 +62,44 @@ def test_a_runs_page_shows_everything_and_users_text_as_text(visit, tmp_path):
     train(folder, show, max_steps=12, wandb_name=TEXT)
     page = visit(folder / "report.html")
     assert page.title() == f"toy: {TEXT}"
-    assert page.locator("script, img[onerror], td b, meta[http-equiv=refresh]").count() == 0
+    assert page.locator("img[onerror], td b, meta[http-equiv=refresh]").count() == 0
+    assert page.locator("script").count() == 1
     for name in ("loss", TEXT, "samples_per_s"):
         line = page.get_by_role("img", name=f"{name} by step").locator("polyline").bounding_box()
         assert line["width"] > 200 and line["height"] > 100
-    pictures = page.locator("img").evaluate_all("all => all.map(i => [i.alt, i.naturalWidth])")
-    assert pictures == [[f"examples, step {step}", 288] for step in (12, 10, 8, 6, 4, 1)]
+    assert "What training minimises" in page.locator("figure", has_text="loss").first.inner_text()
     page.get_by_text("Captions, by row").click()
     assert page.locator("li").all_inner_texts() == [TEXT, "plain"]
     cells = page.locator("td").all_inner_texts()
     assert cells == ["skipped samples", "12", f"{TEXT}.jpg", "it is <b>empty</b>"]
-    command, settings = page.locator("pre").all_text_contents()
-    assert shlex.split(command)[::2] == ["toy-train", str(folder / "config.yaml"), str(folder)]
-    assert settings == (folder / "config.yaml").read_text()
+    _, command, settings = page.locator("pre").all_text_contents()
+    assert shlex.split(command, comments=True)[::2] == ["toy-train", "config.yaml", "."]
+    assert yaml.safe_load(settings)["wandb_name"] == TEXT and str(tmp_path) not in page.content()
     page.set_viewport_size({"width": 375, "height": 700})
     assert page.evaluate("document.documentElement.scrollWidth") <= 375
+
+
+def test_the_page_opens_with_the_latest_samples_and_a_slider_goes_back(visit, tmp_path):
+    train(tmp_path, show, max_steps=19)
+    page = visit(tmp_path / "report.html")
+    picture, advice = page.locator("img:visible"), page.locator("#next").bounding_box()
+    box = picture.bounding_box()
+    assert picture.get_attribute("alt") == "examples, step 19" and box["width"] > 600
+    assert box["y"] < 200 and advice["y"] < 300 and advice["x"] > box["x"] + box["width"]
+    for key, step in (("ArrowLeft", 17), ("Home", 1), ("End", 19)):
+        page.get_by_role("slider").press(key)
+        assert picture.get_attribute("alt") == f"examples, step {step}"
+
+
+def test_scores_appear_with_their_meaning(visit, tmp_path):
+    train(tmp_path)
+    for value in (9.0, 2.5):
+        scores, how = {"fd_dinov2": value, "sample_count": 9}, {"data": str(tmp_path / "real")}
+        record_evaluation(str(tmp_path), read_model(tmp_path, "toy"), scores, how, World())
+    page = visit(tmp_path / "report.html")
+    name, value, meaning = page.locator("td").all_inner_texts()
+    assert (name, value) == ("fd_dinov2", "2.5") and "lower is better" in meaning
+    assert str(tmp_path) not in page.content()
 
 
 def test_the_page_follows_the_training(visit, tmp_path, monkeypatch):
@@ -90,7 +117,7 @@ def test_the_page_follows_the_training(visit, tmp_path, monkeypatch):
     monkeypatch.undo()
     for done, copy in enumerate(copies):
         page = visit(copy)
-        assert page.locator("p").all_inner_texts()[0] == f"Step {done} of 6."
+        assert page.locator("aside p").all_inner_texts()[0] == f"Step {done} of 6."
         assert page.locator("meta[http-equiv=refresh]").count() == 1
     assert "Not finished." in visit(tmp_path / "run" / "report.html").inner_text("body")
 

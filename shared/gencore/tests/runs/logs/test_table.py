@@ -10,6 +10,7 @@ from gencore.commands import record_evaluation
 from gencore.processes import World
 from gencore.runs import read_model
 from gencore.runs.history import History
+from gencore.runs.logs.next_step import next_step
 from gencore.runs.logs.verdict import verdict
 from gencore.tools.cli import main
 
@@ -70,3 +71,13 @@ def test_the_verdict_follows_the_curves(finished, tmp_path, held_out, trained, c
     )
     (tmp_path / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     assert said in verdict(History.read(tmp_path))
+    (tmp_path / "best.safetensors").touch()
+    run = History.read(tmp_path)
+    run.settings.update(max_steps=4, run_dir=tmp_path.name)
+    config = f"toy-train --config {tmp_path.name}/config.yaml --run-dir {tmp_path.name}"
+    expected = f"toy-export {tmp_path.name} --out model/"
+    if "since" in said:
+        expected = f"toy-export {tmp_path.name}/best.safetensors --out best/"
+    assert next_step(run, False)[1] == (f"{config} --max-steps 8" if "still" in said else expected)
+    run.settings.update(max_steps=5)
+    assert next_step(run, False)[1] == config

@@ -1,7 +1,6 @@
 """wandb and TensorBoard as second copies of the log. Whatever fails there, training goes on."""
 
 import secrets
-import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -12,10 +11,13 @@ from PIL import Image
 
 from gencore.console import warn
 from gencore.files import write_text
-from gencore.secrets import without_secrets
 from gencore.settings import RunConfig, to_plain
+from gencore.sharing import shareable
 
-_TIMEOUTS = {"init_timeout": 30.0, "login_timeout": 30.0, "finish_timeout": 20.0}
+_WANDB_SETTINGS: dict[str, Any] = {"init_timeout": 30, "login_timeout": 30, "finish_timeout": 20}
+# Otherwise it uploads the terminal's text, the command line, paths, the host and the git remote.
+_WANDB_SETTINGS |= {"console": "off", "x_disable_meta": True, "disable_git": True, "host": ""}
+_WANDB_SETTINGS |= {"x_save_requirements": False, "save_code": False, "disable_job_creation": True}
 
 Table = list[dict[str, str | Image.Image]]
 """Rows, each with its cells by the name of their column."""
@@ -31,21 +33,17 @@ class Wandb:
         id_file = folder / "wandb" / "run-id"
         if not id_file.exists():
             write_text(id_file, secrets.token_hex(6))
-        timeouts = {k: v for k, v in _TIMEOUTS.items() if k in wandb.Settings.model_fields}
-        typed, sys.argv = sys.argv, without_secrets(sys.argv)  # wandb uploads the command line
-        try:
-            self._run = wandb.init(
-                project=config.wandb_project,
-                entity=config.wandb_entity,
-                name=config.wandb_name or folder.resolve().name,
-                id=id_file.read_text().strip(),
-                resume="allow",
-                dir=str(folder),
-                settings=wandb.Settings(console="off", **timeouts),
-            )
-        finally:
-            sys.argv = typed
-        self._run.config.update(without_secrets(to_plain(config)), allow_val_change=True)
+        known = {k: v for k, v in _WANDB_SETTINGS.items() if k in wandb.Settings.model_fields}
+        self._run = wandb.init(
+            project=config.wandb_project,
+            entity=config.wandb_entity,
+            name=config.wandb_name or folder.resolve().name,
+            id=id_file.read_text().strip(),
+            resume="allow",
+            dir=str(folder),
+            settings=wandb.Settings(**known),
+        )
+        self._run.config.update(shareable(to_plain(config)), allow_val_change=True)
         # wandb drops rows whose own step runs backwards, as it would after a kill.
         self._run.define_metric("*", step_metric="step")
 

@@ -2,22 +2,26 @@
 
 import base64
 import re
+import secrets
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import jinja2
 
 from gencore.files import write_text
-from gencore.picture_files import read_captions
+from gencore.picture_files import is_shareable, read_captions
 from gencore.runs.history import SPEEDS, History
 from gencore.runs.logs.charts import Chart
+from gencore.runs.logs.next_step import next_step, resuming
 from gencore.runs.logs.table import differing_keys, score_table, shown
 from gencore.runs.logs.verdict import verdict
 from gencore.settings import dump_yaml, flatten
+from gencore.sharing import shareable
 
 REFRESH_SECONDS = 30
 _TEMPLATES = jinja2.Environment(
@@ -35,8 +39,10 @@ def write_report(runs: Sequence[History], path: Path, *, live: bool = False) -> 
     charts = {name: Chart([run.series.get(name) for run in runs]) for name in logged}
     apart = (*SPEEDS, "val_loss", "train_loss", "val_count")
     settings = [flatten(run.settings) for run in runs]
-    differing = [key for key in differing_keys(settings) if key != "run_dir"]
-    scores = score_table(runs) if any(run.evaluations() for run in runs) else []
+    differing = shareable({k: [s.get(k, "") for s in settings] for k in differing_keys(settings)})
+    scores = score_table(runs) if runs[1:] and any(run.evaluations() for run in runs) else []
+    # Of repeats, the last counts.
+    evaluations = {str([e.get("step"), e["how"]]): e for e in runs[0].evaluations()}
     page = _TEMPLATES.get_template("report.html.jinja").render(
         runs=runs,
         names=_labels(runs),
@@ -44,12 +50,18 @@ def write_report(runs: Sequence[History], path: Path, *, live: bool = False) -> 
         curves={name: chart for name, chart in charts.items() if name not in apart},
         speeds={name: chart for name, chart in charts.items() if name in SPEEDS},
         scores=[[shown(cell) for cell in row] for row in scores],
-        differences=[[key, *(each.get(key, "") for each in settings)] for key in differing],
+        differences=[[key, *values] for key, values in differing.items()],
+        evaluations=list(evaluations.values())[::-1],
+        nonce=secrets.token_hex(),
         refresh=REFRESH_SECONDS if live else None,
         now=time.strftime("%Y-%m-%d %H:%M:%S %Z"),
         dump_yaml=dump_yaml,
         lay_out=Chart,
+        next_step=next_step,
+        resuming=resuming,
         samples=_samples,
+        shareable=shareable,
+        shown=shown,
         time_left=_time_left,
         verdict=verdict,
     )
@@ -81,15 +93,23 @@ def _time_left(run: History) -> timedelta | None:
     return timedelta(seconds=round(samples / median(speeds))) if samples > 0 and speeds else None
 
 
-def _samples(run: History, most: int) -> Iterator[tuple[str, list[tuple[int, str]], Sequence[str]]]:
-    """For each kind: its newest picture and others back to the first, in base64, and captions."""
+def _samples(run: History, most: int) -> tuple[list[tuple[str, Any, list[str]]], list[str]]:
+    """Each kind's name, its pictures by step in base64, and its captions; and the kinds withheld.
+
+    The pictures are the newest, and others evenly back to the first.
+    """
+    shares_data = run.settings.get("share_data") or run.settings.get("data") is None
     kinds = defaultdict(list)
-    for path in (run.folder / "samples").glob("step-*.png"):
+    for path in sorted((run.folder / "samples").glob("step-*.png"), reverse=True):
         if (match := re.fullmatch(r"step-(\d+)-(.+)", path.stem)) and int(match[1]) <= run.step:
             kinds[match[2]].append((int(match[1]), path))
+    found, withheld = [], []
     for name, pictures in sorted(kinds.items()):
-        pictures.sort(reverse=True)
         places = sorted({n * (len(pictures) - 1) // max(most - 1, 1) for n in range(most)})
-        chosen = (pictures[place] for place in places)
+        chosen = [pictures[n] for n in places if shares_data or is_shareable(pictures[n][1])]
         encoded = [(step, base64.b64encode(path.read_bytes()).decode()) for step, path in chosen]
-        yield name, encoded, read_captions(pictures[0][1])
+        if chosen:
+            found.append((name, encoded[::-1], read_captions(chosen[0][1])))
+        else:
+            withheld.append(name)
+    return found, withheld

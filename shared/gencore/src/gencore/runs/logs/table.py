@@ -12,6 +12,7 @@ from typing import Any
 
 from gencore.runs.history import History
 from gencore.settings import flatten
+from gencore.sharing import shareable
 
 Table = list[list[str | float]]
 """A header, then the rows. Text stays `str`, and only what is a number is one."""
@@ -19,7 +20,7 @@ Table = list[list[str | float]]
 # Where, and how talkatively, a run trains does not make it another experiment.
 _INCIDENTAL = re.compile(
     r"seed|run_dir|wandb_.*|tensorboard|device|devices|nproc|nnodes|node_rank|master_.*|workers"
-    r"|collective_timeout|peak_tflops|(log|save|keep|sample|eval)_every|keep_last"
+    r"|collective_timeout|peak_tflops|(log|save|keep|sample|eval)_every|keep_last|share_data"
 )
 
 
@@ -55,7 +56,7 @@ def score_table(runs: Sequence[History]) -> Table:
     plain = [
         n for n in range(seeds + 3, len(header), 3) if all(r[n] in (0, r[seeds]) for r in rows[1:])
     ]
-    return [[cell for n, cell in enumerate(row) if n not in plain] for row in rows]
+    return shareable([[cell for n, cell in enumerate(row) if n not in plain] for row in rows])
 
 
 def _scores(run: History) -> dict[tuple[str, str], float]:
