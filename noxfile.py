@@ -72,8 +72,8 @@ def tests(session: nox.Session, name: str) -> None:
 @nox.session(venv_params=WITHOUT_PIP)
 def contract(session: nox.Session) -> None:
     """What every package must do, through its real commands. One: `-- --project prior`."""
-    readers = f"{PROJECTS['gencore']}[datasets]"
-    install_beside_torch(session, "pytest", "pytest-xdist", readers, *map(str, PACKAGES.values()))
+    extras = f"{PROJECTS['gencore']}[datasets,tensorboard,wandb]"
+    install_beside_torch(session, "pytest", "pytest-xdist", extras, *map(str, PACKAGES.values()))
     session.run(*PYTEST, "-m", "not nightly", "tests", *session.posargs, env=TEST_ENV)
 
 

@@ -124,6 +124,7 @@ def _serve(listener):
             for number, stream in enumerate(streams):
                 os.dup2(stream, number)
                 os.close(stream)
+            sys.stdout = sys.__stdout__ = os.fdopen(1, "w", closefd=False)  # the old one seeks
             os.chdir(request["cwd"])
             os.environ.clear()
             os.environ.update(request["env"])
