@@ -7,6 +7,7 @@ import math
 import re
 import shlex
 import shutil
+from functools import partialmethod
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,7 @@ from safetensors.torch import load_file
 from trainers import ROOT, TRAINERS, full_help, metrics, picture_folder
 
 from gencore.runs import read_model
+from gencore.settings import RunConfig
 
 SCRIPTS = {script: trainer for trainer in TRAINERS for script in trainer.scripts}
 PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md"), *ROOT.glob("*/*/README.md")]
@@ -164,6 +166,8 @@ def test_a_pages_flags_and_links_exist(page, call, monkeypatch, tmp_path):
         raise Parsed
 
     monkeypatch.setattr(tyro, "cli", parse)
+    last_check = partialmethod(parse, parse=RunConfig.require_one_length)  # of a training command
+    monkeypatch.setattr(RunConfig, "require_one_length", last_check)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "mine.yaml").touch()
     for command in (command for block in blocks(page) for command in block):
