@@ -1,6 +1,7 @@
 """Every trainer says what it reads, knows its data again in any place, and notices edits."""
 
 import json
+import shlex
 import shutil
 
 import pytest
@@ -38,6 +39,19 @@ def test_the_summary_and_notes_are_inspects_and_the_same_data_resumes(trainer, c
     assert "after step 3" in call(training(trainer, data, run_dir, 4)).err
 
 
+def test_after_pictures_are_added_the_printed_command_goes_on(trainer, call, tmp_path):
+    data, run_dir = picture_folder(tmp_path / "photos", 6), tmp_path / "run"
+    call(training(trainer, data, run_dir, 1))
+    picture_folder(data, 8)
+    said = call(training(trainer, data, run_dir, 2), status=2).err
+    assert "2 sample(s) added" in said and "--out " not in said
+    name, *flags = shlex.split(said.splitlines()[-1])
+    assert name == f"{trainer.name}-train" and flags[flags.index("--init-from") + 1] == str(run_dir)
+    said = call(trainer.command("train", *flags)).err
+    assert "8 images" in said and len(losses(tmp_path / "run-2")) == 2
+    assert ("encoded there already" in said) == (run_dir / "cache").exists()
+
+
 def test_prepare_notices_an_edit_of_the_same_length(trainer, call, tmp_path):
     if f"{trainer.name}-prepare" not in trainer.scripts:
         pytest.skip("it has no frozen encoder")
@@ -47,7 +61,7 @@ def test_prepare_notices_an_edit_of_the_same_length(trainer, call, tmp_path):
     assert "classes: 2, from the folders' names" in call(command).err
     assert "already prepared" in call(command).err
     (data / "cats" / "0.txt").write_text((data / "cats" / "0.txt").read_text().upper())
-    assert "files have changed" in call(command, status=2).err
+    assert "gives other samples" in call(command, status=2).err
 
 
 def test_what_version_0_1_stored_keeps_its_samples_and_labels(trainer, call, tmp_path):

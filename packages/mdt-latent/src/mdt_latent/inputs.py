@@ -87,7 +87,7 @@ def resolve(config: Config, inputs: Inputs) -> Config:
         # On latents, augmentation would mean running the autoencoder at every step.
         can_augment = on_pixels and data.has_pixels
         remedy = "--augment" if can_augment else "--dropout"
-        regularises = may_overfit(config, inputs.sample_count, remedy)
+        regularises = may_overfit(config, inputs.sample_count or data.source, remedy)
         values["augment"] = regularises and can_augment
     if config.dropout is None:
         values["dropout"] = 0.1 if regularises else 0.0

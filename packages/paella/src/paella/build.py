@@ -81,7 +81,8 @@ def resolve(config: Config, examples: Examples) -> Config:
     count = examples.source.sample_count()
     config = replace(config, num_codebook_vectors=examples.tokenizer.vocabulary).with_length(count)
     if config.dropout is None:  # augmentation would mean running the tokenizer at every step
-        config = replace(config, dropout=0.1 if may_overfit(config, count, "--dropout") else 0.0)
+        overfits = may_overfit(config, count or examples.source, "--dropout")
+        config = replace(config, dropout=0.1 if overfits else 0.0)
     down, up = config.unet.down_levels, config.unet.up_levels
     grid = config.image_size // examples.tokenizer.stride
     while config.drop_levels and len(down) > 2 and grid < 2 ** len(down):  # mostly padding

@@ -63,7 +63,8 @@ def resolve(config: Config, source: Source, training_count: int | None) -> Confi
     """Fills in the settings that follow from the data. Epochs count the images not held out."""
     config = config.with_length(training_count)
     if config.augment is None:
-        config = replace(config, augment=may_overfit(config, source.sample_count(), "--augment"))
+        overfits = may_overfit(config, source.sample_count() or source, "--augment")
+        config = replace(config, augment=overfits)
     if config.model.dropout is None:
         config = updated(config, {"model.dropout": 0.1 if config.augment else 0.0})
     return config

@@ -53,7 +53,7 @@ def resolve(config: Config, dataset: Dataset) -> Config:
     count = dataset.source.sample_count()
     config = config.with_length(count)
     if config.augment is None:
-        config = replace(config, augment=may_overfit(config, count, "--augment"))
+        config = replace(config, augment=may_overfit(config, count or dataset.source, "--augment"))
     if config.save_each_epoch:
         config = replace(config, save_every=steps_per_epoch(dataset, config))
     return config

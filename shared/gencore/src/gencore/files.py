@@ -3,13 +3,21 @@
 import logging
 import os
 import re
+import socket
+import time
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 __all__ = ["decode_text", "replacing", "write_text"]
 
 logging.getLogger("bs4.dammit").setLevel(logging.ERROR)  # It warns of each empty file.
+
+_MACHINE = f"{zlib.crc32(socket.gethostname().encode()):08x}"
+_PARTIAL = re.compile(r"\..+\.(?:([0-9a-f]{8})-)?(\d{1,7})\.partial")
+_SECONDS_OF_A_WRITE = 3600
 
 
 def decode_text(raw: bytes) -> str:
@@ -37,7 +45,8 @@ def sync(path: Path) -> None:
 def replacing(path: Path) -> Iterator[Path]:
     """Yield a path to write to, which becomes `path` only if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    aside = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    _remove_abandoned(path.parent.absolute())
+    aside = path.with_name(f".{path.name}.{_MACHINE}-{os.getpid()}.partial")
     try:
         yield aside
         sync(aside)
@@ -45,6 +54,24 @@ def replacing(path: Path) -> Iterator[Path]:
         sync(path.parent)
     finally:
         aside.unlink(missing_ok=True)
+
+
+@cache
+def _remove_abandoned(folder: Path) -> None:
+    """Before a process first writes in a folder, remove what killed ones left there half done."""
+    with suppress(OSError):
+        for match in filter(None, map(_PARTIAL.fullmatch, os.listdir(folder))):
+            is_old = time.time() - (folder / match[0]).stat().st_mtime > _SECONDS_OF_A_WRITE
+            if is_old or (match[1] in (None, _MACHINE) and not _is_running(int(match[2]))):
+                (folder / match[0]).unlink()
+
+
+def _is_running(process: int) -> bool:
+    try:
+        os.kill(process, 0)
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return True
 
 
 def write_text(path: Path, text: str) -> None:

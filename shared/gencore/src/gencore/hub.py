@@ -5,8 +5,11 @@ import logging
 import os
 import re
 import sys
+import threading
+import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from functools import cache
 from pathlib import Path
 from textwrap import shorten
 from types import ModuleType
@@ -17,7 +20,7 @@ from gencore.errors import RunError, UserError
 
 __all__ = ["fetch_file", "fetching", "is_repository", "require", "split_revision"]
 
-_TALKATIVE_LIBRARIES = ("transformers", "diffusers", "huggingface_hub", "open_clip", "timm")
+_PATIENCE_SECONDS = 3.0
 _FILE_SUFFIXES = {".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".parquet", ".tar", ".tgz"}
 _FILE_SUFFIXES |= {".gz", ".bz2", ".xz"}
 
@@ -37,12 +40,19 @@ def require(module: str, pip_name: str) -> ModuleType:
 def fetching(name: str, what: str, *, way_out: str | None = None) -> Iterator[None]:
     """Load the model `name` in this block; `what` is its role, such as "text encoder".
 
-    Any failure becomes one UserError. Libraries imported before the block keep quiet, apart from
-    download bars on standard error, and torch's global generator is left as it was. A model
-    that does not come from the Hugging Face Hub brings its own `way_out`.
+    Any failure becomes one UserError. Libraries keep quiet, apart from download bars on standard
+    error, and torch's global generator is left as it was. If the Hub does not answer, its cache
+    alone is used. A model that does not come from the Hub brings its own `way_out`.
     """
+    from huggingface_hub import constants as hub
+
+    is_from_hub = not _is_local(name) and (way_out is None or what == "dataset")
     try:
-        with torch.random.fork_rng(devices=[]), redirect_stdout(sys.stderr), _quiet_libraries():
+        with torch.random.fork_rng(devices=[]), redirect_stdout(sys.stderr), ExitStack() as restore:
+            _keep_quiet(restore)
+            if is_from_hub and not hub.HF_HUB_OFFLINE and not _answers(hub.ENDPOINT):
+                restore.callback(setattr, hub, "HF_HUB_OFFLINE", False)
+                hub.HF_HUB_OFFLINE = True
             yield
     except (UserError, RunError, MemoryError, torch.OutOfMemoryError):
         raise
@@ -85,7 +95,7 @@ def gated_error(error: BaseException | None, name: str, what: str) -> UserError 
     from huggingface_hub.errors import GatedRepoError
 
     for _ in range(20):  # A chain of errors may be a cycle.
-        if isinstance(error, GatedRepoError):
+        if isinstance(error, GatedRepoError) or "is a gated dataset" in str(error):
             return UserError(
                 f"The {what} {name!r} is gated. Accept its terms on its page of the Hugging Face "
                 "Hub, then log in with `hf auth login`."
@@ -120,19 +130,32 @@ def _way_out(name: str) -> str:
     )
 
 
-@contextmanager
-def _quiet_libraries() -> Iterator[None]:
-    with ExitStack() as restore:
-        for library in _TALKATIVE_LIBRARIES:
-            logger = logging.getLogger(library)
-            restore.callback(logger.setLevel, logger.level)
-            logger.setLevel(logging.CRITICAL)
-        if "transformers" in sys.modules:
-            from huggingface_hub import utils as hub
-            from transformers.utils import logging as bars
+@cache
+def _answers(endpoint: str) -> bool:
+    """Asked once, since the libraries would wait for minutes before they look in the cache."""
+    from huggingface_hub import get_session
 
-            if bars.is_progress_bar_enabled() and not hub.are_progress_bars_disabled():
-                restore.callback(bars.enable_progress_bar)
-                bars.disable_progress_bar()
-                hub.enable_progress_bars()  # A download of gigabytes should not look like a hang.
-        yield
+    statuses = []
+
+    def ask() -> None:
+        with suppress(Exception):  # The client's HTTP library has errors of its own.
+            statuses.append(get_session().head(endpoint, timeout=_PATIENCE_SECONDS).status_code)
+
+    thread = threading.Thread(target=ask, daemon=True)  # No timeout covers the name's resolution.
+    thread.start()
+    thread.join(_PATIENCE_SECONDS)
+    return bool(statuses) and statuses[0] not in (502, 503, 504)
+
+
+def _keep_quiet(restore: ExitStack) -> None:
+    restore.enter_context(warnings.catch_warnings(action="ignore"))
+    restore.callback(logging.disable, logging.root.manager.disable)
+    logging.disable()
+    if "transformers" in sys.modules:
+        from huggingface_hub import utils as hub
+        from transformers.utils import logging as bars
+
+        if bars.is_progress_bar_enabled() and not hub.are_progress_bars_disabled():
+            restore.callback(bars.enable_progress_bar)
+            bars.disable_progress_bar()
+            hub.enable_progress_bars()  # A download of gigabytes should not look like a hang.

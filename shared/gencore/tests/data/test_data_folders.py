@@ -110,6 +110,16 @@ def test_unusable_folders_name_the_cause(tmp_path, files, message):
         open_source(write(tmp_path, files), need=CAPTIONED)
 
 
+def test_a_huge_table_is_refused_unread(tmp_path):
+    write(tmp_path, {"a.png": picture()})
+    with (tmp_path / "other.csv").open("wb") as file:
+        file.truncate(20 * 10**9)
+    assert "other.csv" in notes(open_source(tmp_path))
+    (tmp_path / "other.csv").rename(tmp_path / "metadata.csv")
+    with pytest.raises(UserError, match=r"metadata\.csv has 20 GB, and a table may have 2 GB"):
+        open_source(tmp_path)
+
+
 def test_coco(tmp_path):
     def annotations(*notes):
         return json.dumps({"images": [{"id": 7, "file_name": "a.jpg"}], "annotations": notes})

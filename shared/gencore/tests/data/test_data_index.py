@@ -134,7 +134,7 @@ def test_a_cache_serves_a_copy_but_not_an_edit_of_the_same_size(tmp_path, kind, 
     write(data, layout(kind, **edit))
     for path, old in times.items():
         os.utime(path, ns=(old.st_atime_ns, old.st_mtime_ns))
-    with pytest.raises(UserError, match="prepared in another way"):
+    with pytest.raises(UserError, match="gives other samples"):
         prepare(data, out)
 
 

@@ -1,17 +1,23 @@
 """Shards from a server, the Hub or a command. Every server here is this test's own, on loopback."""
 
+import base64
 import http.server
 import json
+import logging
+import socket
 import threading
 import time
+import warnings
 from contextlib import contextmanager
 from email.utils import formatdate
+from importlib.util import find_spec
 
 import pytest
 from huggingface_hub import HfFileSystem, constants
 from source_files import level, pairs, samples, tar, write
 
-from gencore.data import Batches, ImageTransform, open_source, write_cache
+from gencore import hub as our_hub
+from gencore.data import Batches, DataOptions, ImageTransform, open_source, write_cache
 from gencore.data.formats import tar_streamed
 from gencore.errors import UserError
 from gencore.processes import World
@@ -81,6 +87,24 @@ def test_a_reply_that_is_cut_short_goes_on_from_its_last_byte(pauses):
     assert (ranges, pauses) == ([None, "bytes=9000-", "bytes=18000-"], [])
 
 
+@pytest.mark.parametrize(("login", "sent"), [("me:s%40c", b"me:s@c"), (SECRET, b"s3cr3t:")])
+def test_a_login_goes_to_the_server_and_not_to_the_resolver(monkeypatch, login, sent):
+    hosts, resolve = set(), socket.getaddrinfo
+
+    def only_loopback(host, *rest):
+        hosts.add(host)
+        return resolve("127.0.0.1", *rest)
+
+    def answer(request):
+        is_known = request.headers["Authorization"] == f"Basic {base64.b64encode(sent).decode()}"
+        return (200, {}, SHARD) if is_known else (401, {}, b"")
+
+    with serving(answer) as address:
+        monkeypatch.setattr(socket, "getaddrinfo", only_loopback)
+        source = open_source(address.replace("//", f"//{login}@") + "/0.tar")
+        assert len(list(source.read(0))) == 5 and hosts == {"127.0.0.1"}
+
+
 def loader(data):
     return Batches(open_source(data), ImageTransform(4), World(), global_batch_size=2, seed=0)
 
@@ -121,7 +145,12 @@ def test_no_token_reaches_messages_keys_state_or_a_cache(tmp_path, capsys, templ
         batches = loader(data)
         for _ in range(4):
             next(batches)
-        arguments = open_source(data), ImageTransform(4), lambda b: {"x": b["image"]}, World()
+        arguments = (
+            open_source(data, DataOptions(skip_broken_shards=True)),
+            ImageTransform(4),
+            lambda b: {"x": b["image"]},
+            World(),
+        )
         write_cache(tmp_path / "out", *arguments, recipe={}, batch_size=2)
         with pytest.raises(UserError) as refusal:
             open_source(data.replace("{0..1}", "1"))
@@ -171,6 +200,9 @@ def hub(monkeypatch, tmp_path):
             settings | {"HF_HUB_OFFLINE": False, "HF_HUB_CACHE": str(tmp_path)}
         ).items():
             monkeypatch.setattr(constants, name, value)
+        if find_spec("datasets"):  # It has an address of its own.
+            monkeypatch.setattr("datasets.config.HF_ENDPOINT", address)
+            monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", False)
         monkeypatch.setenv("HF_TOKEN", "hf_mine")
         HfFileSystem.clear_instance_cache()
         yield files
@@ -193,14 +225,48 @@ def test_parquet_on_the_hub(hub):
     assert [level(s) for s in samples(open_source("hf://datasets/a/b@v1/0.parquet"))] == [3]
 
 
-@pytest.mark.parametrize("data", ["a/gated", "a/gated@v1", "hf://datasets/a/gated/{0..1}.tar"])
+@pytest.mark.parametrize(
+    "data", ["hf:a/gated", "hf:a/gated@v1", "hf://datasets/a/gated/{0..1}.tar"]
+)
 def test_a_gated_data_set_is_called_gated(hub, data):
+    if not data.startswith("hf://"):
+        pytest.importorskip("datasets")
     with pytest.raises(UserError, match=r"is gated.*hf auth login"):
         open_source(data)
 
 
+def test_a_mistyped_path_is_not_looked_up_on_the_hub(monkeypatch):
+    asked = []
+    with serving(lambda request: asked.append(request.path) or (404, {}, b"")) as address:
+        monkeypatch.setattr(constants, "ENDPOINT", address)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        with pytest.raises(UserError, match=r"dta/photos does not exist.*hf:dta/photos"):
+            open_source("dta/photos")
+    assert not asked
+
+
+def test_a_hub_that_never_answers_leaves_the_cache_and_libraries_keep_quiet(
+    monkeypatch, tmp_path, caplog, recwarn
+):
+    model = {"refs/main": "1" * 40, f"snapshots/{'1' * 40}/weights.bin": "cached"}
+    write(tmp_path / "models--a--b", model)
+    monkeypatch.setattr(our_hub, "_PATIENCE_SECONDS", 0.2)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        address = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        settings = {"ENDPOINT": address, "HF_HUB_OFFLINE": False, "HF_HUB_CACHE": str(tmp_path)}
+        settings["HUGGINGFACE_CO_URL_TEMPLATE"] = address + "/{repo_id}/{revision}/{filename}"
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+        with our_hub.fetching("a/b", "model"):
+            assert constants.is_offline_mode()
+            warnings.warn("an argument is deprecated", FutureWarning, stacklevel=1)
+            logging.getLogger("any.library").warning("install accelerate")
+        assert our_hub.fetch_file("a/b", "weights.bin").read_text() == "cached"
+    assert not (constants.is_offline_mode() or caplog.records or recwarn.list)
+
+
 @pytest.mark.parametrize("data", ["hf:a/b@v1:en", "hf:a/b:en@v1"])
-def test_a_data_sets_revision_reaches_the_library(monkeypatch, data):
+def test_a_data_sets_revision_reaches_the_library(hub, monkeypatch, data):
     def load_dataset(name, config, revision):
         raise ValueError(f"asked for {name} {config} {revision}")
 

@@ -1,6 +1,4 @@
 import pickle
-import subprocess
-import sys
 
 import pytest
 from source_files import level, picture, samples, write
@@ -74,10 +72,3 @@ def test_a_saved_dataset_with_an_empty_or_damaged_split(tmp_path):
         open_source(tmp_path, split="held_out")
     with pytest.raises(UserError, match="damaged"):
         open_source(write(tmp_path, {"train/state.json": "{"}))
-
-
-def test_a_mistyped_path_is_not_mistaken_for_a_hub_failure(tmp_path, monkeypatch):
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    code = "from gencore.data import open_source; open_source('dta/photos')"
-    result = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True)
-    assert b"UserError: dta/photos does not exist" in result.stderr

@@ -83,6 +83,18 @@ def test_an_outage_leaves_the_cache_unfinished_and_its_shards_are_tried_again(tm
     assert len(write(tmp_path, Shards([1] * 3 + [0] * 126 + [1]))) == 4
 
 
+def test_a_cache_with_a_failed_shard_is_finished_only_with_it_or_when_told(tmp_path):
+    failing = Shards([50, 20, 50], broken={1})
+    for out in (tmp_path / "a", tmp_path / "b"):
+        with pytest.raises(RunError, match=r"(?s)unfinished, as 1 shard.*s1\.tar"):
+            write(out, failing)
+        with pytest.raises(UserError, match="unfinished"):
+            Cache(out)
+    assert len(write(tmp_path / "a", Shards([50] * 3))) == 150
+    failing.may_lack_shards = True
+    assert len(write(tmp_path / "b", failing)) == 120
+
+
 def test_a_full_disk_is_one_message_and_can_be_resumed(tmp_path):
     def failing(batch):
         if "n300" in batch["key"]:
@@ -101,7 +113,7 @@ def test_a_finished_cache_is_reused_or_defended(tmp_path):
     assert source.reads == 0
     with pytest.raises(UserError, match=r'recipe.encoder.name is "small" there and "big" here\.'):
         write(tmp_path, recipe=RECIPE | {"encoder": {"name": "big", "size": (2, 2)}})
-    with pytest.raises(UserError, match=r"data\.fingerprint"):
+    with pytest.raises(UserError, match="gives other samples"):
         write(tmp_path, Numbers(601))
     assert files_of(tmp_path) == files
     cache.require(encoder=RECIPE["encoder"])

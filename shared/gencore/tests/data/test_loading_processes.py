@@ -7,9 +7,11 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import loading_fakes as fakes
 import pytest
+import torch
 import torch.distributed as dist
 from loading_fakes import Numbers, Shards, describe, drop_odd, encode, files_of
 
@@ -62,6 +64,20 @@ def test_a_user_error_in_a_worker_arrives_clean():
     with make(fakes.refuse_in_worker) as batches, pytest.raises(UserError) as caught:
         next(batches)
     assert str(caught.value) == "No such column. Name another."
+
+
+@pytest.mark.parametrize("fault", ["no room", "room that another takes first"])
+def test_without_shared_memory_the_batches_are_the_same(monkeypatch, fault):
+    def fail(*_):
+        raise RuntimeError("unable to allocate shared memory")
+
+    with make(describe) as plain:
+        expected = [next(plain)[0]["noise"] for _ in range(3)]
+    monkeypatch.setattr(torch.UntypedStorage, "_share_fd_cpu_", fail)
+    if fault == "no room":
+        monkeypatch.setattr(workers.shutil, "disk_usage", lambda _: SimpleNamespace(free=0))
+    with make(describe) as batches:
+        assert all(next(batches)[0]["noise"].equal(noise) for noise in expected)
 
 
 def test_closing_ends_blocked_workers(tmp_path):

@@ -2,7 +2,7 @@ import pytest
 from loading_fakes import Numbers, Shards, Vectorised, describe, drop_all, drop_odd, reject
 
 from gencore.data.scan import scan
-from gencore.errors import UserError
+from gencore.errors import RunError, UserError
 from gencore.processes.world import World
 
 
@@ -15,7 +15,7 @@ def rows(source, ranks=1, **options):
     )
 
 
-@pytest.mark.parametrize("source", [Numbers(23, bad={2}), Shards([23, 0], bad={2}, broken={0})])
+@pytest.mark.parametrize("source", [Numbers(23, bad={2}), Shards([23, 0], bad={2})])
 @pytest.mark.parametrize(("ranks", "workers"), [(1, 2), (2, 0), (30, 0)])
 def test_each_usable_sample_comes_once(source, ranks, workers):
     found = rows(source, ranks, workers=workers, keep=drop_odd)
@@ -45,6 +45,14 @@ def test_limit_is_a_fixed_subset_from_all_over(keep):
     assert len(set(labels)) == 100 and len({label // 100 for label in labels}) == 10
     assert len({label % 10 for label in labels}) >= 5
     assert labels == [label for label, _ in rows(Numbers(1000), 3, limit=100, keep=keep, seed=5)]
+
+
+def test_a_whole_pass_fails_with_a_shard_unless_that_is_allowed():
+    source = Shards([3, 2], broken={0})
+    with pytest.raises(RunError, match=r"not read whole, as 1 shard.*skip-broken-shards"):
+        rows(source)
+    source.may_lack_shards = True
+    assert len(rows(source)) == 5
 
 
 def test_limit_on_a_stream_counts_over_ranks():

@@ -5,11 +5,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from loading_fakes import Shards, describe, drop_all, drop_odd, reject
 
+from gencore.data import Sample, scan
 from gencore.data.batches import Batches
 from gencore.data.loader import streamed
 from gencore.data.loader.streamed import StreamFeed
+from gencore.data.order import ShareFilter
 from gencore.errors import UserError
 from gencore.processes.world import World
+from gencore.settings import RunConfig
+from gencore.training import may_overfit
 
 MANY = 534_275
 
@@ -98,6 +102,23 @@ def test_a_huge_stream_of_nothing_is_refused_early(length, broken, options, mess
     with pytest.raises(UserError, match=message):
         make(source, **options)
     assert len(source.opened) <= 200
+
+
+def test_a_held_out_share_is_never_trained_on_and_is_the_same_at_any_address():
+    source = Shards([40] * 3)
+    batches = scan(source, describe, batch_size=120, keep=ShareFilter(0.25, True, None))
+    held_out = set(next(batches)["id"].tolist())
+    trained = {label for label, _ in take(make(source, val_share=0.25), 60)}
+    assert 15 < len(held_out) < 45 and trained == set(source.labels()) - held_out
+    places = ("https://a.org/x/", "/data/", "(a command, withheld) ")
+    keep = ShareFilter(0.5, True, None)
+    assert len({str([keep(Sample(f"{p}0.tar/{n}")) for n in range(40)]) for p in places}) == 1
+
+
+@pytest.mark.parametrize(("length", "expected"), [(30, True), (10**9, False)])
+def test_a_streams_size_is_estimated_for_the_guard_against_overfitting(length, expected):
+    config = RunConfig(max_steps=1000, global_batch_size=10)
+    assert may_overfit(config, Shards([0, length, length]), "--augment") == expected
 
 
 def test_a_stream_that_dries_up_ends_the_run():

@@ -3,6 +3,8 @@
 import gzip
 import json
 import shutil
+import subprocess
+import sys
 import zipfile
 
 import numpy as np
@@ -14,11 +16,13 @@ from source_files import pairs, picture, tar, write
 from gencore import Stopped, UserError
 from gencore.data import DataOptions, ImageTransform, open_source, write_cache
 from gencore.data import open as opening
+from gencore.files import write_text
 from gencore.migrations.first_listing import for_model, with_first_rules
 from gencore.processes import World, open_world
 from gencore.runs import Run
+from gencore.runs.checkpoints.format import find_damage
 from gencore.runs.sample_lists import options_of_run, options_to_continue
-from gencore.settings import RunConfig
+from gencore.settings import RunConfig, parse_training
 
 
 class Config(RunConfig):
@@ -56,9 +60,9 @@ def make(root, kind):
     return write(root, files.get(kind, {}))
 
 
-def train(data, run_dir, steps):
+def train(data, run_dir, steps, **more):
     """A user's own loop. Returns the grey level of each image that it was given."""
-    settings = {"max_steps": steps, "global_batch_size": 3, "device": "cpu"}
+    settings = {"max_steps": steps, "global_batch_size": 3, "device": "cpu", **more}
     config, seen = Config.create(data=str(data), run_dir=str(run_dir), **settings), []
     with open_world(config) as world, Run(config, world) as run:
         batches = run.batches(open_source(run.config.data, run.config.source), ImageTransform(4))
@@ -109,6 +113,82 @@ def test_changed_data_is_refused_and_the_list_is_kept(tmp_path, kind, change, fo
         train(write(copy, change), tmp_path / "run", 2)
     forget_the_rules()
     assert len(train(data, tmp_path / "run", 2)) == 3
+
+
+def test_the_refusal_names_the_changes_and_the_command(tmp_path):
+    data = make(tmp_path / "data", "folder")
+    train(data, tmp_path / "run", 1)
+    (tmp_path / "data/bird/2.png").unlink()
+    changes = {"cat/1.png": picture(size=(99, 99)), "cat/3.png": picture(), "cat/4.png": picture()}
+    with pytest.raises(UserError) as refusal:
+        train(write(tmp_path / "data", changes), tmp_path / "run", 2)
+    for phrase in (
+        "2 sample(s) added (cat/3.png, cat/4.png), 1 sample(s) removed (bird/2.png)",
+        "1 file(s) changed (cat/1.png)",
+        f"--init-from {tmp_path}/run",
+        f"--run-dir {tmp_path}/run-2",
+    ):
+        assert phrase in str(refusal.value)
+
+
+def test_a_run_from_another_encodes_only_what_is_new(tmp_path):
+    def encoded(run_dir, recipe, **settings):
+        def encode(batch):
+            keys.extend(batch["key"])
+            return {"x": batch["image"].float() / 2, "captions": [[c] for c in batch["caption"]]}
+
+        keys, config = [], Config.create(data=data, run_dir=str(tmp_path / run_dir), **settings)
+        with (
+            open_world(config) as world,
+            Run(config, world) as run,
+            run.caching(open_source(data, run.config.source)) as (folder, ranks, part),
+        ):
+            transform = ImageTransform(4, captions=True)
+            write_cache(folder, part, transform, encode, ranks, recipe=recipe, batch_size=3)
+        return keys
+
+    data, start = make(tmp_path / "data", "folder"), {"init_from": str(tmp_path / "first")}
+    encoded("first", {})
+    write(tmp_path / "data", {"bird/0.png": picture(70), "cat/2.png": picture(80)})
+    assert encoded("second", {}, **start) == ["bird/0.png", "cat/2.png"]
+    assert len(encoded("anew", {})) == len(encoded("other", {"encoder": "b"}, **start)) == 5
+    assert files_of(tmp_path / "second/cache") == files_of(tmp_path / "anew/cache")
+
+
+def test_no_file_of_a_run_holds_a_token_and_it_resumes_with_another(tmp_path):
+    data, run_dir = make(tmp_path / "data", "tars"), tmp_path / "run"
+    old, new = (f"pipe:TOKEN=s3cr3t{n} cat {data}/{{0..1}}.tar" for n in (1, 2))
+    assert train(old, run_dir, 1) + train(new, run_dir, 2) == train(old, tmp_path / "whole", 2)
+    assert not [name for name, content in files_of(run_dir).items() if b"s3cr3t" in content]
+    with pytest.raises(UserError, match="Give the address again"):
+        open_source(parse_training(Config, ["--config", str(run_dir / "config.yaml")]).data)
+
+
+def test_a_run_that_stored_its_token_resumes_and_loses_it(tmp_path, monkeypatch):
+    data, run_dir = f"pipe:T=s3cr3t cat {make(tmp_path / 'data', 'tars')}/0.tar", tmp_path / "run"
+    with monkeypatch.context() as patch:
+        patch.setattr("gencore.runs.run.withheld", lambda notes: notes)
+        patch.setattr("gencore.runs.run.withhold_tokens", lambda folder: None)
+        train(data, run_dir, 1)
+    first = run_dir / "checkpoints/step-00000001"
+    assert "s3cr3t" in (first / "state.json").read_text()
+    assert len(train(data, run_dir, 2)) == 3 and find_damage(first) is None
+    assert not [name for name, content in files_of(run_dir).items() if b"s3cr3t" in content]
+
+
+def test_a_write_removes_what_a_killed_one_left(tmp_path):
+    code = """if True:
+        import os, pathlib, sys
+        from gencore.files import replacing
+        with replacing(pathlib.Path(sys.argv[1])) as aside:
+            aside.write_text("half")
+            os._exit(0)
+    """
+    subprocess.check_call([sys.executable, "-c", code, tmp_path / "best.safetensors"])
+    others = {".mine.partial": "", ".a.png.0badc0de-9999999.partial": ""}  # from another machine
+    assert len(files_of(write(tmp_path, others))) == 3
+    write_text(tmp_path / "config.yaml", "")
+    assert files_of(tmp_path).keys() == {"config.yaml", *others}
 
 
 def test_a_damaged_list_is_made_again(tmp_path):

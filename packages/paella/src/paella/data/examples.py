@@ -32,7 +32,7 @@ from gencore.runs import SavedModel, write_model
 from paella.config import Config
 from paella.data.text import NO_TEXT, TextReader
 from paella.data.tokenizer import FITTED, Tokenizer, open_tokenizer
-from paella.presets import ORIGINAL_COLUMNS
+from paella.presets import ORIGINAL_COLUMNS, ORIGINAL_DATA
 
 Batch = dict[str, Any]
 
@@ -51,6 +51,7 @@ def open_captioned(
     """`data` of None is the demo. With `blank_captions`, data without captions gets empty ones."""
     if data is None:
         return Scenes(image_size, split=split, count=options.max_samples or 20_000)
+    data = f"hf:{data}" if data == ORIGINAL_DATA else data
     opening: dict[str, Any] = {"need": ("image", "caption"), "split": split}
     may_guess = not (options.image_column or options.caption_column)
     try:

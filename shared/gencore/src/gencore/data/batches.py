@@ -5,13 +5,14 @@ from typing import Any, Self
 
 import numpy as np
 
+from gencore.data.formats.table_files import what_changed
 from gencore.data.loader.bad_samples import BAD, Tally, Warnings
 from gencore.data.loader.collate import Batch, to_device
 from gencore.data.loader.indexed import IndexedFeed, select
 from gencore.data.loader.preflight import probe
 from gencore.data.loader.streamed import StreamFeed
 from gencore.data.loader.workers import Workers
-from gencore.data.order import is_held_out
+from gencore.data.order import ShareFilter, is_held_out
 from gencore.data.source import Filter, IndexedSource, Source, StreamSource, Transform
 from gencore.errors import UserError
 from gencore.processes.world import World
@@ -53,6 +54,7 @@ class Batches:
         self._feed: IndexedFeed | StreamFeed
         share = (seed, world.rank, world.size, self._batch_size)
         if isinstance(source, StreamSource):
+            keep = ShareFilter(val_share, False, keep) if val_share else keep
             probe(source, transform, keep, max_bad_share=max_bad_share)
             self._feed = StreamFeed(source, transform, keep, *share, max(workers, 1))
             return
@@ -124,9 +126,10 @@ class Batches:
         if state.get("first_digest") and self.source.first_digest:  # The address may have changed.
             is_same = state["first_digest"] == self.source.first_digest
         if not is_same or state["streamed"] != isinstance(self._feed, StreamFeed):
+            way_forward = self.source.way_forward or "Restore the data, or start a new run."
             raise UserError(
                 f"The setting `data` ({self.source.name}) gives other samples than when this run "
-                "began. Restore the data, or start a new run in another folder."
+                f"began: {what_changed(self.source)}. {way_forward}"
             )
         self.close()
         self._feed.restore(state)

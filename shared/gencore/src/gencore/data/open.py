@@ -10,8 +10,8 @@ from typing import Literal
 from gencore.data.cache.cache import Cache
 from gencore.data.cache.manifest import is_cache
 from gencore.data.formats import python_dataset
-from gencore.data.formats.addresses import REMOTE, shown_address
-from gencore.data.formats.hugging_face import open_hub, open_hub_files
+from gencore.data.formats.addresses import shown_address
+from gencore.data.formats.hugging_face import is_downloaded, open_hub, open_hub_files
 from gencore.data.formats.local_paths import KINDS, open_file, open_files, open_folder
 from gencore.data.formats.selection import IndexedSelection, StreamSelection
 from gencore.data.formats.shard_patterns import expand_braces, matching_files
@@ -23,7 +23,7 @@ from gencore.data.source import IndexedSource, Source, StreamSource
 from gencore.data.summary import announce
 from gencore.errors import UserError
 from gencore.hub import is_repository
-from gencore.secrets import WITHHELD
+from gencore.secrets import REMOTE, TOKEN_WITHHELD, WITHHELD
 from gencore.settings.data_options import DataOptions
 
 
@@ -46,10 +46,10 @@ def open_source(
     data = os.fspath(data)
     if not data.strip():
         raise UserError(f"The data path is empty. Give {KINDS}.")
-    if data.startswith(WITHHELD):
+    if data.startswith(WITHHELD) or data.endswith(TOKEN_WITHHELD):
         raise UserError(
-            "This model's data came from a command (pipe:), and a command is never run from a "
-            "model's files. Name the data itself, as with --data."
+            f"The data's address was stored as {data}, since no file may hold a token, and a "
+            "command is never run from one. Give the address again, with --data or --val-data."
         )
     local = os.path.expanduser(data.removeprefix("file://"))
     name = data if os.path.exists(local) else shown_address(data)
@@ -112,7 +112,10 @@ def list_samples(data: str, paths: list[str], choice: SplitChoice) -> Source:
             f"{choice.name} cannot be opened directly. Give a command that prints each shard, "
             "such as 'pipe:aws s3 cp s3://bucket/{000..099}.tar -'."
         )
-    absent = f"{data} does not exist (looked for {os.path.abspath(data)})."
-    if is_repository(data):
-        return open_hub(data, choice, absent=absent)
-    raise UserError(f"{absent} Give {KINDS}, a URL, hf:NAME or torchvision:NAME.")
+    if is_downloaded(data):
+        return open_hub(data, choice)
+    hub = f"hf:{data} for the Hub's dataset" if is_repository(data) else "hf:NAME"
+    raise UserError(
+        f"{data} does not exist (looked for {os.path.abspath(data)}). "
+        f"Give {KINDS}, a URL, torchvision:NAME or {hub}."
+    )

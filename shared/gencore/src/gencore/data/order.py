@@ -2,12 +2,14 @@
 
 import hashlib
 import math
+import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from gencore.data.source import IndexedSource
+from gencore.data.source import Filter, IndexedSource, Sample
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _ROUNDS = 8
@@ -76,9 +78,28 @@ def spread(size: int, count: int) -> np.ndarray:
 
 def is_held_out(source: IndexedSource, share: float) -> np.ndarray:
     """For `--val-share`, a flag for each sample. Only its name counts, so a cache has the same."""
-    keys = (source.key(index).encode(errors="replace") for index in range(len(source)))
-    hashes = b"".join(hashlib.blake2s(key, digest_size=4).digest() for key in keys)
-    return np.frombuffer(hashes, "<u4") < share * 2**32
+    return np.array([_is_in_share(source.key(index), share) for index in range(len(source))], bool)
+
+
+def _is_in_share(key: str, share: float) -> bool:
+    hashed = hashlib.blake2s(key.encode(errors="replace"), digest_size=4).digest()
+    return int.from_bytes(hashed, "little") < share * 2**32
+
+
+@dataclass(frozen=True)
+class ShareFilter:
+    """Keeps the samples of a stream that are `held_out`, or the others, if `keep` does too."""
+
+    share: float
+    held_out: bool
+    keep: Filter | None
+
+    def __call__(self, sample: Sample) -> str | None:
+        # From the shard's own name on, since the shards may move to another address.
+        lasting = re.search(r"[^/ ]+\.(tar[.\w]*|tgz)/.*", sample.key)
+        if _is_in_share(lasting[0] if lasting else sample.key, self.share) != self.held_out:
+            return "val_share"
+        return self.keep(sample) if self.keep else None
 
 
 class Generators:

@@ -49,7 +49,7 @@ def scan(
     if isinstance(source, IndexedSource):
         indices = _subset(source, among, keep, limit, tally if world.is_main else Tally())
         read = partial(one_pass.over, np.array_split(indices, world.size)[world.rank])
-    return _filled(_batches(source.name, read, workers, world, tally), batch_size)
+    return _filled(_batches(source, read, workers, world, tally, limit is None), batch_size)
 
 
 def draw_samples(source: Source, count: int, seed: int) -> Iterator[Sample]:
@@ -83,8 +83,10 @@ def _joined(first: Any, second: Any) -> Any:
     return torch.cat([first, second]) if torch.is_tensor(first) else [*first, *second]
 
 
-def _batches(name: str, read: Read, workers: int, world: World, tally: Tally) -> Iterator[Batch]:
-    warnings, streak = Warnings(), SkipStreak(name)
+def _batches(
+    source: Source, read: Read, workers: int, world: World, tally: Tally, whole: bool
+) -> Iterator[Batch]:
+    warnings, streak = Warnings(), SkipStreak(source.name)
     warnings.name(tally.examples)
     with closing(Workers(read, workers, world.device)) as chunks:
         for chunk in chunks:
@@ -93,9 +95,11 @@ def _batches(name: str, read: Read, workers: int, world: World, tally: Tally) ->
             streak.add_broken_shards(chunk.tally)
             if chunk.batch:
                 yield to_device(chunk.batch, world.device)
+    if whole:
+        tally.require_all_shards(source, f"{source.name} was not read whole")
     if losses := tally.losses():
         who = f"Rank {world.rank} read" if world.size > 1 else "Read"
-        say(f"{who} {tally.usable:,} samples of {name}: {losses}.", every_rank=True)
+        say(f"{who} {tally.usable:,} samples of {source.name}: {losses}.", every_rank=True)
 
 
 def _subset(

@@ -1,7 +1,10 @@
 """What every kind of data looks like to a trainer: samples, read by number or shard by shard."""
 
+import itertools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -69,6 +72,13 @@ class Source(ABC):
     first_digest: str | None = None
     """Of remote shards, a hash of their names and first sample, which tells them at any address."""
 
+    way_forward: str | None = None
+    """What the run that reads this source advises, should its samples have changed."""
+    earlier_cache: Path | None = None
+    """A cache whose rows serve again for the samples that it shares with this source."""
+    may_lack_shards = False
+    """Whether a cache counts as finished although shards have failed."""
+
     @abstractmethod
     def unit_count(self) -> int: ...
 
@@ -130,6 +140,15 @@ class StreamSource(Source):
 
     def key(self, shard: int) -> str:
         return self.shards[shard]
+
+    def rough_count(self, enough: float) -> float:
+        """The number of samples, judged by one shard. Counting stops once it is past `enough`."""
+        for shard in range(min(len(self.shards), 3)):
+            some = itertools.islice(self.read(shard), int(enough / len(self.shards)) + 1)
+            with suppress(BrokenShard):
+                if count := sum(1 for _ in some):
+                    return count * len(self.shards)
+        return math.inf
 
 
 class BrokenShard(Exception):

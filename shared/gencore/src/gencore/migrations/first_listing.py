@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 from gencore.data.formats import records
-from gencore.data.formats.addresses import REMOTE
 from gencore.data.formats.file_lists import comparable, digest, entries, extension, is_image, walk
 from gencore.data.formats.file_trees import FileTree
 from gencore.data.formats.image_folder import list_images, side_files
@@ -30,6 +29,7 @@ from gencore.data.open import list_samples
 from gencore.data.source import Source
 from gencore.errors import UserError
 from gencore.migrations.caches import FIRST_RULES_NOTE, has_first_rules
+from gencore.secrets import REMOTE
 from gencore.settings.data_options import DataOptions
 
 _MARK = ".listed-by-0.1"

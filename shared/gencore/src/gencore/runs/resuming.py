@@ -13,7 +13,7 @@ from gencore.processes import World
 from gencore.processes.devices import choose_precision
 from gencore.run_folder import CONFIG_NAME, FOLDERS, MODEL_NAME, WRITTEN, WRITTEN_BY_STEP, is_run
 from gencore.runs.history import SPEEDS, History
-from gencore.secrets import without_secrets
+from gencore.secrets import withheld, without_secrets
 from gencore.settings import RunConfig
 from gencore.settings.common import CONFIG_FORMAT
 from gencore.settings.schema import flatten, is_among, to_plain, updated
@@ -112,7 +112,12 @@ def continued(
         raise UserError(f"{folder} holds a {state['package']} run. Choose another --run-dir.")
     stored = upgraded_record(state, flatten(state["requested"]), flatten(state["config"]))
     first, last = (updated(type(config)(), values) for values in stored[:2])
-    asked, used, typed = first.flat(), last.flat(), config.typed_keys()
+    # An address that is stored without its token is the same as this command's, with any token.
+    given, typed = config.flat(), config.typed_keys()
+    asked, used = (
+        {k: given[k] if withheld(v) == withheld(given[k]) else v for k, v in one.flat().items()}
+        for one in (first, last)
+    )
     ever_typed = sorted({*stored[2], *typed})
     kept = used.keys() - {*ever_typed, *_OF_ONE_COMMAND}
     if config.flat()["preset"] != asked["preset"]:  # the other one's values are then asked for
@@ -140,7 +145,8 @@ def continued(
 
 def _is_fixed(key: str, config: RunConfig) -> bool:
     # These say how patiently, how fast or from where to read the data, not what the data is.
-    if key in {f"source.{n}" for n in ("max_bad_share", "stream_timeout", "fast_images", "table")}:
+    free = ("max_bad_share", "stream_timeout", "skip_broken_shards", "fast_images", "table")
+    if key in {f"source.{name}" for name in free}:
         return False
     return is_among(key, config.FIXED)
 

@@ -1,6 +1,7 @@
 """One job's hold on a run folder, which the training loop calls."""
 
 import copy
+import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -28,9 +29,9 @@ from gencore.run_folder import (
     REPORT_NAME,
     SAMPLE_LIST_NAME,
 )
-from gencore.runs import resuming
+from gencore.runs import resuming, sample_lists
 from gencore.runs.checkpoints.ema_snapshots import drop_snapshots_after, write_snapshot
-from gencore.runs.checkpoints.format import read_part, read_state
+from gencore.runs.checkpoints.format import read_part, read_state, withhold_tokens
 from gencore.runs.checkpoints.rotation import Checkpoints, Stateful, list_checkpoints, newest_whole
 from gencore.runs.history import end_of_step
 from gencore.runs.jobs import Job
@@ -39,7 +40,7 @@ from gencore.runs.logs.log import Log
 from gencore.runs.models.best import Best
 from gencore.runs.models.saved_model import SavedModel, from_checkpoint, write_model
 from gencore.runs.plan import Plan
-from gencore.runs.sample_lists import options_of_run
+from gencore.secrets import withheld
 from gencore.settings import RunConfig
 from gencore.settings.data_options import DataOptions
 from gencore.settings.schema import to_plain
@@ -85,7 +86,7 @@ class Run(Generic[C]):
         """Tells the samples of `val_loss` from others. `Validation` sets it before `resume`."""
         self.cache_seconds = self.cache_bytes = 0.0
         """In a dry run, the estimated cost of the cache that it left unwritten."""
-        self._request = resuming.request(self.config)
+        self._as_given, self._request = self.config, resuming.request(self.config)
         self._exits = ExitStack()
         self._checkpoint: Path | None = None
         self._post_hoc: PostHocEMA | None = None
@@ -115,7 +116,8 @@ class Run(Generic[C]):
                     length = {"max_steps": self.plan.settings["max_steps"]}
                     self.config = self.config.with_untyped(length)
                 self.saved_description = state["description"]
-            options = options_of_run(self.home, self.config.source, state, not self.config.dry_run)
+            may_write = not self.config.dry_run
+            options = sample_lists.options_of_run(self.home, self.config.source, state, may_write)
             self.config = replace(self.config, source=options)
             self._exits = exits.pop_all()
         return self
@@ -154,6 +156,7 @@ class Run(Generic[C]):
     ) -> Batches:
         """The loader that the settings describe. Its workers end with the run."""
         config, self._source = self.config, self._source or source
+        source.way_forward = self._way_forward()
         batches = Batches(
             source,
             transform,
@@ -172,7 +175,10 @@ class Run(Generic[C]):
     @contextmanager
     def caching(self, source: IndexedSource) -> Iterator[tuple[Path, World, IndexedSource]]:
         """Where the run's own cache goes, which ranks write it, and what they are to encode."""
-        self._source = source
+        self._source, source.way_forward = source, self._way_forward()
+        if self.config.init_from:
+            model = Path(self.config.init_from).expanduser()
+            source.earlier_cache = (model.parent if os.path.isfile(model) else model) / "cache"
         if not self.config.dry_run or is_finished_cache(self.home / "cache"):
             yield self.home / "cache", self.world, source
             return
@@ -247,7 +253,7 @@ class Run(Generic[C]):
             self.best.go_back_to(done - self._owes_jobs)
             if has_other_samples:
                 self.best.set_aside()
-            write_text(self.folder / CONFIG_NAME, self.config.to_yaml())
+            write_text(self.folder / CONFIG_NAME, self.config.to_yaml(with_tokens=False))
             if self._source:
                 save_table(self._source, self.folder / SAMPLE_LIST_NAME)
         self.done = done
@@ -301,7 +307,7 @@ class Run(Generic[C]):
             self.world.on_main(lambda: write_snapshot(self.folder, step, updates, tensors))
         if saving:
             notes = self._notes | {"owes_jobs": owes_jobs, "unwritten": self.log.unwritten()}
-            self._checkpoints.save(step, notes, keep=is_kept)
+            self._checkpoints.save(step, withheld(notes), keep=is_kept)
             self.world.barrier()  # a slow disk must not run down the next collective's timeout
         if stopping:
             self.world.on_main(self._checkpoints.wait)
@@ -324,8 +330,11 @@ class Run(Generic[C]):
 
         def export() -> None:
             self._checkpoints.wait()
-            *_, last = list_checkpoints(self.folder / "checkpoints").values()
-            write_model(from_checkpoint(last), self.folder / MODEL_NAME)
+            checkpoints = list(list_checkpoints(self.folder / "checkpoints").values())
+            write_model(from_checkpoint(checkpoints[-1]), self.folder / MODEL_NAME)
+            for checkpoint in checkpoints:
+                with suppress(OSError, ValueError):  # An old one may be damaged.
+                    withhold_tokens(checkpoint)
 
         self.world.on_main(export)
         self.log.close(failed=False)
@@ -334,6 +343,12 @@ class Run(Generic[C]):
             say(self._report.verdict)
         say(f"Done. Weights: {self.folder / MODEL_NAME}  Report: {self.folder / REPORT_NAME}")
         return self.folder
+
+    def _way_forward(self) -> str:
+        """What to do if the data is no longer the run's."""
+        if self.is_new:
+            return f"Choose another --run-dir, or delete {self.home / 'cache'}."
+        return sample_lists.way_forward(self._as_given, self.home)
 
     def _claim(self, exits: ExitStack) -> str | None:
         if self.config.dry_run:

@@ -13,6 +13,7 @@ from torch import Tensor
 from gencore.console import muted, say, warn
 from gencore.data import DataOptions, Filter, IndexedSource, Source, Transform, is_held_out, scan
 from gencore.data.loader.collate import Batch, to_device
+from gencore.data.order import ShareFilter
 from gencore.errors import UserError
 from gencore.evaluation import Means
 from gencore.runs.jobs import Job
@@ -76,8 +77,16 @@ class Validation:
 
     def _divide(self, training: ValidationData, config: RunConfig) -> None:
         if not isinstance(training.source, IndexedSource):
-            if config.is_typed("val_share") and self._run.is_new:
-                raise UserError("--val-share cannot divide a stream. Give --val-data instead.")
+            held_out, others = (
+                replace(training, keep=ShareFilter(config.val_share, is_held, training.keep))
+                for is_held in (True, False)
+            )
+            try:
+                self._held_out = _probed(held_out)
+                self._training, self.share = others, config.val_share
+                say(f"Holding out {config.val_share:.1%} of the stream's samples, for val_loss.")
+            except UserError as error:
+                say(f"The held-out share gives no val_loss: {error}")
             return
         flags = is_held_out(training.source, config.val_share)
         say(f"Holding out {flags.sum():,} of {len(flags):,} samples, for val_loss.")

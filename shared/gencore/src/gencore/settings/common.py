@@ -15,6 +15,7 @@ from gencore import installed
 from gencore.console import say
 from gencore.errors import UserError
 from gencore.ranks import process_count
+from gencore.secrets import withheld
 from gencore.settings.data_options import DataOptions
 from gencore.settings.machine import MachineConfig
 from gencore.settings.schema import (
@@ -325,12 +326,13 @@ class RunConfig(DataReading, MachineConfig):
     def snapshot_interval(self) -> int:
         return self.post_hoc_every or -(-self.max_steps // 32)
 
-    def to_yaml(self) -> str:
+    def to_yaml(self, *, with_tokens: bool = True) -> str:
         """Every setting and the versions in use, as a file that `--config` reads."""
         versions: dict[str, Any] = {"format": CONFIG_FORMAT}
         for name in (self.PACKAGE, "gencore", "torch"):
             versions[name] = installed.version(name)
         values = {"preset": self.preset, **to_plain(self)}
+        values = values if with_tokens else withheld(values)
         # What differs from the preset was plainly chosen. A reader must be told of the rest.
         alike = self.as_in_preset(self.flat())
         given = [key for key in self.typed_keys() if alike.get(key) is not None and key != "preset"]

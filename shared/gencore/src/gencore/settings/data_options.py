@@ -32,6 +32,8 @@ class DataOptions:
     """Stop when more than this share of the samples cannot be used."""
     stream_timeout: float = 60.0
     """Seconds without data after which an http or pipe: shard is opened again."""
+    skip_broken_shards: bool = False
+    """Let -prepare and -eval finish without the shards that keep failing."""
     table: str | None = None
     """The table of captions or labels in a folder of images. By default, found by its contents."""
     # The rest are no settings, and are never stored.

@@ -5,6 +5,7 @@ transforms do not leak into the samples.
 """
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -17,10 +18,14 @@ AUGMENT_LABEL_COUNT = 9
 _MANY_EPOCHS = 100
 
 
-def may_overfit(config: RunConfig, sample_count: int | None, remedy: str) -> bool:
-    """Whether the run passes over its data many times. If so, it says that `remedy` is on."""
+def may_overfit(config: RunConfig, data: Any, remedy: str) -> bool:
+    """Whether the run passes over its data many times. If so, it says that `remedy` is on.
+
+    `data` is the number of samples, or a stream, whose number is then estimated.
+    """
     samples = config.max_steps * config.global_batch_size
-    epochs = config.epochs or samples / (sample_count or math.inf)
+    count = data if isinstance(data, int) else data.rough_count(samples / _MANY_EPOCHS)
+    epochs = config.epochs or samples / count
     if epochs > _MANY_EPOCHS:
         say(f"The run has {epochs:,.0f} epochs, so {remedy} is on against overfitting.")
     return epochs > _MANY_EPOCHS

@@ -3,14 +3,16 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from gencore.console import say
 from gencore.data.cache import manifest as manifests
 from gencore.data.cache.columns import JsonColumn, JsonWriter, NpyColumn, NpyWriter
 from gencore.data.cache.manifest import CACHE_MANIFEST
@@ -20,6 +22,8 @@ from gencore.data.loader.collate import Batch
 from gencore.data.source import IndexedSource, Sample, Source, Transform
 from gencore.errors import UserError
 from gencore.processes.world import World
+
+_INPUTS = ".inputs.npy"
 
 Encode = Callable[[Batch], Mapping[str, Any]]
 """Gives one row per sample in each column: tensors, arrays, or lists of JSON values."""
@@ -32,26 +36,77 @@ def write_cache(
 
     `encode` runs without gradients, on batches that are on the rank's device.
     """
-    layout = Layout(CACHE_MANIFEST, "part-{:06d}", partial(_open_part, encode))
+    shaping = json.dumps([options["recipe"], getattr(transform, "slots", 0)], default=str)
+    encoder = _Encoder(encode, shaping, source.earlier_cache)
+    layout = Layout(CACHE_MANIFEST, "part-{:06d}", partial(_open_part, encoder))
     write_parts(Path(out), source, transform, layout, world, **options)
     return Cache(out)
 
 
+@dataclass
+class _Encoder:
+    """Encodes the rows that the `earlier` cache lacks, which it tells by hashes of their inputs."""
+
+    encode: Encode
+    shaping: str
+    """All else that decides a row."""
+    earlier: Path | None
+
+    @cached_property
+    def _known(self) -> tuple[Any, dict[bytes, int]]:
+        with suppress(UserError):  # Any run may be the start, also one without a cache.
+            if self.earlier:
+                cache = Cache(self.earlier)
+                hashes = NpyColumn([self.earlier / part / _INPUTS for part in cache.parts])[:]
+                say(f"Taking from {self.earlier} what is encoded there already.")
+                return cache, {row.tobytes(): place for place, row in enumerate(hashes)}
+        return None, {}
+
+    def hashes(self, batch: Batch) -> np.ndarray:
+        """uint8 (rows, 16). Beside all "captions", the one "caption" that was drawn is unused."""
+        unused = {"key", "caption"} if "captions" in batch else {"key"}
+        columns = [_as_rows(batch[name]) for name in sorted(batch.keys() - unused)]
+        hashes = [hashlib.blake2b(self.shaping.encode(), digest_size=16) for _ in batch["key"]]
+        for column in columns:
+            for total, cell in zip(hashes, column, strict=True):
+                total.update(cell.tobytes() if hasattr(cell, "tobytes") else ascii(cell).encode())
+        return np.array([list(total.digest()) for total in hashes], np.uint8)
+
+    def __call__(self, batch: Batch, hashes: np.ndarray) -> dict[str, Any]:
+        cache, places = self._known
+        found = [places.get(row.tobytes()) for row in hashes]
+        new = [row for row, place in enumerate(found) if place is None]
+        if len(new) == len(found):
+            return {name: _as_rows(rows) for name, rows in self.encode(batch).items()}
+        columns = {name: cache.rows(name, [p or 0 for p in found]) for name in cache.columns}
+        some = {k: v[new] if torch.is_tensor(v) else [v[n] for n in new] for k, v in batch.items()}
+        for name, rows in self.encode(some).items() if new else ():
+            for row, value in zip(new, _as_rows(rows), strict=True):
+                columns[name][row] = value
+        return columns
+
+
+def _as_rows(rows: Any) -> Any:
+    if not torch.is_tensor(rows):
+        return rows
+    # NumPy has no bfloat16; float32 holds each of its values exactly.
+    return (rows.float() if rows.dtype == torch.bfloat16 else rows).numpy(force=True)
+
+
 @contextmanager
-def _open_part(encode: Encode, folder: Path) -> Iterator[Callable[[Batch], None]]:
+def _open_part(encoder: _Encoder, folder: Path) -> Iterator[Callable[[Batch], None]]:
     folder.mkdir()
     writers: dict[str, Any] = {}
 
     def add(batch: Batch) -> None:
-        keys = batch["key"]
-        columns = {**encode(batch), "key": keys}
+        keys, hashes = batch["key"], encoder.hashes(batch)
+        columns = {**encoder(batch, hashes), "key": keys}
+        inputs.append(hashes)
         if writers and writers.keys() != columns.keys():
             raise ValueError(f"encode gave the columns {list(writers)}, then {list(columns)}")
         for name, rows in columns.items():
             if len(rows) != len(keys) or not name.isidentifier():
                 raise ValueError(f"column {name!r} needs a plain name and {len(keys)} rows")
-            if torch.is_tensor(rows):  # NumPy has no bfloat16; float32 holds its values exactly.
-                rows = (rows.float() if rows.dtype == torch.bfloat16 else rows).numpy(force=True)
             if name not in writers and isinstance(rows, np.ndarray):
                 writers[name] = NpyWriter(folder / f"{name}.npy", stack)
             elif name not in writers:
@@ -59,6 +114,7 @@ def _open_part(encode: Encode, folder: Path) -> Iterator[Callable[[Batch], None]
             writers[name].append(rows)
 
     with ExitStack() as stack:
+        inputs = NpyWriter(folder / _INPUTS, stack)
         yield add
 
 
@@ -83,7 +139,7 @@ class Cache(IndexedSource):
         content = json.dumps([manifests.identity(manifest), parts], sort_keys=True)
         self.inventory = Inventory(**manifest["source"]["inventory"])
         self.fingerprint = hashlib.sha256(content.encode()).hexdigest()
-        self._parts = [part["name"] for part in parts]
+        self.parts = [part["name"] for part in parts]
         self._length = sum(part["rows"] for part in parts)
         files = map(Path, parts[0]["bytes"])
         self._files = {file.stem: file for file in files if len(file.suffixes) == 1}
@@ -111,7 +167,7 @@ class Cache(IndexedSource):
             )
         if column not in self._opened:
             file = self._files[column]
-            paths = [self._folder / part / file for part in self._parts]
+            paths = [self._folder / part / file for part in self.parts]
             self._opened[column] = NpyColumn(paths) if file.suffix == ".npy" else JsonColumn(paths)
         return self._opened[column][indices]
 

@@ -19,7 +19,7 @@ from gencore.secrets import WITHHELD
 Manifest = dict[str, Any]
 
 CACHE_MANIFEST = "cache.json"
-SAMPLE_LIST = ".unfinished/sample-list.npz"
+SAMPLE_LIST = ".sample-list.npz"
 _FORMAT = "gencore-prepared"
 _VERSION = 1
 
@@ -100,15 +100,10 @@ def identity(manifest: Manifest) -> dict[str, Any]:
     }
 
 
-def changes(stored: Manifest, wanted: Manifest) -> list[str]:
-    """Why the stored folder is not the one that is wanted; empty if it is."""
-    found = differences(identity(stored), identity(wanted))
-    before, now = stored["source"]["content"], wanted["source"]["content"]
-    if stored["source"]["fingerprint"] != wanted["source"]["fingerprint"]:
-        found.insert(0, "`data` gives other samples")
-    if not found and before and now and before != now:
-        found.append("the data's files have changed since")
-    return found
+def has_other_data(stored: Manifest, wanted: Manifest) -> bool:
+    before, now = stored["source"], wanted["source"]
+    is_edited = before["content"] and now["content"] and before["content"] != now["content"]
+    return before["fingerprint"] != now["fingerprint"] or bool(is_edited)
 
 
 def differences(stored: Mapping[str, Any], wanted: Mapping[str, Any], at: str = "") -> list[str]:

@@ -22,7 +22,7 @@ from tqdm import tqdm
 from gencore.console import say
 from gencore.data.cache import manifest as manifests
 from gencore.data.cache.manifest import SAMPLE_LIST, Manifest
-from gencore.data.formats.table_files import save_table
+from gencore.data.formats.table_files import save_table, what_changed
 from gencore.data.loader.bad_samples import BROKEN, SkipStreak, Tally, Warnings
 from gencore.data.loader.collate import Batch, Chunk, to_device
 from gencore.data.loader.one_pass import Pass
@@ -124,7 +124,7 @@ class _Job:
     def __init__(self, out: Path, layout: Layout, one_pass: Pass) -> None:
         self.out, self.source, self.layout, self.one_pass = out, one_pass.source, layout, one_pass
         self.manifest_path = out / layout.manifest_name
-        self.work_folder = (out / SAMPLE_LIST).parent
+        self.work_folder = out / ".unfinished"
         self.is_indexed = isinstance(self.source, IndexedSource)
         units = range(self.source.unit_count())
         size = min(max(-(-len(units) // _PARTS_WANTED), _SMALLEST_PART), _LARGEST_PART)
@@ -142,7 +142,7 @@ class _Job:
         manifests.save_manifest(self.manifest_path, manifest)
         self.work_folder.mkdir(exist_ok=True)
         for path in self.work_folder.iterdir():
-            if path.suffix != ".json" and path != self.out / SAMPLE_LIST:
+            if path.suffix != ".json":
                 _remove(path)
         save_table(self.source, self.out / SAMPLE_LIST)
         # A shard that broke gets another chance: the network may be back.
@@ -159,19 +159,28 @@ class _Job:
                 raise UserError(f"{self.out} holds other files. Give --out a new or empty folder.")
             return False
         stored = manifests.load_manifest(self.manifest_path)
-        changes = manifests.changes(stored, manifest)
         visible = [name for name in os.listdir(self.out) if not name.startswith(".")]
         # A start that failed before its first part has nothing worth protecting.
-        if changes and (stored["finished"] or self._reports() or len(visible) > 1):
-            raise UserError(
-                f"{self.out} was prepared in another way: {'; '.join(changes)}. "
-                "Use the same settings, give --out another folder, or delete this one."
-            )
+        if stored["finished"] or self._reports() or len(visible) > 1:
+            self._require_the_same(stored, manifest)
         if stored["finished"]:
             is_unchecked = manifest["source"]["content"] and not stored["source"]["content"]
             caveat = " It has no hash of the data, so an edit that kept a size would go unnoticed."
             say(f"{self.out} is already prepared.{caveat if is_unchecked else ''}")
         return stored["finished"]
+
+    def _require_the_same(self, stored: Manifest, wanted: Manifest) -> None:
+        way_out = "Give --out another folder, or delete this one."
+        if manifests.has_other_data(stored, wanted):
+            raise UserError(
+                f"{self.source.name} gives other samples than when {self.out} was prepared: "
+                f"{what_changed(self.source)}. {self.source.way_forward or way_out}"
+            )
+        if changes := manifests.differences(manifests.identity(stored), manifests.identity(wanted)):
+            raise UserError(
+                f"{self.out} was prepared in another way: {'; '.join(changes)}. "
+                "Use the same settings, give --out another folder, or delete this one."
+            )
 
     def _reports(self) -> dict[int, dict[str, Any]]:
         paths = self.work_folder.glob("[0-9]*.json")
@@ -237,7 +246,8 @@ class _Job:
         if part.rows:
             for file in sorted(part.aside.iterdir()) if part.aside.is_dir() else [part.aside]:
                 sync(file)
-                sizes[file.name if part.aside.is_dir() else path.name] = file.stat().st_size
+                if not file.name.startswith("."):  # The sizes make up a cache's fingerprint.
+                    sizes[file.name if part.aside.is_dir() else path.name] = file.stat().st_size
             sync(part.aside)
             path.parent.mkdir(parents=True, exist_ok=True)
             part.aside.rename(path)
@@ -250,6 +260,7 @@ class _Job:
         if missing := len(self.parts) - len(reports):
             raise RunError(f"{self.out} lacks {missing:,} part(s). Run the same command again.")
         tally = Tally.total(report["tally"] for _, report in reports)
+        tally.require_all_shards(self.source, f"{self.out} is unfinished")
         parts = [
             {"name": self.layout.part_name.format(number), "rows": r["rows"], "bytes": r["bytes"]}
             for number, r in reports

@@ -4,7 +4,6 @@ import re
 
 from gencore.secrets import WITHHELD, without_secrets
 
-REMOTE = ("http://", "https://", "hf://", "pipe:")
 _TAR_NAME = re.compile(r"(?<![^/\s'\"])[\w.,{}-]+\.(?:tar(?:\.[a-z2]+)?|tgz)\b")
 _BETWEEN_WORDS = re.compile(r"[\s'\"=&?:;@/|]+")
 _VALUE = re.compile(r"(?:[=:]|(?:bearer|token|password|key) )['\"]?([^\s'\"=&?:;@/|]+)", re.I)

@@ -9,12 +9,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+from gencore.console import size_text
 from gencore.data.formats import records
 from gencore.data.formats.file_lists import is_hidden, run_files, walk
 from gencore.data.inventory import Inventory
 from gencore.data.source import BadSample
 from gencore.errors import UserError
 
+MAX_TABLE_BYTES = 2 * 10**9
 _ABSENT = (0, -1)
 
 
@@ -105,6 +107,11 @@ class FileTree:
 
     def read(self, name: str, inventory: Inventory) -> bytes:
         """A file that describes the others."""
+        if (size := self.size(name, Inventory()) or 0) > MAX_TABLE_BYTES:
+            raise UserError(
+                f"{self.root / name} has {size_text(size)}, and a table may have "
+                f"{size_text(MAX_TABLE_BYTES)}. Store so much data as tar shards or parquet files."
+            )
         inventory.watch(self.folder / self.place(name)[0])
         try:
             return read_place(self.folder, self.place(name), name, any_size=True)

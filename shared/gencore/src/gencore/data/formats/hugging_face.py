@@ -10,7 +10,7 @@ from gencore.data.formats.splits import SplitChoice, split_word
 from gencore.data.formats.tar_streamed import TarStreams
 from gencore.data.source import Source
 from gencore.errors import UserError
-from gencore.hub import fetching, gated_error, require, split_revision
+from gencore.hub import fetching, is_repository, require, split_revision
 
 _KIND = "Hugging Face data set"
 
@@ -48,41 +48,25 @@ def _open(files: dict[str, list[str]], split: str, choice: SplitChoice) -> Sourc
     return source
 
 
-def open_hub(address: str, choice: SplitChoice, absent: str | None = None) -> Source:
-    """Download `NAME[@REVISION][:CONFIG]`. `absent` is for when a mistyped path is as likely."""
+def is_downloaded(name: str) -> bool:
+    """Whether the Hub's cache holds this dataset, so that its bare name is no mistyped path."""
+    from huggingface_hub import constants
+
+    folder = f"datasets--{split_revision(name)[0].replace('/', '--')}"
+    return is_repository(name) and Path(constants.HF_HUB_CACHE, folder, "snapshots").is_dir()
+
+
+def open_hub(address: str, choice: SplitChoice) -> Source:
+    """Download `NAME[@REVISION][:CONFIG]`."""
     repository, _, config = address.partition(":")
     name, revision = split_revision(repository)
     config, _, late_revision = config.partition("@")
-    if absent and not _is_on_hub(name):
-        raise UserError(
-            f"{absent} Nor was a Hugging Face dataset of that name found. "
-            f"Check the path, or write hf:{name} to insist on the Hub."
-        )
     load = require("datasets", "datasets").load_dataset
-    try:
+    way_out = "Check the name, the network and your login; name a configuration as hf:NAME:CONFIG."
+    with fetching(name, "dataset", way_out=way_out):
         splits = load(name, config or None, revision=revision or late_revision or None)
-    except Exception as error:  # The library has no common base for its failures.
-        reason = " ".join(str(error).split())[:400].rstrip(".")
-        raise gated_error(error, name, "dataset") or UserError(
-            f"{absent or ''} The {_KIND} {repository} cannot be loaded: {reason}. Check the name, "
-            "the network and your login; choose a configuration as hf:NAME:CONFIG.".strip()
-        ) from error
     files = {str(name): [file["filename"] for file in splits[name].cache_files] for name in splits}
     return _open(files, choice.choose(files), choice)
-
-
-def _is_on_hub(name: str) -> bool:
-    """Whether the dataset is cached, or the Hub knows it."""
-    from huggingface_hub import HfApi, constants
-
-    if Path(constants.HF_HUB_CACHE, f"datasets--{name.replace('/', '--')}/snapshots").is_dir():
-        return True
-    try:
-        return bool(HfApi().dataset_info(name, timeout=5))
-    except Exception as error:
-        if gated := gated_error(error, name, "dataset"):
-            raise gated from error
-        return False  # Offline, refused or unknown: all mean no.
 
 
 def open_hub_files(address: str, choice: SplitChoice) -> Source:

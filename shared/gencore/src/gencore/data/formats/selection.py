@@ -78,7 +78,7 @@ class _Selection(_View):
         if "tar" in source.fields and "image" not in source.fields:
             raise UserError(f"{name} holds more tars. Unpack it, and give the folder of those.")
         self._need, self._fast = tuple(need), options.fast_images
-        self._class_caption = None
+        self._class_caption, self.may_lack_shards = None, options.skip_broken_shards
         if source.classes and "caption" not in source.fields and not options.caption_column:
             self._class_caption = options.class_caption
             self.fields |= {"caption"}

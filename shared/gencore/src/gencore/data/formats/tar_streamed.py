@@ -16,7 +16,6 @@ from typing import Any
 from gencore.console import warn
 from gencore.data.formats import records
 from gencore.data.formats.addresses import (
-    REMOTE,
     shard_file_name,
     shown_address,
     without_secrets_of,
@@ -27,6 +26,7 @@ from gencore.data.formats.tar_files import key_and_field, open_tar, visible_file
 from gencore.data.formats.transports import open_shard, retry_after
 from gencore.data.source import BadSample, BrokenShard, Found, Sample, StreamSource
 from gencore.errors import UserError
+from gencore.secrets import REMOTE
 
 RETRY_DELAYS = (0.25, 1.0, 4.0)
 _PROBES = 64

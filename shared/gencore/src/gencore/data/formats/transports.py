@@ -1,5 +1,6 @@
 """Opening a shard's bytes from a file, a server, the Hub or a command, never waiting for ever."""
 
+import base64
 import gzip
 import http.client
 import io
@@ -14,10 +15,11 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from email.utils import parsedate_to_datetime
 from typing import Any
 from urllib.error import HTTPError
+from urllib.parse import unquote_to_bytes
 from urllib.request import Request, urlopen
 
-from gencore.data.formats.addresses import REMOTE
 from gencore.hub import gated_error
+from gencore.secrets import LOGIN, REMOTE
 
 MAX_RETRY_AFTER = 600.0
 _CHUNK = 1 << 16
@@ -69,9 +71,13 @@ class _ChunkFile(io.RawIOBase):
 def _download(url: str, timeout: float) -> _Chunks:
     """A reply that is cut short goes on from the byte that it had reached."""
     given, version = 0, None
+    login = LOGIN.match(url, url.index("://") + 3)
+    request = Request((url.replace(login[0], "", 1) if login else url).replace(" ", "%20"))
+    if login:
+        secret = base64.b64encode(unquote_to_bytes(login[1] + ":" * (":" not in login[1])))
+        request.add_unredirected_header("Authorization", f"Basic {secret.decode()}")
     while True:
-        headers = {"Range": f"bytes={given}-"} if given else {}
-        with urlopen(Request(url.replace(" ", "%20"), headers=headers), timeout=timeout) as reply:
+        with urlopen(request, timeout=timeout) as reply:
             if given and reply.headers["ETag"] != version:
                 raise OSError("the file changed on the server while it was read")
             version, before = reply.headers["ETag"], given
@@ -88,6 +94,7 @@ def _download(url: str, timeout: float) -> _Chunks:
             except (OSError, http.client.HTTPException):
                 if given == before:
                     raise
+        request.add_header("Range", f"bytes={given}-")
 
 
 def _from_hub(address: str, _timeout: float) -> _Chunks:

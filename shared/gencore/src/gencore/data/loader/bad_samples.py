@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gencore.console import warn
-from gencore.errors import UserError
+from gencore.data.source import Source
+from gencore.errors import RunError, UserError
 
 BAD = "skipped_samples"
 BROKEN = "broken_shards"
@@ -93,6 +94,14 @@ class Tally:
             f"No usable sample in {name}{where}: {self.losses() or 'it is empty'}. "
             f"{way_out} the data.{self.causes()}"
         )
+
+    def require_all_shards(self, source: Source, outcome: str) -> None:
+        """A pass that lacks a shard must not be taken for a whole one."""
+        if self.counts[BROKEN] and not source.may_lack_shards:
+            raise RunError(
+                f"{outcome}, as {self.counts[BROKEN]:,} shard(s) failed. Run the same command to "
+                f"try them again, or add --source.skip-broken-shards.{self.causes()}"
+            )
 
     def check_bad_share(self, name: str, share: float, *, whole: bool = False) -> None:
         """Refuse too many bad samples. Short of the `whole` set, bad luck is allowed for."""

@@ -3,12 +3,15 @@
 import multiprocessing
 import multiprocessing.util
 import os
+import pickle
+import shutil
 import signal
 import sys
 import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -70,6 +73,7 @@ class Workers:
         chunk = next(self._chunks)
         if isinstance(chunk, Exception):
             raise chunk
+        chunk = pickle.loads(chunk) if isinstance(chunk, bytes) else chunk
         return chunk.pin_memory() if self._pin_here else chunk
 
     def close(self) -> None:
@@ -84,13 +88,25 @@ class _Dataset(IterableDataset):
     def __init__(self, read: Read) -> None:
         self._read = read
 
-    def __iter__(self) -> Iterator[Chunk | Exception]:
+    def __iter__(self) -> Iterator[Chunk | bytes | Exception]:
         worker = get_worker_info()
         assert worker is not None
         try:
-            yield from self._read(worker.id, worker.num_workers)
+            yield from map(_for_the_parent, self._read(worker.id, worker.num_workers))
         except (UserError, RunError) as error:
             yield error  # if raised, torch would put a traceback into its message
+
+
+def _for_the_parent(chunk: Chunk) -> Chunk | bytes:
+    """Tensors travel through shared memory. Where that is full, they take the slower pipe."""
+    tensors = [value for value in chunk.batch.values() if torch.is_tensor(value)]
+    size = sum(tensor.nbytes for tensor in tensors)
+    with suppress(RuntimeError):  # Left to the queue's own thread, this failure would be a hang.
+        if not os.path.isdir("/dev/shm") or shutil.disk_usage("/dev/shm").free > 2 * size:
+            for tensor in tensors:
+                tensor.share_memory_()
+            return chunk
+    return pickle.dumps(chunk)
 
 
 def _set_up_worker(parent: int, dismissed: Any, _worker: int) -> None:
