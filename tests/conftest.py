@@ -53,7 +53,7 @@ def trainer(request):
 def finished(trainer, tmp_path_factory):
     """A run that was never stopped, and that drew pictures on its way. Copy it to change it."""
     run_dir = tmp_path_factory.mktemp("finished") / "a run $(x)"
-    run(trainer.training(run_dir, "--sample-every", STEPS // 2), fresh=True)
+    run(trainer.training(run_dir, "--sample-every", STEPS // 2, "--save-every", STEPS - 2))
     return run_dir
 
 

@@ -55,6 +55,7 @@ def test_the_folder_holds_what_scripts_expect(trainer, finished):
     }
     report = (finished / "report.html").read_text()
     assert "<polyline" in report and "data:image/png" in report and "://" not in report
+    assert "A number that this trainer logs" not in report  # each curve says what it is
 
     config = yaml.safe_load((finished / "config.yaml").read_text())
     assert config.pop("versions").keys() >= {trainer.name, "gencore", "torch"}
@@ -74,6 +75,17 @@ def test_kills_and_signals_leave_the_result_unchanged(trainer, finished, tmp_pat
 
 
 def test_two_processes_resume_exactly(trainer, tmp_path):
+    middle = trainer.contract.get("kill_after", 4)
+    flags = ["--nproc", 2, "--save-every", middle, "--max-steps", middle + 2]
+    run(trainer.training(tmp_path, *flags, "--sample-every", middle))
+    steady = weights(tmp_path)
+    shutil.rmtree(tmp_path / "checkpoints" / f"step-{middle + 2:08d}")
+    (tmp_path / "model.safetensors").unlink()
+    assert f"after step {middle}" in run(trainer.training(tmp_path, *flags)).stderr
+    assert same_bits(weights(tmp_path), steady)
+
+
+def test_kills_and_signals_leave_the_result_of_two_processes_unchanged(trainer, tmp_path):
     steady, broken = tmp_path / "steady", tmp_path / "broken"
     run(trainer.training(steady, "--nproc", 2))
     command = trainer.training(broken, "--nproc", 2)

@@ -21,7 +21,7 @@ from gencore.settings import parse_training
 def each_stored(pattern):
     """Runs a test for each `path` that matches in a release's folder, with its `trainer`."""
     cases = [
-        pytest.param(trainer, path, id=f"{trainer.name}-{path.parent.name}-{path.stem}")
+        pytest.param(trainer, path, id="-".join([trainer.name, *path.parts[-3:]]))
         for trainer in TRAINERS
         for path in sorted(trainer.folder.glob(f"tests/stored/*/{pattern}"))
     ]

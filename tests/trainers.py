@@ -91,12 +91,14 @@ def refused(command, *phrases, **options):
 def started(command, env=ENV, cwd=".", *, fresh=False):
     """A command in its own process group, none of which outlives the block.
 
-    One of ours is a fork that has imported torch, unless it is to be `fresh` or has another `env`.
+    One of ours is a fork that has imported torch, unless it is to be `fresh`, or `env` changes how
+    Python or torch starts.
     """
     command = list(map(str, command))
     is_ours = any(Path(command[0]).name in trainer.scripts for trainer in TRAINERS)
     is_ours |= command[0] == sys.executable and Path(command[1]).parent == ROOT / "examples"
-    if ARE_WANTED and env is ENV and not fresh and is_ours:
+    fresh |= any(name.startswith(("PYTHON", "OMP_")) for name, _ in env.items() ^ ENV.items())
+    if ARE_WANTED and is_ours and not fresh:
         process = Fork(command, env=env, cwd=cwd, capture=True, own_group=True)
     else:
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}

@@ -6,9 +6,9 @@ either starts a fresh process. FRESH_PROCESSES=1 makes all of them fresh.
 """
 
 import atexit
-import importlib
 import json
 import os
+import pkgutil
 import runpy
 import select
 import signal
@@ -23,6 +23,7 @@ from types import SimpleNamespace
 ARE_WANTED = not os.environ.get("FRESH_PROCESSES")
 _SERVER = "GENCORE_TEST_FORKS"
 _PRELOADED = ["torch._dynamo", "torch.distributed.checkpoint", "PIL.Image", "tyro", "yaml"]
+_PRELOADED += ["gencore.runs:Run", "gencore.data:open_source", "gencore.demo:Scenes"]
 
 
 class Fork:
@@ -157,5 +158,5 @@ def _become(command):
 
 if __name__ == "__main__":
     for name in _PRELOADED:
-        importlib.import_module(name)
+        pkgutil.resolve_name(name)
     _become(_serve(socket.socket(fileno=int(sys.argv[1]))))
