@@ -59,6 +59,7 @@ def test_the_folder_holds_what_scripts_expect(trainer, finished):
 
     config = yaml.safe_load((finished / "config.yaml").read_text())
     assert config.pop("versions").keys() >= {trainer.name, "gencore", "torch"}
+    config.pop("given", None)  # how the settings were arrived at, and not one of them
     with safe_open(finished / "model.safetensors", "np") as stored:
         assert json.loads(stored.metadata()["config"]) == config
     suffixes = {path.suffix for path in finished.glob("checkpoints/*/*")}

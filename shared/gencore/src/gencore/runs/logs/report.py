@@ -37,7 +37,8 @@ def write_report(runs: Sequence[History], path: Path, *, live: bool = False) -> 
     """A `live` page reloads itself."""
     logged = dict.fromkeys(name for run in runs for name in run.series)
     charts = {name: Chart([run.series.get(name) for run in runs]) for name in logged}
-    apart = (*SPEEDS, "val_loss", "train_loss", "val_count", "val_since")
+    apart = (*SPEEDS, "val_loss", "train_loss", "val_count", "val_since", "sample_count")
+    apart += ("reference_count",)
     settings = [flatten(run.settings) for run in runs]
     differing = shareable({k: [s.get(k, "") for s in settings] for k in differing_keys(settings)})
     scores = score_table(runs) if runs[1:] and any(run.evaluations() for run in runs) else []
