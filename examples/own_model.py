@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gencore.command import command
-from gencore.data import ImageTransform, open_source
+from gencore.data import ImageTransform, open_source, with_dataset
 from gencore.demo import Scenes
 from gencore.pictures import grid
 from gencore.processes import on_every_rank, open_world
@@ -30,7 +30,9 @@ class Config(TrainingConfig):
 
     run_dir: str = "runs/own-model"
     image_size: Side = 16
+    """Images are scaled and cropped to this side."""
     width: Width = 48
+    """Channels of the network."""
     lr: float = 2e-3
 
     PACKAGE: ClassVar[str] = "own-model"
@@ -111,7 +113,8 @@ def take_step(setup: Setup, step: int) -> None:
 
 
 @on_every_rank  # --nproc
-def train(config: Config) -> Path:
+def train(config: Config, data: Any = None) -> Path:
+    config = with_dataset(config, data)  # a torch Dataset in place of --data
     with open_world(config) as world, Run(config, world) as run:
         plan_budget(run, Setup, take_step)  # --time-budget
         setup = Setup(run)
