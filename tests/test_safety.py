@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 from safetensors.numpy import save_file
-from trainers import picture_folder, snapshot
+from trainers import metrics, picture_folder, snapshot
 
 
 def sampling(trainer, model, out, *flags):
@@ -120,9 +120,7 @@ class Quiet(SimpleHTTPRequestHandler):
 
 
 @pytest.mark.parametrize("kind", ["pipe", "http"])
-def test_a_token_stays_out_of_all_but_the_runs_own_settings(
-    trainer, call, kind, tmp_path, monkeypatch
-):
+def test_a_token_stays_out_of_every_file(trainer, call, kind, tmp_path, monkeypatch):
     with tarfile.open(tmp_path / "0.tar", "w") as shard:
         for path in sorted(picture_folder(tmp_path / "photos", 8).rglob("*.*")):
             shard.add(path, path.name)
@@ -135,13 +133,16 @@ def test_a_token_stays_out_of_all_but_the_runs_own_settings(
         threading.Thread(target=server.serve_forever, daemon=True).start()
         data = f"http://127.0.0.1:{server.server_port}/0.tar?sig=s3cr3t"
         data = f"pipe:TOKEN=s3cr3t cat {tmp_path}/0.tar" if kind == "pipe" else data
-        flags = ["--preset", "demo", "--data", data, "--max-steps", 2, *trainer.flags("stream")]
+        flags = ["--preset", "demo", "--data", data, "--val-share", 0.3, *trainer.flags("stream")]
         flags += ["--wandb-project", "test"] * (trainer.name == "prior")  # it is slow to start
         try:
-            call(trainer.training(tmp_path / "out/run", *flags))
+            for steps in (1, 2):  # A resume is given the address again.
+                command = trainer.training(tmp_path / "out/run", *flags, "--max-steps", steps)
+                said = call(command).err
         finally:
             server.shutdown()
+    assert "after step 1" in said and "val_loss" in metrics(tmp_path / "out/run")[-1]
     call(trainer.command("export", tmp_path / "out/run", "--out", f"{tmp_path}/out/export/"))
     call(["gencore", "report", tmp_path / "out/run", "--out", tmp_path / "out/page.html"])
     holders = {name.name for name, held in snapshot(tmp_path / "out").items() if b"s3cr3t" in held}
-    assert holders == {"config.yaml", "state.json"}
+    assert not holders
