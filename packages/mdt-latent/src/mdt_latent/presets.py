@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from gencore.settings import FOR_OWN_DATA
 from mdt_latent.method.sizes import backbone_sizes
 
 SD_VAE = "stabilityai/sd-vae-ft-ema"
@@ -25,7 +26,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "sample_every": 2700,
     },
     "small": {
-        "needs_data": True,
+        **FOR_OWN_DATA,
         "demo_encoders": False,
         "model": {
             "depth": 6,
@@ -53,12 +54,9 @@ PRESETS: dict[str, dict[str, Any]] = {
         "max_steps": 10_000,
         "global_batch_size": 32,
         "sample_every": 2000,
-        "precision": "auto",
-        "tf32": True,
-        "source": {"fast_images": True},
     },
     "modern": {
-        "needs_data": True,
+        **FOR_OWN_DATA,
         "demo_encoders": False,
         "choose_size": True,
         "model": {
@@ -100,9 +98,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         "global_batch_size": 32,
         "sample_every": 2500,
         "val_share": 0.02,
-        "precision": "auto",
-        "tf32": True,
-        "source": {"fast_images": True},
     },
     "original": {
         "needs_data": True,

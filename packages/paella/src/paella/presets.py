@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from gencore.settings import FOR_OWN_DATA
+
 ORIGINAL_TEXT_ENCODERS = ("open_clip:ViT-H-14/laion2b_s32b_b79k", "google/t5-v1_1-large")
 ORIGINAL_DATA = "gigant/oldbookillustrations_2"
 ORIGINAL_COLUMNS = {"image_column": "1600px", "caption_column": "image_alt,image_caption"}
@@ -24,7 +26,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         ),
     },
     "small": {
-        "needs_data": True,
+        **FOR_OWN_DATA,
         "unet": {"c_hidden": 256, "down_levels": (1, 1, 1, 1), "up_levels": (2, 2, 2, 1)},
         "image_size": 64,
         "text_encoders": ("sentence-transformers/all-MiniLM-L6-v2", "google-t5/t5-small"),
@@ -33,13 +35,10 @@ PRESETS: dict[str, dict[str, Any]] = {
         "max_steps": 2000,
         "global_batch_size": 16,
         "lr": 3e-3,
-        "precision": "auto",
-        "tf32": True,
-        "source": {"fast_images": True},
         "sampling": _CAUTIOUS,
     },
     "modern": {
-        "needs_data": True,
+        **FOR_OWN_DATA,
         "choose_size": True,
         "unet": {"c_hidden": 128, "down_levels": (2, 1), "up_levels": (2, 1)},
         "tokenizer": "smooth-patches",
@@ -58,9 +57,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         "global_batch_size": 32,
         "sample_every": 2500,
         "val_share": 0.02,
-        "precision": "auto",
-        "tf32": True,
-        "source": {"fast_images": True},
         "sampling": {"temperature": (1.3, 0.7), "guidance": 3.0, "typical_mass": None},
     },
     "original": {

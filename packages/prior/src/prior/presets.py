@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from gencore.settings import FOR_OWN_DATA
+
 CLIP = "open_clip:ViT-H-14/laion2b_s32b_b79k"
 SMALL_TEXT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 SMALL_IMAGE_ENCODER = "facebook/dinov2-small"
@@ -9,7 +11,7 @@ SMALL_IMAGE_ENCODER = "facebook/dinov2-small"
 PRESETS: dict[str, dict[str, Any]] = {
     "demo": {"max_steps": 1500, "global_batch_size": 128, "log_every": 100},
     "small": {
-        "needs_data": True,
+        **FOR_OWN_DATA,
         "demo_encoders": False,
         "model": {"hidden_dim": 448, "time_dim": 64, "num_blocks": 2},
         "cache": True,
@@ -19,9 +21,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         "weight_decay": 0.1,
         "ema_decay": 0.997,
         "ema_start": 500,
-        "precision": "auto",
-        "tf32": True,
-        "source": {"fast_images": True},
     },
     "original": {
         "needs_data": True,

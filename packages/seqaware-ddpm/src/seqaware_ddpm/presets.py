@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from gencore.settings import FOR_OWN_DATA
+
 _DDPM_SCHEDULE = {
     "beta_start": 1e-4,
     "beta_end": 0.02,
@@ -21,7 +23,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "when": {"init_from": _FINE_TUNING},
     },
     "small": {
-        "needs_data": True,
+        **FOR_OWN_DATA,
         "image_size": 32,
         "model": {"ch": 16, "ch_mult": (1, 2, 4), "num_groups": 4},
         "diffusion": _DDPM_SCHEDULE,
@@ -33,13 +35,10 @@ PRESETS: dict[str, dict[str, Any]] = {
         "ema_decay": 0.999,
         "max_steps": 10_000,
         "global_batch_size": 16,
-        "precision": "auto",
-        "tf32": True,
-        "source": {"fast_images": True},
         "when": {"init_from": _FINE_TUNING},
     },
     "modern": {
-        "needs_data": True,
+        **FOR_OWN_DATA,
         "choose_size": True,
         "image_size": 32,
         "model": {"architecture": "light", "ch": 32, "ch_mult": (1, 2, 3)},
@@ -64,9 +63,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         "global_batch_size": 16,
         "sample_every": 2500,
         "val_share": 0.02,
-        "precision": "auto",
-        "tf32": True,
-        "source": {"fast_images": True},
         # This sampler and weighting suit a short run from scratch, and not a trained model.
         "inherit": (
             "sampling.sigma_min",

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from gencore.settings import FOR_OWN_DATA
+
 # The values that leave out whatever diffusers' VQModel has no counterpart for.
 AS_IN_DIFFUSERS = {"quant_resi": 0, "quant_conv_ks": 1, "using_znorm": False}
 _ONE_SCALE = {f"model.{key}": value for key, value in AS_IN_DIFFUSERS.items()}
@@ -23,21 +25,18 @@ PRESETS: dict[str, dict[str, Any]] = {
         "when": _when({"model.ch_mult": (1, 1, 1), "global_batch_size": 4}),
     },
     "small": {
-        "needs_data": True,
+        **FOR_OWN_DATA,
         "model": {"ch_mult": (1, 1, 1), "vocab_size": 1024},
         "revive_every": 50,
         "perceptual_weight": 0.1,
         "perceptual_net": "timm/resnet18.a1_in1k",
         "max_steps": 1200,
         "global_batch_size": 4,
-        "precision": "auto",
-        "tf32": True,
-        "source": {"fast_images": True},
         # Its rate and its revival suit random weights, and would wreck trained ones.
         "when": _when(init_from={"lr": 5e-5, "revive_every": 0}),
     },
     "modern": {
-        "needs_data": True,
+        **FOR_OWN_DATA,
         "choose_size": True,
         "model": {"ch": 16, "ch_mult": (1, 1, 3), "norm_groups": 1, "light": True}
         | {
@@ -57,9 +56,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         "global_batch_size": 16,
         "sample_every": 2500,
         "val_share": 0.02,
-        "precision": "auto",
-        "tf32": True,
-        "source": {"fast_images": True},
         "when": _when(init_from={"lr": 3e-3 / 5}),
     },
     "original": {

@@ -9,7 +9,7 @@ from contextlib import contextmanager, redirect_stderr
 from gencore.errors import UserError
 from gencore.ranks import find_placement
 
-__all__ = ["say", "warn"]
+__all__ = ["muted", "say", "warn"]
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 

@@ -14,7 +14,7 @@ from gencore.console import printable, size_text, warn
 from gencore.processes.devices import peak_process_bytes
 from gencore.runs.checkpoints.format import split_tensors
 from gencore.runs.checkpoints.rotation import Stateful
-from gencore.runs.resuming import nearest_existing
+from gencore.runs.claiming import nearest_existing
 from gencore.runs.run import Run
 from gencore.runs.timing import time_steps
 

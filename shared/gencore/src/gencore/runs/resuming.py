@@ -1,6 +1,5 @@
-"""Whether a folder may take a new run, and whether these settings may continue the one in it."""
+"""Whether these settings may continue the run in a folder, and with which values."""
 
-import os
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -11,13 +10,11 @@ from gencore.errors import UserError
 from gencore.migrations.settings import upgraded_record
 from gencore.processes import World
 from gencore.processes.devices import choose_precision
-from gencore.run_folder import CONFIG_NAME, FOLDERS, MODEL_NAME, WRITTEN, WRITTEN_BY_STEP, is_run
-from gencore.runs.history import SPEEDS, History
+from gencore.run_folder import CONFIG_NAME
 from gencore.secrets import withheld, without_secrets
 from gencore.settings import RunConfig
 from gencore.settings.common import CONFIG_FORMAT
 from gencore.settings.schema import flatten, is_among, to_plain, updated
-from gencore.settings.yaml_file import read_yaml
 
 C = TypeVar("C", bound=RunConfig)
 
@@ -35,49 +32,6 @@ def _absolute(data: str | None) -> str | None:
     path = Path(data).expanduser()
     is_pattern = any(character in data for character in "*?[{")
     return str(path.resolve()) if is_pattern or _exists(path) else data
-
-
-def nearest_existing(folder: Path) -> Path:
-    return next(path for path in (folder, *folder.absolute().parents) if path.exists())
-
-
-def require_writable(folder: Path) -> None:
-    """For a dry run, which finds out without writing."""
-    place = nearest_existing(folder)
-    if not (place.is_dir() and os.access(place, os.W_OK | os.X_OK)):
-        raise UserError(f"Cannot write a run in {place}. Choose another --run-dir.")
-
-
-def require_reachable(folder: Path) -> None:
-    for name in FOLDERS:
-        if (folder / name).is_symlink() and not (folder / name).exists():
-            raise UserError(
-                f"{folder / name} is a link to {os.readlink(folder / name)}, which is not there. "
-                "Mount its disk, or mend the link."
-            )
-
-
-def require_unused(folder: Path, package: str) -> None:
-    """Refuse a folder without checkpoints in which a new run would overwrite someone's files."""
-    if (folder / MODEL_NAME).exists():
-        raise UserError(
-            f"{folder} holds a finished model but no checkpoint to resume. Choose another "
-            f"--run-dir, with --init-from {folder} to train that model further."
-        )
-    present = [path for name in (*WRITTEN, *WRITTEN_BY_STEP) for path in folder.glob(name)]
-    if present and not _was_started_by(folder, package):
-        raise UserError(
-            f"{folder} holds a {present[0].relative_to(folder)} that is not from a {package} run. "
-            "Move it, or choose another --run-dir."
-        )
-    # A second save begins only when the first is whole, so no kill explains such a log.
-    run = History.read(folder, quiet=True, thinned=True) if is_run(folder) else None
-    steps = [step for step, _ in run.series.get(SPEEDS[0], ())] if run else []
-    if run and steps and steps[-1] - steps[0] > 2 * run.settings["save_every"]:
-        raise UserError(
-            f"{folder} has trained to step {run.step}, but {folder / 'checkpoints'} holds no "
-            "checkpoint. Mount its disk or restore it. To start anew, choose another --run-dir."
-        )
 
 
 def is_past_its_end(config: RunConfig, state: Mapping[str, Any], folder: Path) -> bool:
@@ -120,7 +74,7 @@ def continued(
     )
     ever_typed = sorted({*stored[2], *typed})
     kept = used.keys() - {*ever_typed, *_OF_ONE_COMMAND}
-    if config.flat()["preset"] != asked["preset"]:  # the other one's values are then asked for
+    if given["preset"] != asked["preset"]:  # the other one's values are then asked for
         kept = set()
     # Forgetting a flag must not delete checkpoints.
     opened_with = config.precision
@@ -163,13 +117,6 @@ def _exists(path: Path) -> bool:
     try:
         return path.exists()
     except OSError:  # too long to be a path
-        return False
-
-
-def _was_started_by(folder: Path, package: str) -> bool:
-    try:
-        return package in read_yaml(folder / CONFIG_NAME)["versions"]
-    except (UserError, KeyError, TypeError):
         return False
 
 

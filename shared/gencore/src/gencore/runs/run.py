@@ -11,7 +11,7 @@ from typing import Any, Generic, Self, TypeVar
 
 from torch import Tensor, nn
 
-from gencore.console import say, warn
+from gencore.console import say
 from gencore.data.batches import Batches
 from gencore.data.cache.manifest import is_finished_cache
 from gencore.data.formats import IndexedSelection
@@ -19,7 +19,7 @@ from gencore.data.formats.table_files import save_table
 from gencore.data.source import Filter, IndexedSource, Source, Transform
 from gencore.errors import RunError, Stopped, UserError
 from gencore.files import write_text
-from gencore.locks import LOCK_NAME, folder_lock, scratch_folder
+from gencore.locks import scratch_folder
 from gencore.processes import StopSignal, World
 from gencore.run_folder import (
     CONFIG_NAME,
@@ -32,7 +32,8 @@ from gencore.run_folder import (
 from gencore.runs import resuming, sample_lists
 from gencore.runs.checkpoints.ema_snapshots import drop_snapshots_after, write_snapshot
 from gencore.runs.checkpoints.format import read_part, read_state, withhold_tokens
-from gencore.runs.checkpoints.rotation import Checkpoints, Stateful, list_checkpoints, newest_whole
+from gencore.runs.checkpoints.rotation import Checkpoints, Stateful, list_checkpoints
+from gencore.runs.claiming import claim
 from gencore.runs.history import end_of_step
 from gencore.runs.jobs import Job
 from gencore.runs.logs.live_report import LiveReport
@@ -92,7 +93,6 @@ class Run(Generic[C]):
         self._post_hoc: PostHocEMA | None = None
         self._batches: Batches | None = None
         self._source: Source | None = None
-        self._has_best_score = False
 
     @property
     def is_new(self) -> bool:
@@ -100,7 +100,7 @@ class Run(Generic[C]):
 
     def __enter__(self) -> Self:
         with ExitStack() as exits:
-            name = self.world.on_main(lambda: self._claim(exits))
+            name = self.world.on_main(lambda: claim(self.home, self.config, exits))
             if self.config.dry_run:
                 self.folder = exits.enter_context(scratch_folder())
             if self.config.time_budget and (plan := Plan.read(self.home)):
@@ -241,18 +241,13 @@ class Run(Generic[C]):
         log = self.home / METRICS_NAME
         is_logged = log.exists() and end_of_step(log, done) > end_of_step(log, done - 1)
         self._owes_jobs = state.get("owes_jobs", False) and not is_logged
-        held_out = self.held_out or state.get("held_out")
-        has_other_samples = state.get("held_out") not in (None, held_out)
-        since = done - self._owes_jobs if has_other_samples else state.get("compared_since", 0)
-        self.best = Best(self.folder, self.config.best_by, since)
-        self._notes |= {"held_out": held_out, "compared_since": since}
+        self.best = Best(self.folder, self.config, self.world, self.held_out)
+        self._notes |= self.best.notes_after(state, done - self._owes_jobs)
         self.world.barrier()  # all ranks have read before anything is changed
         if self.world.is_main:
             self._checkpoints.clear_after(done)
             drop_snapshots_after(self.folder, done)
             self.best.go_back_to(done - self._owes_jobs)
-            if has_other_samples:
-                self.best.set_aside()
             write_text(self.folder / CONFIG_NAME, self.config.to_yaml(with_tokens=False))
             if self._source:
                 save_table(self._source, self.folder / SAMPLE_LIST_NAME)
@@ -350,26 +345,6 @@ class Run(Generic[C]):
             return f"Choose another --run-dir, or delete {self.home / 'cache'}."
         return sample_lists.way_forward(self._as_given, self.home)
 
-    def _claim(self, exits: ExitStack) -> str | None:
-        if self.config.dry_run:
-            resuming.require_writable(self.home)
-        else:
-            if not self.home.exists():
-                exits.callback(self._remove_if_unused)
-            exits.enter_context(folder_lock(self.home))
-        resuming.require_reachable(self.home)
-        checkpoint = newest_whole(self.home / "checkpoints")
-        if checkpoint is None:
-            resuming.require_unused(self.home, self.config.PACKAGE)
-        return None if checkpoint is None else checkpoint.name
-
-    def _remove_if_unused(self) -> None:
-        """Bad input should not leave an empty run behind."""
-        with suppress(OSError):
-            if [path.name for path in self.folder.iterdir()] == [LOCK_NAME]:
-                (self.folder / LOCK_NAME).unlink()
-                self.folder.rmdir()
-
     def _announce(self, done: int) -> None:
         world, config = self.world, self.config
         if done >= config.max_steps and not self._owes_jobs:
@@ -390,22 +365,12 @@ class Run(Generic[C]):
                 job.do(step)
         is_whole = not (due and self.world.any(self.stop.received()))
         if is_whole:
-            self._keep_if_best(step)
+            self.best.consider(
+                step, self.log.score_of_this_step(self.config.best_by), self.model_at
+            )
         if self.log.end_step(step, write=step == self.config.max_steps) and is_whole:
             self._write_line(step)
         return is_whole
-
-    def _keep_if_best(self, step: int) -> None:
-        name, world = self.config.best_by, self.world
-        value = self.log.score_of_this_step(name)
-        if name != "val_loss":  # some scores are known to the main rank alone
-            value = world.gather(value)[0]
-            self._has_best_score |= value is not None
-            if step == self.config.max_steps and not self._has_best_score:
-                warn(f"no score called {name} was logged, so --best-by kept no model.")
-        if value is not None and world.on_main(lambda: self.best.is_beaten_by(value)):
-            model, last_save = self.model_at(step), step - step % self.config.save_every
-            world.on_main(lambda: self.best.replace(model, value, last_save))
 
     def _counts(self) -> dict[str, int]:
         counts: dict[str, int] = {}

@@ -34,6 +34,9 @@ from gencore.settings.schema import (
 from gencore.settings.yaml_file import dump_yaml
 
 CONFIG_FORMAT = 2
+# What the presets `small` and `modern` share. These fast paths change results a little.
+_FAST = {"precision": "auto", "tf32": True, "source.fast_images": True}
+FOR_OWN_DATA: dict[str, Any] = {"needs_data": True, **_FAST}
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _DURATION = re.compile(
     r"(\d*\.?\d+)(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:ours?|rs?)?|d(?:ays?)?)"

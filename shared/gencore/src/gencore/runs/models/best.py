@@ -1,13 +1,17 @@
 """best.safetensors: the model at the best value of one score."""
 
 import shutil
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
-from gencore.console import say
+from gencore.console import say, warn
 from gencore.files import replacing
+from gencore.processes import World
 from gencore.run_folder import BEST_NAME
 from gencore.runs.checkpoints.rotation import list_checkpoints
 from gencore.runs.models.saved_model import SavedModel, write_model
+from gencore.settings import RunConfig
 
 _HIGHER_IS_BETTER = ("accuracy", "psnr", "ssim", "precision", "recall", "clip_score", "usage")
 
@@ -18,9 +22,33 @@ class Best:
     Those files are `.best/STEP_VALUE.safetensors`. Only those after the step `since` compete.
     """
 
-    def __init__(self, run: Path, score: str, since: int = 0) -> None:
-        self._run, self._folder, self.since = run, run / ".best", since
-        self._sign = -1 if any(word in score for word in _HIGHER_IS_BETTER) else 1
+    def __init__(self, run: Path, config: RunConfig, world: World, held_out: str | None) -> None:
+        """`held_out` tells this job's held-out samples from others."""
+        self._run, self._folder, self._config, self._world = run, run / ".best", config, world
+        self._sign = -1 if any(word in config.best_by for word in _HIGHER_IS_BETTER) else 1
+        self._held_out, self.since = held_out, 0
+        self._starts_anew = self._has_score = False
+
+    def notes_after(self, state: Mapping[str, Any], step: int) -> dict[str, Any]:
+        """Go on from a checkpoint's `state` at `step`. Returns what later checkpoints must note."""
+        held_out = self._held_out or state.get("held_out")
+        self._starts_anew = state.get("held_out") not in (None, held_out)
+        self.since = step if self._starts_anew else state.get("compared_since", 0)
+        return {"held_out": held_out, "compared_since": self.since}
+
+    def consider(
+        self, step: int, value: float | None, model_at: Callable[[int], SavedModel]
+    ) -> None:
+        """Call on every rank at each step, with the score if that step has one."""
+        config, world = self._config, self._world
+        if config.best_by != "val_loss":  # some scores are known to the main rank alone
+            value = world.gather(value)[0]
+            self._has_score |= value is not None
+            if step == config.max_steps and not self._has_score:
+                warn(f"no score called {config.best_by} was logged, so --best-by kept no model.")
+        if value is not None and world.on_main(lambda: self.is_beaten_by(value)):
+            model = model_at(step)
+            world.on_main(lambda: self.replace(model, value, step - step % config.save_every))
 
     def is_beaten_by(self, value: float) -> bool:
         kept = {step: path for step, path in self._kept().items() if step > self.since}
@@ -44,14 +72,11 @@ class Best:
         for later in (later for later in kept if later > step):
             kept[later].unlink()
         self._publish()
-
-    def set_aside(self) -> None:
-        """Keeps the best model so far, which the next measure on other samples will replace."""
-        message = "The held-out samples have changed, so the comparison of models starts anew."
-        if (self._run / BEST_NAME).exists():
-            self._publish(name := f"best-until-step-{self.since:08d}.safetensors")
-            message += f" The best one so far stays as {self._run / name}."
-        say(message)
+        if self._starts_anew:
+            say("The held-out samples have changed, so the comparison of models starts anew.")
+        if self._starts_anew and self._kept():
+            self._publish(name := f"best-until-step-{step:08d}.safetensors")
+            say(f"The best model so far stays as {self._run / name}.")
 
     def _kept(self) -> dict[int, Path]:
         paths = self._folder.glob("[0-9]*_*.safetensors")
