@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import sys
 
 import pytest
 import torch
@@ -29,7 +30,11 @@ def test_an_export_samples_what_its_run_samples(trainer, finished, tmp_path):
 
 def test_the_original_format_is_safe_to_load_and_holds_the_weights(trainer, finished, tmp_path):
     out = tmp_path / "model.pt"
-    run(trainer.command("export", finished, "--out", out, "--format", "original"))
+    export = trainer.command("export", finished, "--out", out, "--format", "original")
+    if allowing := trainer.flags("allow_loss"):  # the tiny model has what the original's lacks
+        refused(export, "cannot hold", "--allow-loss")
+        assert not any(tmp_path.iterdir())
+    run([*export, *allowing])
 
     def tensors(tree):
         if isinstance(tree, dict):
@@ -79,6 +84,32 @@ def test_sampling_scoring_and_previews_all_go_through_generate(
         commands.append(trainer.command("eval", finished, *trainer.flags("eval")))
     for command in commands:
         assert "generate was called" in call(command, status=2).err
+
+
+GENERATING = """
+import importlib, json, sys, torch
+package, model, conditions = sys.argv[1:]
+pipeline = importlib.import_module(package).load(model)
+if conditions:
+    samples = pipeline.generate(*json.loads(conditions), steps=2)
+else:  # it reconstructs
+    samples = pipeline.generate(torch.zeros(1, 3, pipeline.image_size, pipeline.image_size))
+modules = list(sys.modules)
+
+from gencore.data import IndexedSource, StreamSource
+kinds = IndexedSource.__subclasses__() + StreamSource.__subclasses__()
+readers = [kind.__module__ for kind in kinds]
+print(json.dumps({"count": len(samples), "modules": modules, "readers": readers}))
+"""
+
+
+def test_loading_and_generating_import_no_reader_of_data(trainer, finished):
+    arguments = [trainer.module, finished, trainer.contract.get("generate", "")]
+    found = json.loads(run([sys.executable, "-c", GENERATING, *arguments], fresh=True).stdout)
+    assert found["count"] and f"{trainer.module}.pipeline" in found["modules"]
+    folders = ("gencore.data.formats", "gencore.data.loader", "gencore.data.cache")
+    assert [name for name in found["modules"] if name.startswith(folders)] == []
+    assert [name for name in found["readers"] if name.startswith(trainer.module)] == []
 
 
 def test_a_missing_or_foreign_model_is_refused(trainer, tmp_path):

@@ -69,7 +69,17 @@ def test_the_average_can_be_chosen_after_training(trainer, finished, call, tmp_p
 
 @pytest.mark.parametrize("kind", ["safetensors", "original"])
 def test_an_export_has_a_card_with_credit_and_settings(trainer, finished, call, kind, tmp_path):
-    call(trainer.command("export", finished, "--out", tmp_path / "model.x", "--format", kind))
+    call(
+        trainer.command(
+            "export",
+            finished,
+            "--out",
+            tmp_path / "model.x",
+            "--format",
+            kind,
+            *trainer.flags("allow_loss"),
+        )
+    )
     card = (tmp_path / "model.x.md").read_text()
     assert f"library_name: {trainer.name}" in card and f"max_steps: {STEPS}" in card
     assert re.search(r"Paper: <https://arxiv\.org/", card) and "<https://github.com/" in card

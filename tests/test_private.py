@@ -75,9 +75,8 @@ def test_what_people_pass_on_holds_nothing_private(trainer, home, call):
         call(trainer.command("eval", home / "run", *scoring))
     has_original = "original-format" in trainer.declared and not trainer.flags("with_captions")
     for kind in ["safetensors", *["original"] * has_original]:
-        call(
-            trainer.command("export", home / "run", "--format", kind, "--out", home / "out" / kind)
-        )
+        export = ["--format", kind, "--out", home / "out" / kind, *trainer.flags("allow_loss")]
+        call(trainer.command("export", home / "run", *export))
     call(["gencore", "report", home / "run", "--out", home / "out" / "page.html"])
 
     assert marked_files(home, "run/config.yaml")["run/config.yaml"] >= {PATH, HOST, ACCOUNT}

@@ -80,7 +80,8 @@ def test_a_file_beside_the_typed_one_is_spared(trainer, finished, call, tmp_path
         sampling(
             trainer, finished, tmp_path / "a" / trainer.contract.get("sample_name", "out.png")
         ),
-        trainer.command("export", finished, "--out", tmp_path / "b/out.pt", "--format", "original"),
+        trainer.command("export", finished, "--out", tmp_path / "b/out.pt", "--format", "original")
+        + trainer.flags("allow_loss"),
     ]
     for command, folder in zip(commands, (tmp_path / "a", tmp_path / "b"), strict=True):
         call(command)
@@ -92,7 +93,8 @@ def test_a_file_beside_the_typed_one_is_spared(trainer, finished, call, tmp_path
 
 def test_an_export_replaces_only_an_export(trainer, finished, call, tmp_path):
     def export(out, kind="safetensors"):
-        return trainer.command("export", finished, "--out", out, "--format", kind)
+        flags = ["--format", kind, *trainer.flags("allow_loss")]
+        return trainer.command("export", finished, "--out", out, *flags)
 
     for out in (tmp_path / "ours.safetensors", f"{tmp_path}/ours/") * 2:
         call(export(out))

@@ -53,7 +53,7 @@ def test_prompts_and_negative_prompts_steer_the_picture(conditioned, tmp_path):
         draw(model, tmp_path / "c", classes=("0",))
 
 
-def test_images_and_embeddings_are_drawn_in_their_order(conditioned, photos, tmp_path, capsys):
+def test_images_and_embeddings_are_drawn_in_their_order(conditioned, photos, tmp_path):
     run = conditioned("image-embedding", **LEARNING)
     names = [str(photos / folder / "0.png") for folder in ("light day", "dark_night")]
     light, dark = draw(run, tmp_path / "a", image_prompt=tuple(names), num=1)
@@ -62,15 +62,17 @@ def test_images_and_embeddings_are_drawn_in_their_order(conditioned, photos, tmp
     images = torch.stack([torch.tensor(np.asarray(Image.open(name))) for name in names])
     rows, array = 7 * load_image_encoder("demo")(images.permute(0, 3, 1, 2)), tmp_path / "x.npy"
     np.save(array, rows)
-    means = draw(run, tmp_path / "b", embeddings=str(array), num=2, seed=999_998)
+    with pytest.raises(UserError, match="--embeddings-from demo"):
+        draw(run, tmp_path / "b", embeddings=str(array))
+    flags = {"embeddings": str(array), "embeddings_from": "demo", "num": 2, "seed": 999_998}
+    means = draw(run, tmp_path / "b", **flags)
     assert min(means[:2]) > 170 and max(means[2:]) < 80
-    assert "names the encoder" in capsys.readouterr().err
     write_record(array, {"image_encoder": "facebook/dinov2-small"})
     with pytest.raises(UserError, match="embeddings of facebook/dinov2-small"):
         draw(run, tmp_path / "c", embeddings=str(array))
     np.save(tmp_path / "y.npy", rows[:, :5])
     with pytest.raises(UserError, match="64 finite numbers"):
-        draw(run, tmp_path / "c", embeddings=str(tmp_path / "y.npy"))
+        draw(run, tmp_path / "c", embeddings=str(tmp_path / "y.npy"), embeddings_from="demo")
 
 
 @pytest.mark.parametrize("kind", ["caption", "image-embedding", "none"])

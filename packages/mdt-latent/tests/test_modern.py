@@ -3,17 +3,21 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import mdt_latent
 from gencore import UserError
 from gencore.settings import read_yaml, updated
 from mdt_latent import Config
 from mdt_latent.data import open as opening
+from mdt_latent.evaluate import evaluate
 from mdt_latent.export import export
-from mdt_latent.flags import Export
+from mdt_latent.flags import Evaluate, Export, Sample
 from mdt_latent.method.conv_dit import ConvDiT
+from mdt_latent.sample import sample
 
 SHARDS = Path(__file__).parent / "shards"
 
@@ -154,3 +158,16 @@ def test_both_samplers_solve_the_same_equation(train):
         for sampler, steps in (("heun", 40), ("ipndm", 2), ("ipndm", 40))
     )
     assert (many - heun).abs().mean() < 0.05 * (few - heun).abs().mean()
+
+
+def test_a_guidance_of_1_is_none_of_any_kind(modern, tmp_path):
+    run = modern(max_steps=10, **{"eval.features": "demo", "eval.reference_count": 4})
+    model, scoring = mdt_latent.load(run), {"model": str(run), "num": 8, "copies": False}
+    plain = model.generate(0, guidance=1, internal_guidance=1)
+    assert torch.equal(model.generate(0, guidance=1), plain)
+    assert not torch.equal(model.generate(0, guidance=1, internal_guidance=2), plain)
+    sample(Sample(model=str(run), out=str(tmp_path / "a"), classes=("0",), num=1, guidance=1))
+    assert np.array_equal(Image.open(tmp_path / "a/000000-class0.png"), plain[0].permute(1, 2, 0))
+    scores = evaluate(Evaluate(guidance=(1,), **scoring))
+    assert scores == evaluate(Evaluate(guidance=(1,), internal_guidance=1, **scoring))
+    assert scores["reference_count"] == scores["sample_count"] == 8

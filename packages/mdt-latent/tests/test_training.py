@@ -176,12 +176,12 @@ def test_sampling_by_name_and_number(train, tmp_path, monkeypatch, capsys):
     assert np.array_equal(by_name, np.load(sample("b.npy", "--class=5", "--guidance", 3)))
     assert not np.array_equal(by_name, np.load(sample("c.npy", "--class", 5)))
     folder = sample("many", "--class", 5, "--class", 0, "--seed", 10)
-    assert [Path(p).stem for p in sorted(folder.iterdir())][1:3] == [
+    assert [Path(p).stem for p in sorted(folder.glob("*.png"))][1:3] == [
         "000011-class5",
         "000012-class0",
     ]
     images = mdt_latent.load(run).generate([5, 0], num=2, seed=10).permute(0, 2, 3, 1)
-    assert np.array_equal(images, [Image.open(path) for path in sorted(folder.iterdir())])
+    assert np.array_equal(images, [Image.open(path) for path in sorted(folder.glob("*.png"))])
     for name in ("gren square", 24):
         with pytest.raises(SystemExit, match="2"):
             sample("d.png", "--class", name)

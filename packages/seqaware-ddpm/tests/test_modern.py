@@ -149,5 +149,6 @@ def test_many_epochs_turn_on_augmentation_which_resumes_and_exports(train, comma
     weights = {name: weight for name, weight in weights.items() if not name.startswith("guide.")}
     assert [load(run).design.model.dropout for run in ("few", steady)] == [0, 0.1]
     for kind in ("original", "diffusers"):
-        command("export", f"{steady} --out {kind} --format {kind}")
+        assert "guide" in command("export", f"{steady} --out x --format {kind}", status=2).err
+        command("export", f"{steady} --out {kind} --format {kind} --allow-loss")
         torch.testing.assert_close(load(kind).state_dict(), weights, rtol=0, atol=0)

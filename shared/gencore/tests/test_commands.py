@@ -6,6 +6,8 @@ from torch import nn
 
 from gencore import UserError
 from gencore.commands import Output, SampleFlags, Writing, parse_seeds, sample_images
+from gencore.fonts import drawable
+from gencore.pictures import grid
 from gencore.processes import World
 from gencore.runs import BasePipeline
 
@@ -29,7 +31,8 @@ def test_the_name_tells_what_to_write(tmp_path):
 def test_a_folder_gets_each_image_and_caption_under_its_name(tmp_path):
     images = torch.arange(3, dtype=torch.uint8).view(3, 1, 1, 1).expand(3, 3, 2, 2)
     output, captions = Output(Writing(out=str(tmp_path)), 3), ["one", "zwölf", ""]
-    seen = output.write(images.split(2), "abc", World(), captions=captions, score=list)
+    rows = [{"file_name": f"{n}.png", "prompt": c} for n, c in zip("abc", captions, strict=True)]
+    seen = output.write(images.split(2), rows, World(), settings={}, text_files=True, score=list)
     assert torch.equal(torch.cat(seen), images)
     assert [np.asarray(Image.open(tmp_path / f"{n}.png")).max() for n in "abc"] == [0, 1, 2]
     assert [(tmp_path / f"{n}.txt").read_text("utf-8") for n in "abc"] == [
@@ -51,7 +54,7 @@ def test_the_plain_sample_command_hands_its_flags_to_load_and_generate(tmp_path)
 
     flags = {"num": 3, "batch_size": 2, "seed": 5, "steps": 2, "ema_width": 0.1}
     sample_images(SampleFlags(model="m", out=str(tmp_path), **flags), load)
-    found = {path.stem: np.asarray(Image.open(path)).max() for path in tmp_path.iterdir()}
+    found = {path.stem: np.asarray(Image.open(path)).max() for path in tmp_path.glob("*.png")}
     assert found == {"000005": 111, "000006": 113, "000007": 115}
 
 
@@ -70,3 +73,13 @@ def test_seeds_are_read_as_people_list_them():
     for listed in ("5-1", "1,,2", "a"):
         with pytest.raises(UserError, match="rising"):
             parse_seeds(listed)
+
+
+def test_a_grid_is_mostly_pictures_and_draws_any_script():
+    def drawn(label):
+        return np.asarray(grid(torch.zeros(8, 3, 32, 32), columns=4, row_labels=[label] * 2))
+
+    assert 0.75 * drawn("a long caption " * 30)[..., 0].size < 8 * 64 * 64
+    letters = ["é", "ü", "ж", "щ", "λ", "ש", "ع", "क", "ก", "赤", "丸"]
+    assert len({drawn(letter).tobytes() for letter in letters}) == len(letters)
+    assert [drawable(letter, 12)[0] for letter in letters[:-2]] == letters[:-2]

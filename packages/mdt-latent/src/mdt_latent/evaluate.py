@@ -12,6 +12,7 @@ from torch import Tensor
 
 from gencore import UserError
 from gencore.commands import (
+    TrainingImages,
     copy_scores,
     gathered,
     opened,
@@ -21,7 +22,7 @@ from gencore.commands import (
 )
 from gencore.data import DataOptions, Source, open_source
 from gencore.demo import Scenes, judge, oracle_accuracy
-from gencore.evaluation import CopySearch, ImageScorer, open_reference
+from gencore.evaluation import CopySearch, ImageScorer, open_reference, reference_size
 from gencore.evaluation import frechet_distance as frechet_distance  # published by this package
 from gencore.pictures import grid, save_image, save_picture
 from gencore.processes import World, on_every_rank
@@ -91,11 +92,15 @@ class Evaluator:
     ) -> tuple[dict[str, float], Image.Image]:
         """The scores, named by their scale if it guides, and a grid of the first seeds' images."""
         world, shown = self._world, list[Tensor]()
+        how: dict[str, Any] = {
+            "guidance": scale,
+            "internal_guidance": model.options.internal_guidance,
+        }
 
         def judged() -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
             captions = iter(self._captions)
             for seeds, labels in model.batches(self._seeds, self._labels):
-                images, hits = model.generate(seed=seeds, labels=labels, guidance=scale), {}
+                images, hits = model.generate(seed=seeds, labels=labels, **how), {}
                 classes = labels if model.network.num_classes else None
                 if self._oracle:
                     asked = list(islice(captions, len(images))) or None
@@ -116,7 +121,7 @@ class Evaluator:
         if oracle is not None:  # the plain name ends up with the last scale's, which sampling uses
             named |= {f"oracle_accuracy_{name}": oracle, "oracle_accuracy": oracle}
         if self._unseen:
-            images = model.generate(labels=self._unseen.vectors, guidance=scale)
+            images = model.generate(labels=self._unseen.vectors, **how)
             accuracy = oracle_accuracy(images, captions=self._unseen.captions)
             named["oracle_accuracy_unseen"] = accuracy
         places = world.concatenate(torch.arange(len(shown)) * world.size + world.rank)
@@ -146,17 +151,26 @@ def evaluate(args: Evaluate) -> dict[str, Any]:
     with opened(args, load) as (model, world):
         world.on_main(lambda: _require_unused(out))
         model.options, model.world = args.options(model.options), world
-        data = args.data or model.options.reference or model.saved.description["images"]
+        options = model.options
+        if args.reference_count is None and options.reference_count is not None:
+            least = max(options.reference_count, options.num_samples)
+            model.options = replace(
+                options, reference_count=reference_size(options.features, least)
+            )
+        data = args.data or options.reference or model.saved.description["images"]
         evaluator, scores = _evaluator(args, data, model, world), dict[str, Any]()
         is_guided = model.condition.kind != "none" or args.guidance
         for scale in model.options.scales() if is_guided else [1.0]:
+            if args.guidance and args.internal_guidance is None:  # a typed 1 is none of any kind
+                internal = 1.0 if scale == 1 else options.internal_guidance
+                model.options = replace(model.options, internal_guidance=internal)
             search = CopySearch(world)  # the last scale's counts, which sampling uses
             found, picture = evaluator.score(model, scale, out and out / scale_name(scale), search)
             scores |= found
             if out and world.is_main:
                 save_picture(picture, out / f"{scale_name(scale)}.png")
         if args.copies:
-            scores |= _copy_scores(search, model, args.model, world)
+            scores |= copy_scores(search, args.model, training_images(model), world)
     how = {k: v for k, v in vars(model.options).items() if k not in _INCIDENTAL}
     how["reference"] = data or "demo"
     return record_evaluation(args.model, model.saved, scores, how, world)
@@ -182,7 +196,7 @@ def _evaluator(args: Evaluate, data: str | None, model: Pipeline, world: World) 
     )
 
 
-def _copy_scores(search: CopySearch, model: Pipeline, name: str, world: World) -> dict[str, float]:
+def training_images(model: Pipeline) -> TrainingImages:
     def open_images(data: str | None, options: DataOptions, held_out: bool) -> Source:
         split: Any = "held_out" if held_out else "train"
         if data is None:
@@ -192,7 +206,7 @@ def _copy_scores(search: CopySearch, model: Pipeline, name: str, world: World) -
     saved, images = model.saved, model.saved.description["images"]
     if saved.config and images and "://" not in images:  # the data itself may be their latents
         saved = replace(saved, config=saved.config | {"data": images})
-    return copy_scores(search, saved, name, open_images, CentreCrop(model.side()), world)
+    return TrainingImages(saved, open_images, CentreCrop(model.side()))
 
 
 def _require_unused(out: Path | None) -> None:

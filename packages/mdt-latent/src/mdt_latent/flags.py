@@ -8,12 +8,13 @@ import tyro
 
 from gencore import UserError
 from gencore.commands import (
+    CopyChecking,
     CopySearching,
     EditFlags,
-    ExportFlags,
     FeatureChoice,
     ModelChoice,
     PrepareFlags,
+    Walking,
     Writing,
 )
 from gencore.settings import (
@@ -23,6 +24,8 @@ from gencore.settings import (
     NonNegative,
     Positive,
     PositiveCount,
+    SampleCount,
+    Side,
 )
 from mdt_latent.config import EvalConfig
 
@@ -33,7 +36,7 @@ class _UsingModel(ModelChoice):
     encoder: str | None = None
     """The encoder of the model's captions or image embeddings, if its folder has moved."""
     num_heads: PositiveCount | None = None
-    """Attention heads, for an original checkpoint whose width is not one of DiT's sizes."""
+    """Attention heads, for an original checkpoint whose size is not one of DiT's sizes."""
     decoder_num_heads: PositiveCount | None = None
     """Likewise, for a decoder that is not 512 wide."""
     sigma_data: Positive | None = None
@@ -43,11 +46,11 @@ class _UsingModel(ModelChoice):
 class _Sampling(_UsingModel):
     sampler: Literal["heun", "ipndm"] | None = None
     """heun is EDM's, with two calls a step; ipndm makes one, and needs fewer. Unset: the run's."""
-    steps: Annotated[PositiveCount | None, tyro.conf.arg(aliases=["--num-steps"])] = None
+    steps: Annotated[SampleCount | None, tyro.conf.arg(aliases=["--num-steps"])] = None
     """Steps of the sampler. Unset: as in the run's evaluations, or 40."""
     churn: NonNegative | None = None
     """EDM's S_churn: how much fresh noise the sampler adds. Unset: likewise, or 0."""
-    batch_size: PositiveCount | None = None
+    batch_size: SampleCount | None = None
     """Images generated at once on each device. Unset: likewise, or 100."""
     internal_guidance: float | None = None
     """For the preset modern: guidance away from the early blocks' estimate; 1 is none."""
@@ -58,7 +61,7 @@ class _Sampling(_UsingModel):
         return recorded.changed(**self.given(*same, num_steps="steps"))
 
 
-class Sample(Writing, EditFlags, _Sampling, DeviceChoice):
+class Sample(Writing, Walking, EditFlags, _Sampling, DeviceChoice):
     """Generate images, or redraw or inpaint one."""
 
     out: str
@@ -75,12 +78,14 @@ class Sample(Writing, EditFlags, _Sampling, DeviceChoice):
     """A picture to draw variations of, for a model with the condition image-embedding."""
     embeddings: str | None = None
     """For such a model, a .npy file with an image embedding in each row, as prior-sample writes."""
-    num: PositiveCount | None = None
+    embeddings_from: str | None = None
+    """The image encoder of those embeddings, if no x.json beside them names it."""
+    num: SampleCount | None = None
     """Images for each class, prompt or row, or in all without any. Unset: 16, or 1 with
     --embeddings or --init-image."""
     guidance: Annotated[float | None, tyro.conf.arg(aliases=["--cfg-scale"])] = None
-    """Classifier-free guidance: 1 is none, and 0 ignores the condition. Unset: the last of the
-    run's cfg_scales, or 1."""
+    """Classifier-free guidance: 1 is none of any kind, and 0 ignores the condition. Unset: the
+    last of the run's cfg_scales, or 1."""
     seed: Count = 0
     """The first image's seed. The next has the next, and so on."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "fp32"
@@ -102,7 +107,7 @@ class Evaluate(CopySearching, FeatureChoice, _Sampling, MachineConfig):
     """Real images, or an .npz file with their mu and sigma. Unset: the training images."""
     guidance: Annotated[tuple[float | None, ...], tyro.conf.arg(aliases=["--cfg-scales"])] = ()
     """Guidance scales, each with its own scores. 1 is unguided."""
-    num: Annotated[PositiveCount | None, tyro.conf.arg(aliases=["--num-samples"])] = None
+    num: Annotated[SampleCount | None, tyro.conf.arg(aliases=["--num-samples"])] = None
     """Images to generate for each scale."""
     seed: Count | None = None
     """The first image's seed. The next has the next, and so on."""
@@ -111,7 +116,7 @@ class Evaluate(CopySearching, FeatureChoice, _Sampling, MachineConfig):
     class_idx: Count | None = None
     """Generate this class only, not random ones."""
     reference_count: PositiveCount | None = None
-    """The most real images to use."""
+    """The most real images to use. Unset: all for Inception, else no fewer than the samples."""
     probe: bool = False
     """Also report how often a linear classifier, fitted to the real images' features, sees in a
     sample the class that was asked for."""
@@ -130,11 +135,12 @@ class Evaluate(CopySearching, FeatureChoice, _Sampling, MachineConfig):
         return super().options(recorded).changed(**given)
 
 
-class Export(_UsingModel, ExportFlags):
+class Export(_UsingModel, CopyChecking):
     """Write a model's EMA weights to one file."""
 
-    format: Literal["safetensors", "original", "maskdit"] = "safetensors"
-    """original is TREAD's checkpoint, or MaskDiT's for a model with a decoder."""
+    format: Literal["safetensors", "original", "maskdit", "onnx"] = "safetensors"
+    """original is TREAD's checkpoint, or MaskDiT's for a model with a decoder. onnx is one graph
+    from noise to pictures."""
 
 
 class Prepare(PrepareFlags):
@@ -150,9 +156,9 @@ class Prepare(PrepareFlags):
     """The encoder of captions, as in mdt-latent-train."""
     image_encoder: str | None = None
     """The encoder for image embeddings, likewise."""
-    image_encoder_size: PositiveCount | None = None
+    image_encoder_size: Side | None = None
     """Side of that encoder's input, if not its own."""
-    image_size: PositiveCount | None = None
+    image_size: Side | None = None
     """Images are scaled and cropped to this side."""
     num_classes: Count | None = None
     """Labels run from 0 to below this; 0 ignores them. Unset: as the data has them."""

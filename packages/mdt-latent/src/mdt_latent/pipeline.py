@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial, wraps
+from itertools import count, islice
 from pathlib import Path
 from typing import Any, cast
 
@@ -11,15 +12,16 @@ import torch
 from torch import Tensor
 
 from gencore import UserError
-from gencore.editing import Edit
+from gencore.drawing import Batch, Callback, plan_batches
+from gencore.editing import Edit, Picture, finished
 from gencore.processes import World
 from gencore.runs import (
     BasePipeline,
     SavedModel,
     in_batches,
     load_into,
+    reachable,
     read_model,
-    without_commands,
 )
 from gencore.sampling import ipndm_sample
 from gencore.settings import updated
@@ -68,39 +70,42 @@ class Pipeline(BasePipeline[Network]):
         num: int = 1,
         steps: int | None = None,
         guidance: float | None = None,
+        internal_guidance: float | None = None,
         sampler: str | None = None,
+        churn: float | None = None,
+        batch_size: int | None = None,
         seed: int | Sequence[int] = 0,
+        noise: Tensor | None = None,
+        frames: int | None = None,
         negative_prompt: str | None = None,
         labels: Tensor | None = None,
-        edit: Edit | None = None,
+        init_image: Picture | Edit | None = None,
+        mask: Picture | None = None,
+        strength: float | None = None,
+        callback: Callback | None = None,
         decode: bool = True,
-    ) -> Tensor:
+        pil: bool = False,
+    ) -> Any:
         """uint8 (N, 3, H, W): `num` images for each of the `conditions`; or latents, undecoded.
 
         They are classes by name or number, prompts, image embeddings (N, width), or images
         (N, 3, H, W) to vary. Without any, `num` images of random classes or unconditional ones.
-        What is None is as the model was evaluated. `seed` is the first image's, or lists them all.
         `labels` stand for the conditions, as the method of that name gives them.
+        What is None is as the model was evaluated. docs/python.md explains the other keywords.
         """
         if num < 1:
             raise UserError(f"`num` must be 1 or more, not {num}.")
-        if guidance is None:
-            guidance = self.options.scales()[-1]
-        elif not math.isfinite(guidance):
-            raise UserError("--guidance must be a finite number.")
-        elif guidance != 1 and not (self.network.num_classes or self.condition.encoder):
-            raise UserError("This model has no classes to guide by. Leave out --guidance.")
         if labels is None:
             listed = [conditions] if isinstance(conditions, int | str) else conditions
             labels = self.labels(listed, num)
-        if not isinstance(seed, Sequence):
-            seed = range(seed, seed + (num if labels is None else len(labels)))
-        options = self.options.changed(num_steps=steps, sampler=sampler)
-        guided = self._guided(guidance, negative_prompt)
-        solved = (self._solve(*part, guided, options, edit) for part in self.batches(seed, labels))
-        if decode:
-            solved = (self.codec().decode(self.space.to_codec(latents)) for latents in solved)
-        return torch.cat([batch.cpu() for batch in solved])
+        given = {"num_steps": steps, "sampler": sampler, "churn": churn, "batch_size": batch_size}
+        options, edit = self.options.changed(**given), Edit.open(init_image, mask, strength)
+        guided = self.guided(guidance, internal_guidance, negative_prompt)
+        wanted, results = num if labels is None else len(labels), []
+        for batch in plan_batches(wanted, seed, noise, frames, options.batch_size):
+            latents = self._solve(batch, labels, guided, options, edit, callback)
+            results.append(self._decoded(latents) if decode else latents.cpu())
+        return finished(torch.cat(results), edit, pil) if decode else torch.cat(results)
 
     def batches(
         self, seeds: Sequence[int], labels: Tensor | None
@@ -108,7 +113,7 @@ class Pipeline(BasePipeline[Network]):
         """The seeds and their labels, batch by batch. Without `labels`, a seed draws its class."""
         for rows in in_batches(range(len(seeds)), self.options.batch_size):
             part = slice(rows.start, rows.stop)
-            yield seeds[part], self._draw(seeds[part])[1] if labels is None else labels[part]
+            yield seeds[part], self._draw(seeds[part])[0] if labels is None else labels[part]
 
     def labels(self, conditions: Sequence[Any] | Tensor, repeats: int = 1) -> Tensor | None:
         """What the network reads for each condition, a class or a vector, `repeats` times."""
@@ -158,9 +163,18 @@ class Pipeline(BasePipeline[Network]):
         """Of a picture, in pixels."""
         return self.network.input_size * self.codec().factor
 
-    def _guided(self, guidance: float, negative_prompt: str | None) -> Callable[..., Tensor]:
+    def guided(
+        self, guidance: float | None, internal: float | None, negative_prompt: str | None = None
+    ) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
         """The estimate of clean latents, from noisy ones, their noise level and their labels."""
-        internal = self.options.internal_guidance
+        if internal is None:
+            internal = 1 if guidance == 1 else self.options.internal_guidance
+        if guidance is None:
+            guidance = self.options.scales()[-1]
+        elif not math.isfinite(guidance):
+            raise UserError("--guidance must be a finite number.")
+        elif guidance != 1 and not (self.network.num_classes or self.condition.encoder):
+            raise UserError("This model has no classes to guide by. Leave out --guidance.")
         guided: Callable[..., Tensor] = partial(guided_denoise, internal_scale=internal)
         if isinstance(self.network, DiT):
             if internal != 1:
@@ -169,48 +183,76 @@ class Pipeline(BasePipeline[Network]):
         guided = partial(guided, self.network, cfg_scale=guidance, sigma_data=self.space.sigma_data)
         negative = None if negative_prompt is None else self.vectors([negative_prompt])
 
-        def estimate(x: Tensor, sigma: float, labels: Tensor | None) -> Tensor:
-            level = torch.full((len(x),), sigma, device=x.device)
+        def estimate(x: Tensor, sigma: Tensor, labels: Tensor | None = None) -> Tensor:
             against = None if negative is None else negative.expand(len(x), -1)
-            return guided(x.float(), level, labels, negative=against)
+            return guided(x.float(), sigma.expand(x.shape[0]), labels, negative=against)
 
         return estimate
 
+    def run_sampler(
+        self,
+        denoiser: Callable[[Tensor, float], Tensor],
+        noise: Iterator[Tensor],
+        options: EvalConfig,
+        first: int = 0,
+        start: Tensor | int = 0,
+    ) -> Tensor:
+        """From the step `first`, at `start` plus the first `noise`. Churn takes the later ones."""
+        steps, space = options.num_steps, self.space
+        sigmas = heun.sigma_schedule(steps, space.sigma_min, space.sigma_max).tolist()[first:]
+        x = next(noise).to(self.device, _precise_type(self.device)) * sigmas[0] + start
+        if options.sampler == "ipndm":
+            return ipndm_sample(denoiser, x, sigmas)
+        fresh = list(islice(noise, steps))[first:] if options.churn else None
+        return heun.heun_solve(denoiser, x, sigmas, options.churn * (1 - first / steps), fresh)
+
     def _solve(
         self,
-        seeds: Sequence[int],
+        batch: Batch,
         labels: Tensor | None,
         guided: Callable[..., Tensor],
         options: EvalConfig,
         edit: Edit | None,
+        callback: Callback | None,
     ) -> Tensor:
-        device, steps, space = self.device, options.num_steps, self.space
-        noise, _, churn_noise = self._draw(seeds, steps if options.churn else 0)
-        first = edit.skipped_steps(steps) if edit else 0
-        sigmas = heun.sigma_schedule(steps, space.sigma_min, space.sigma_max).tolist()[first:]
-        x = noise.to(device, _precise_type(device)) * sigmas[0]
-        labels = None if labels is None else labels.to(device)
+        device, channels, side = self.device, self.network.in_channels, self.network.input_size
+        first = edit.skipped_steps(options.num_steps) if edit else 0
+        start: Tensor | int = 0
         if edit:
             pixels = edit.pixels(self.side(), self.side()).to(device)
-            known = space.to_model(self.codec().encode(pixels), x.shape[1], draw=False)
-            free = edit.region(*x.shape[2:]).to(device)
-            x = x + (known if first else known * ~free)
+            known = self.space.to_model(self.codec().encode(pixels), channels, draw=False)
+            free = edit.region(side, side).to(device)
+            start = known if first else known * ~free
+
+        def labels_at(ends: bool) -> Tensor | None:
+            if labels is not None:
+                return torch.stack(batch.pick(labels, at_ends=ends)).to(device)
+            classes = self._draw(batch.pick(batch.seeds, at_ends=ends))[0]
+            return None if classes is None else classes.to(device)
+
+        here, there = labels_at(False), labels_at(True) if batch.is_between_stops else None
+        calls, calls_in_a_step = count(), 1 if options.sampler == "ipndm" else 2
 
         def denoiser(x: Tensor, sigma: float) -> Tensor:
-            estimate = guided(x, sigma, labels)
-            return torch.where(free, estimate, known) if edit else estimate
+            level = torch.full((len(x),), sigma, device=device)
+            estimate = guided(x, level, here)
+            if there is not None:  # classes cannot be mixed, but their estimates can
+                estimate = batch.lerp(estimate, guided(x, level, there))
+            estimate = torch.where(free, estimate, known) if edit else estimate
+            step, is_second = divmod(next(calls), calls_in_a_step)
+            if callback and not is_second:
+                callback(first + step, self._decoded(estimate.float()))
+            return estimate
 
+        noise = batch.noise_rows(lambda seeds: self._draw(seeds)[1], (channels, side, side))
         with (self.world or World(kind=device.type)).autocast():
-            if options.sampler == "ipndm":
-                return ipndm_sample(denoiser, x, sigmas).float()
-            churn = options.churn * (1 - first / steps)
-            fresh = torch.stack(churn_noise)[first:] if churn_noise else None
-            return heun.heun_solve(denoiser, x, sigmas, churn, fresh).float()
+            return self.run_sampler(denoiser, noise, options, first, start).float()
 
-    def _draw(
-        self, seeds: Sequence[int], churn_steps: int = 0
-    ) -> tuple[Tensor, Tensor | None, list[Tensor]]:
-        """In the original's order: the noise, a class, then the churn noise of each step."""
+    def _decoded(self, latents: Tensor) -> Tensor:
+        return self.codec().decode(self.space.to_codec(latents)).cpu()
+
+    def _draw(self, seeds: Sequence[int]) -> tuple[Tensor | None, Iterator[Tensor]]:
+        """The classes and the noise. As in the original, a class is drawn after the first noise."""
         network, device = self.network, self.device if self.device.type == "cuda" else "cpu"
         generators = [torch.Generator(device).manual_seed(seed % 2**32) for seed in seeds]
         shape = network.in_channels, network.input_size, network.input_size
@@ -221,10 +263,10 @@ class Pipeline(BasePipeline[Network]):
 
         noise, classes = normal(torch.float32), None
         if network.num_classes:
-            count = len(self.space.classes) or network.num_classes  # spare rows were never trained
-            drawn = [torch.randint(count, (1,), generator=g, device=device) for g in generators]
+            rows = len(self.space.classes) or network.num_classes  # spare rows were never trained
+            drawn = [torch.randint(rows, (1,), generator=g, device=device) for g in generators]
             classes = torch.cat(drawn).cpu()
-        return noise, classes, [normal(torch.float64) for _ in range(churn_steps)]
+        return classes, (normal(torch.float64) if draw else noise for draw in count())
 
 
 def load(
@@ -246,12 +288,12 @@ def load(
     heads = {"num_heads": num_heads, "decoder_num_heads": decoder_num_heads}
     saved = read_model(model, Config.PACKAGE, ema_width) or read_original(model, heads)
     about = upgraded_description(saved.description)
-    for key, count in heads.items():
-        if count and count != (own := about["sizes"].get(key, count)):
-            raise UserError(f"{model} records {own} as its `{key}`, not {count}. Leave that out.")
+    for key, given in heads.items():
+        if given and given != (own := about["sizes"].get(key, given)):
+            raise UserError(f"{model} records {own} as its `{key}`, not {given}. Leave that out.")
     named = {"codec": codec and codec_name(codec), "sigma_data": sigma_data}
     about["space"] |= {key: value for key, value in named.items() if value}
-    about["images"] = without_commands(about["images"])
+    about["images"] = reachable(about["images"])
     if encoder:
         if not about["condition"].get("encoder"):
             raise UserError(f"The condition of {model} has no encoder. Leave that out.")

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -57,15 +58,19 @@ class Monitor:
     def show(self, network: Network, step: int, log: Log) -> None:
         """For each scale a grid with a class or a prompt in each row, and the demo's score."""
         model, (labels, names) = self._pipeline(network), self._rows(network)
+        how: dict[str, Any] = {"num": _COLUMNS**2, "decode": bool(self.codec)}
+        how["internal_guidance"] = model.options.internal_guidance
         for scale in self._scales:
             if self._world.is_main:
-                images = model.generate(
-                    num=_COLUMNS**2, labels=labels, guidance=scale, decode=bool(self.codec)
-                )
+                images = model.generate(labels=labels, guidance=scale, **how)
                 if not self.codec:
                     images = Codec().decode(images[:, torch.arange(3) % images.shape[1]] / 2)
                 picture = grid(images, columns=_COLUMNS, row_labels=names)
-                log.picture(step, picture, scale_name(scale))
+                log.picture(step, picture, scale_name(scale), has_data=bool(self._shown))
+                if self._shown and self._config.data:  # without the captions, it may be shared
+                    log.picture(
+                        step, grid(images, columns=_COLUMNS), f"samples-{scale_name(scale)}"
+                    )
             if self._oracle:
                 log.scores(self._oracle.score(model, scale)[0])
         self._world.barrier()  # FSDP's next gather would time out behind a slow grid

@@ -1,6 +1,7 @@
 """`mdt-latent-sample`: a grid, a folder of images, or latents."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,33 +28,51 @@ _FLAGS = {
 
 
 def sample(args: Sample) -> None:
-    each = args.num or (1 if args.embeddings or args.init_image else 16)
-    Output(args, each, arrays=True)  # a bad name shows before the model is loaded
+    Output(args, arrays=True)  # a bad name shows before the model is loaded
     with opened(args, load) as (model, world):
         model.options, model.world = args.options(model.options), world
         conditions, names = _asked_for(model, args)
-        count = each * (len(names) or 1)
-        output = Output(args, count, [args.embeddings, *args.image_prompt], arrays=True)
-        if args.negative_prompt is not None and (args.guidance or model.options.scales()[-1]) == 1:
+        usual = 1 if args.embeddings or args.init_image else 16
+        each, seeds = args.choose_seeds(len(names) or 1, usual)
+        output = Output(args, len(seeds), [args.embeddings, *args.image_prompt], arrays=True)
+        guidance = model.options.scales()[-1] if args.guidance is None else args.guidance
+        if args.negative_prompt is not None and guidance == 1:
             warn("--negative-prompt has no effect without guidance. Give --guidance above 1.")
-        seeds, labels = range(args.seed, args.seed + count), model.labels(conditions, each)
-        options = args.given("guidance", "negative_prompt")
-        if decode := output.kind != "array":
-            model.codec()  # a missing one shows before any image is drawn
-        batches = (
-            model.generate(seed=some, labels=theirs, edit=output.edit, decode=decode, **options)
-            for some, theirs in model.batches(seeds, labels)
-        )
-        output.write(batches, _stems(model, seeds, labels), world, labels=names)
+        labels = model.labels(conditions, each)
+        if labels is not None and len(labels) != len(seeds) and not args.frames:
+            raise UserError(f"--seeds must list as many seeds for each of {len(names)} conditions.")
+        options = args.given("guidance", "internal_guidance", "negative_prompt", "frames")
+        options |= {"init_image": output.edit, "decode": output.kind != "array"}
+        parts = [(seeds, labels)] if args.frames else model.batches(seeds, labels)
+        batches = (model.generate(seed=some, labels=theirs, **options) for some, theirs in parts)
+        settings = {key: getattr(model.options, key) for key in ("sampler", "churn")}
+        settings |= {"steps": model.options.num_steps, "guidance": guidance}
+        internal = 1 if args.guidance == 1 else model.options.internal_guidance
+        settings |= {"internal_guidance": internal} | args.given("internal_guidance")
+        rows = _rows(model, seeds, labels, [name for name in names for _ in range(each)])
+        output.write(batches, rows, world, settings=settings, labels=names)
 
 
-def _stems(model: Pipeline, seeds: range, labels: Tensor | None) -> Iterator[str]:
+def _rows(
+    model: Pipeline, seeds: Sequence[int], labels: Tensor | None, names: Sequence[str]
+) -> Iterator[dict[str, Any]]:
     """A file's name is its seed, and any class."""
-    for some, classes in model.batches(seeds, labels):
-        if classes is None or not model.network.num_classes:
-            yield from (f"{seed:0{max(6, len(str(seeds[-1])))}d}" for seed in some)  # so they sort
-        else:
-            yield from map("{:06d}-class{}".format, some, classes.tolist())
+    if labels is None and model.network.num_classes:
+        labels = torch.cat([drawn for _, drawn in model.batches(seeds, None) if drawn is not None])
+    digits = max(6, len(str(seeds[-1])))  # so that the names sort
+    for place in range(max(len(seeds), len(names))):
+        seed = seeds[place % len(seeds)]
+        row = {"file_name": f"{seed:0{digits}d}.png", "seed": seed}
+        if labels is not None and model.network.num_classes:
+            label = int(labels[place % len(labels)])
+            row |= {
+                "file_name": f"{seed:06d}-class{label}.png",
+                "label": model.space.class_name(label),
+            }
+        elif names:  # of an image prompt, the name may be a path
+            name = names[place % len(names)]
+            row["prompt"] = name if model.condition.kind == CAPTION else os.path.basename(name)
+        yield row
 
 
 def _asked_for(model: Pipeline, args: Sample) -> tuple[Any, list[str]]:
@@ -72,7 +91,7 @@ def _asked_for(model: Pipeline, args: Sample) -> tuple[Any, list[str]]:
     if args.image_prompt and args.embeddings:
         raise UserError("Give either --image-prompt or --embeddings, not both.")
     if args.embeddings is not None:
-        return _read_embeddings(Path(args.embeddings).expanduser(), model.condition)
+        return _read_embeddings(Path(args.embeddings).expanduser(), args, model.condition)
     if args.image_prompt:
         pictures = (as_tensor(open_picture(name))[None] for name in args.image_prompt)
         return torch.cat([model.vectors(one) for one in pictures]), list(args.image_prompt)
@@ -82,10 +101,17 @@ def _asked_for(model: Pipeline, args: Sample) -> tuple[Any, list[str]]:
     return classes, [model.space.class_name(label) for label in classes]
 
 
-def _read_embeddings(path: Path, condition: Condition) -> tuple[Tensor, list[str]]:
+def _read_embeddings(path: Path, args: Sample, condition: Condition) -> tuple[Tensor, list[str]]:
     rows, record = torch.from_numpy(read_rows(path)), read_record(path) or {}
-    theirs = record.get("image_encoder")
-    if theirs and encoder_name(theirs) != condition.encoder:
+    theirs = record.get("image_encoder") or args.embeddings_from
+    if not theirs:
+        raise UserError(
+            f"No {path.with_suffix('.json')} names the encoder of these embeddings. If they are "
+            f"those of the model's, add --embeddings-from {condition.encoder}."
+        )
+    ours = str(condition.encoder)
+    is_cut = ".../" in theirs + ours  # an export knows only the name of an encoder's folder
+    if (Path(theirs).name != Path(ours).name) if is_cut else encoder_name(theirs) != ours:
         raise UserError(
             f"{path} holds embeddings of {theirs}, but the model draws those of "
             f"{condition.encoder}. Train the prior and this model with the same --image-encoder."
@@ -95,12 +121,7 @@ def _read_embeddings(path: Path, condition: Condition) -> tuple[Tensor, list[str
             f"{path} has shape {tuple(rows.shape)}, but the model needs one row or more of "
             f"{condition.width} finite numbers, as {condition.encoder} gives them."
         )
-    if not theirs:
-        warn(
-            f"no {path.with_suffix('.json')} names the encoder of these embeddings. Their width "
-            f"fits, so they are taken for those of {condition.encoder}."
-        )
-    elif record.get("image_size") not in (None, condition.image_size):
+    if record.get("image_size") not in (None, condition.image_size):
         warn(
             f"the prior's encoder read images of {record['image_size']} px, and this model's of "
             f"{condition.image_size} px, so their embeddings differ somewhat."

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gencore import UserError
 from gencore.commands import (
+    TrainingImages,
     check_held_out,
     copy_scores,
     evaluation_data,
@@ -21,7 +22,7 @@ from gencore.commands import (
 from gencore.data import Cache, DataOptions, Source, scan
 from gencore.demo import judge
 from gencore.encoders import load_encoder_pair, share_space
-from gencore.evaluation import CopySearch, ImageScorer
+from gencore.evaluation import CopySearch, ImageScorer, reference_size
 from gencore.processes import World, on_every_rank
 from paella.data.examples import Batch, open_captioned, pixels
 from paella.flags import Evaluate
@@ -43,18 +44,21 @@ def evaluate(args: Evaluate) -> dict[str, Any]:
         scores = score_images(judged, world, scorer, search)
         scores["perplexity"] = math.exp(min(scores["loss"], 700))
         scores["examples"] = scores["sample_count"]
-
-        def open_images(data: str | None, options: DataOptions, held_out: bool) -> Source:
-            return open_captioned(data, options, side, "held_out" if held_out else "train")
-
         if args.copies:
-            scores |= copy_scores(search, saved, args.model, open_images, pixels(side), world)
+            scores |= copy_scores(search, args.model, training_images(paella), world)
         if data is None:
             drawing = {"seed": args.seed, "batch_size": (count := min(72, args.num))}
             scores["oracle_accuracy_unseen"] = demo_accuracy(paella, "unseen", count, **drawing)
     how |= {key: getattr(args, key) for key in ("features", "feature_size", "reference")}
     how["sampling"] = asdict(paella.sampling)
     return record_evaluation(args.model, saved, scores, how, world)
+
+
+def training_images(paella: Pipeline) -> TrainingImages:
+    def open_images(data: str | None, options: DataOptions, held_out: bool) -> Source:
+        return open_captioned(data, options, paella.side(), "held_out" if held_out else "train")
+
+    return TrainingImages(paella.saved, open_images, pixels(paella.side()))
 
 
 def _held_out(args: Evaluate, paella: Pipeline) -> tuple[str | None, Source]:
@@ -77,7 +81,8 @@ def _scorer(
     usual = "demo" if is_demo else paella.saved.config.get("eval_features", "inception")
     if (features := args.features or usual) == "none":
         return None
-    side, sizes = paella.side(), args.given("feature_size", reference_count="num")
+    side, sizes = paella.side(), args.given("feature_size")
+    sizes["reference_count"] = reference_size(features, args.num)
     reference = args.reference or source
     return ImageScorer(features, reference, world, image_size=side, transform=pixels(side), **sizes)
 

@@ -7,16 +7,26 @@ import tyro
 
 from gencore import UserError
 from gencore.commands import (
+    Converting,
+    CopyChecking,
     CopySearching,
     EditFlags,
-    ExportFlags,
     FeatureChoice,
     Guiding,
     ModelChoice,
     PrepareFlags,
     SampleFlags,
+    Walking,
 )
-from gencore.settings import Count, MachineConfig, NonNegative, Positive, PositiveCount
+from gencore.settings import (
+    Count,
+    MachineConfig,
+    NonNegative,
+    Positive,
+    PositiveCount,
+    SampleCount,
+    Side,
+)
 from paella.config import Sampling
 
 
@@ -41,7 +51,7 @@ class _Drawing(_Model, Guiding):
     """Steps after which tokens are noised again."""
     renoise_mode: Literal["start", "prev", "rand"] | None = None
     """The noise: the first tokens, the step's input, or fresh ones."""
-    batch_size: PositiveCount = 16
+    batch_size: SampleCount = 16
     """Images drawn at once."""
 
     def sampling(self) -> dict[str, Any]:
@@ -54,7 +64,7 @@ class _Drawing(_Model, Guiding):
         return given
 
 
-class Sample(EditFlags, _Drawing, SampleFlags):
+class Sample(Walking, EditFlags, _Drawing, SampleFlags):
     """Draw pictures for prompts, or repaint or extend a picture."""
 
     out: str
@@ -63,9 +73,9 @@ class Sample(EditFlags, _Drawing, SampleFlags):
     """What to draw; repeat the flag for more. Without any, the sample is unconditional."""
     prompts_file: str | None = None
     """A text file with a prompt on each line."""
-    num: PositiveCount = 1
-    """Pictures for each prompt."""
-    size: tuple[PositiveCount, ...] = ()
+    num: SampleCount | None = None  # type: ignore[assignment]
+    """Pictures for each prompt. Unset: 1."""
+    size: tuple[Side, ...] = ()
     """A side, or height and width, in pixels. With --init-image, the canvas to extend it to."""
     init_image: Annotated[str | None, tyro.conf.arg(aliases=["--image"])] = None
     """A picture to redraw, to inpaint with --mask, or to extend to a larger --size. The model sees
@@ -77,7 +87,7 @@ class Sample(EditFlags, _Drawing, SampleFlags):
 class Evaluate(CopySearching, FeatureChoice, MachineConfig, _Drawing):
     """Score a model on held-out images and captions. Prints JSON."""
 
-    num: PositiveCount = 720
+    num: SampleCount = 720
     """The most examples to use; a picture is drawn for each."""
     features: str | None = None
     """For the Fréchet distance: inception, dinov2, an image encoder, or none. Unset: demo for
@@ -86,7 +96,7 @@ class Evaluate(CopySearching, FeatureChoice, MachineConfig, _Drawing):
     """An .npz file with mu and sigma, in place of the data's own statistics."""
 
 
-class Export(_Model, ExportFlags):
+class Export(_Model, Converting, CopyChecking):
     """Write a model's EMA weights to one file."""
 
     format: Literal["safetensors", "original"] = "safetensors"
@@ -98,7 +108,7 @@ class Prepare(PrepareFlags):
 
     preset: Literal["demo", "small", "modern", "original"] = "small"
     """Whose values the next eight flags take when unset. paella-train --help explains them."""
-    image_size: PositiveCount | None = None
+    image_size: Side | None = None
     """Side of the images."""
     tokenizer: str | None = None
     """patches, rudalle, a Gumbel VQGAN's file, a diffusers VQModel, or a paella model."""
@@ -108,16 +118,16 @@ class Prepare(PrepareFlags):
     """Side of a patch, for the tokenizer patches."""
     text_encoders: tuple[str, ...] | None = None
     """One or two text encoders."""
-    text_length: PositiveCount | None = None
+    text_length: Side | None = None
     """Tokens in a caption."""
     attend_to_padding: bool | None = None
     """Whether transformers encoders go without a mask."""
     filter_metadata: bool | None = None
     """Whether to filter by width, height and punsafe."""
-    crops: PositiveCount = 1
+    crops: SampleCount = 1
     """Rows for each image: 1 is the central crop, and more are random crops and Gumbel draws."""
     max_text_gb: NonNegative = 8
     """Text features are cached too if they take no more than this."""
-    batch_size: PositiveCount = 16
+    batch_size: SampleCount = 16
     seed: Count = 0
     """Decides the random crops and draws."""

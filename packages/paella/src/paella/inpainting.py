@@ -12,9 +12,8 @@ from torch.nn import functional
 from gencore import UserError
 from gencore.editing import Edit
 from gencore.pictures import to_picture
-from paella.flags import Sample
+from paella.data.tokenizer import Tokenizer
 from paella.method.objective import add_noise
-from paella.pipeline import Pipeline
 
 
 @dataclass(frozen=True)
@@ -26,56 +25,60 @@ class Start:
     """True where to generate; None to redraw all of it."""
 
     def options(
-        self, paella: Pipeline, count: int, args: Sample, generator: torch.Generator
+        self, count: int, steps: int, vocabulary: int, generator: torch.Generator
     ) -> dict[str, Any]:
         """For `sample_tokens`: join part of the way, with tokens as noisy as they are there."""
-        tokens, steps = self.tokens.expand(count, -1, -1), paella.sampling.steps
+        tokens = self.tokens.expand(count, -1, -1)
         first = self.edit.skipped_steps(steps)
         if self.mask is not None and not first:
             return {"tokens": tokens, "mask": self.mask}
         r = torch.full((count,), first / steps, device=tokens.device)
         drawing: dict[str, Any] = {"generator": generator, "device": generator.device}
         uniform = torch.rand(tokens.shape, **drawing).to(tokens.device)
-        noise = torch.randint(paella.network.num_labels, tokens.shape, **drawing).to(tokens.device)
+        noise = torch.randint(vocabulary, tokens.shape, **drawing).to(tokens.device)
         noised = add_noise(tokens, r, uniform, noise).tokens
-        joining = {"start_step": first, "renoise_mode": args.renoise_mode or "prev"}
+        joining = {"start_step": first, "renoise_mode": "prev"}
         if self.mask is None:
             return {"tokens": noised, **joining}
         return {"tokens": tokens, "mask": self.mask, "start_tokens": noised, **joining}
 
 
 def starting_tokens(
-    paella: Pipeline, edit: Edit, args: Sample, size: tuple[int, int] | None
+    edit: Edit,
+    tokenizer: Tokenizer,
+    trained_side: int,
+    grid_unit: int,
+    size: tuple[int, int] | None,
+    offset: tuple[int, int] | None,
+    device: torch.device,
 ) -> Start:
-    tokenizer, picture = paella.tokenizer(), edit.picture
-    stride = tokenizer.stride
+    picture, stride = edit.picture, tokenizer.stride
     # Scaled as in training, then trimmed to sides that are padded no more than they were there.
-    unit = math.gcd(paella.network.grid_unit * stride, paella.side())
-    scale = paella.side() / min(picture.size)
+    unit, scale = math.gcd(grid_unit * stride, trained_side), trained_side / min(picture.size)
     width, height = (round(side * scale) // unit * unit for side in picture.size)
     pixels = edit.pixels(height, width)
     margins = (0, 0, 0, 0)
-    if size and (size != (height, width) or edit.mask or any(args.offset or ())):
-        edit, margins = _on_canvas(edit, pixels[0], args, size, stride)
-    tokens = functional.pad(tokenizer.encode(pixels.to(paella.device)), margins)
-    mask = edit.region(*tokens.shape[1:])[0].to(paella.device) if edit.mask else None
+    if size and (size != (height, width) or edit.mask or any(offset or ())):
+        edit, margins = _on_canvas(edit, pixels[0], offset, size, stride)
+    tokens = functional.pad(tokenizer.encode(pixels.to(device)), margins)
+    mask = edit.region(*tokens.shape[1:])[0].to(device) if edit.mask else None
     return Start(edit, tokens, mask)
 
 
 def _on_canvas(
-    edit: Edit, pixels: Tensor, args: Sample, size: tuple[int, int], stride: int
+    edit: Edit, pixels: Tensor, offset: tuple[int, int] | None, size: tuple[int, int], stride: int
 ) -> tuple[Edit, tuple[int, int, int, int]]:
     """The scaled picture on a canvas whose rest is to be painted, and its margins in tokens."""
     height, width = pixels.shape[1:]
     spare_y, spare_x = (size[0] - height) // stride, (size[1] - width) // stride
-    top, left = (n // stride for n in args.offset) if args.offset else (spare_y // 2, spare_x // 2)
+    top, left = (n // stride for n in offset) if offset else (spare_y // 2, spare_x // 2)
     if not (0 <= top <= spare_y and 0 <= left <= spare_x):
         raise UserError(
             f"The image takes {height} × {width} pixels and does not fit there on a canvas of "
             f"{size[0]} × {size[1]}. Raise --size, or lower --offset."
         )
     is_larger = bool(spare_x or spare_y)
-    if is_larger and args.strength is not None:
+    if is_larger and edit.is_strength_given:
         raise UserError("A larger --size is painted from nothing. Leave out --strength.")
     canvas, mask = Image.new("RGB", size[::-1]), Image.new("L", size[::-1], 255)
     corner = left * stride, top * stride

@@ -9,15 +9,18 @@ import torch
 from torch import Tensor
 
 from gencore import UserError
+from gencore.drawing import Batch, Callback, plan_batches
+from gencore.editing import Edit, Picture, finished
 from gencore.encoders import TextFeatures
 from gencore.layers import swap_in_cpu_kernels
 from gencore.pictures import to_uint8
 from gencore.processes import mark_each_call
-from gencore.runs import BasePipeline, SavedModel, in_batches, load_into, read_model
+from gencore.runs import BasePipeline, SavedModel, load_into, read_model
 from gencore.settings import updated
 from paella.config import Config, Sampling
 from paella.data.text import NO_TEXT, TextReader, TextRecipe
 from paella.data.tokenizer import PREFIX, Tokenizer, open_tokenizer
+from paella.inpainting import starting_tokens
 from paella.method.sampler import sample_tokens
 from paella.method.unet import DenoiseUNet
 from paella.migrations import upgraded_model_config
@@ -82,11 +85,9 @@ class Pipeline(BasePipeline[DenoiseUNet]):
 
     def sample(self, prompts: Sequence[str | None], *, seed: int = 0, **options: Any) -> Tensor:
         """An image (B, 3, H, W) in [0, 1] for each prompt; `options` go to `sample_tokens`."""
-        tokenizer = self.tokenizer()
-        side = self.side() // tokenizer.stride
-        defaults = {"size": (side, side), "generator": seeded(seed, self.device)}
-        options = {**asdict(self.sampling), **defaults, **options}
-        return tokenizer.decode(sample_tokens(self.network, *self.conditions(prompts), **options))
+        return self._draw(
+            self.conditions(prompts), {"generator": seeded(seed, self.device)} | options
+        )
 
     def generate(
         self,
@@ -95,25 +96,86 @@ class Pipeline(BasePipeline[DenoiseUNet]):
         num: int = 1,
         steps: int | None = None,
         guidance: float | None = None,
-        seed: int | torch.Generator = 0,
+        seed: int | Sequence[int] | torch.Generator = 0,
         batch_size: int = 16,
+        noise: Tensor | None = None,
+        frames: int | None = None,
+        size: int | tuple[int, int] | None = None,
+        init_image: Picture | Edit | None = None,
+        mask: Picture | None = None,
+        strength: float | None = None,
+        offset: tuple[int, int] | None = None,
+        callback: Callback | None = None,
         floats: bool = False,
+        pil: bool = False,
         **options: Any,
-    ) -> Tensor:
+    ) -> Any:
         """`num` images for each prompt, (N, 3, H, W) on the CPU: uint8, or `floats` in [0, 1].
 
-        `steps` and `guidance` default to the model's own. A guidance of 1 is none. Other `options`
-        go to `sample_tokens`.
+        `noise` is the random tokens to start from, (N, H, W). `size` and `offset` are in pixels.
+        Other `options` go to `sample_tokens`. docs/python.md explains the other keywords.
         """
         prompts = [prompts] if prompts is None or isinstance(prompts, str) else prompts
         if not prompts or min(num, batch_size, 1 if steps is None else steps) < 1:
             raise UserError("Give a prompt or None, and a num, steps and batch_size of 1 or more.")
-        generator = seed if isinstance(seed, torch.Generator) else seeded(seed, self.device)
-        given = {"steps": steps, "guidance": guidance, "generator": generator}
+        tokenizer, edit = self.tokenizer(), Edit.open(init_image, mask, strength)
+        size = (size, size) if isinstance(size, int) else size
+        if offset and not (size and edit):
+            raise UserError("--offset needs --init-image, and --size, the canvas to place it on.")
+        if edit and (frames or noise is not None):
+            raise UserError("An edit starts from its picture. Leave out --frames, and `noise`.")
+        grid = tokenizer.grid_for(*size) if size else (self.side() // tokenizer.stride,) * 2
+        if noise is not None and (noise.shape[1:] != grid or noise.is_floating_point()):
+            raise UserError(f"`noise` must be tokens, (N, {grid[0]}, {grid[1]}) whole numbers.")
+        given = {"steps": steps, "guidance": guidance, "size": grid}
         options |= {name: value for name, value in given.items() if value is not None}
-        batches = in_batches([prompt for prompt in prompts for _ in range(num)], batch_size)
-        drawn = (self.sample(batch, **options) for batch in batches)
-        return torch.cat([(images if floats else to_uint8(images)).cpu() for images in drawn])
+        if callback:
+            options["callback"] = lambda step, x: callback(
+                step, to_uint8(tokenizer.decode(x)).cpu()
+            )
+        sizes = self.side(), self.network.grid_unit, size, offset
+        start = edit and starting_tokens(edit, tokenizer, *sizes, self.device)
+
+        each, results = [prompt for prompt in prompts for _ in range(num)], []
+        # One seed serves all pictures in turn. Where each has its own, it is drawn alone.
+        is_alone = isinstance(seed, Sequence) or bool(frames)
+        shared = seeded(seed, self.device) if isinstance(seed, int) else seed
+        seeds = seed.initial_seed() if isinstance(seed, torch.Generator) else seed
+        for batch in plan_batches(len(each), seeds, noise, frames, 1 if is_alone else batch_size):
+            generator: Any = seeded(batch.pick(batch.seeds)[0], self.device) if is_alone else shared
+            text, own = self._of_batch(batch, each, grid)
+            if start:
+                total = options.get("steps", self.sampling.steps)
+                own = start.options(len(batch.starts), total, tokenizer.vocabulary, generator)
+            images = self._draw(text, own | options | {"generator": generator})
+            results.append((images if floats else to_uint8(images)).cpu())
+        images = torch.cat(results)
+        return images if floats else finished(images, start.edit if start else None, pil)
+
+    def _of_batch(
+        self, batch: Batch, prompts: Sequence[str | None], grid: Sequence[int]
+    ) -> tuple[Sequence[Tensor], dict[str, Any]]:
+        """Its text and its draws. Between two stops, one place after another takes the next's."""
+        own: dict[str, Any] = {}
+        if batch.noise is not None:
+            own["start_tokens"] = torch.stack(batch.pick(batch.noise)).to(self.device)
+        if not batch.is_between_stops:
+            return self.conditions(batch.pick(prompts)), own
+        order = torch.randperm(grid[0] * grid[1], generator=torch.Generator().manual_seed(0))
+        is_next = order.view(*grid) < batch.shares[0] * len(order)
+        own["blend"] = seeded(batch.pick(batch.seeds, at_ends=True)[0], self.device), is_next
+        if batch.noise is not None:
+            ends = torch.stack(batch.pick(batch.noise, at_ends=True)).to(self.device)
+            own["start_tokens"] = ends.where(is_next.to(self.device), own["start_tokens"])
+        both = self.conditions(batch.pick(prompts) + batch.pick(prompts, at_ends=True))
+        return [batch.lerp(*features.split(1)) for features in both], own
+
+    def _draw(self, text: Sequence[Tensor], options: dict[str, Any]) -> Tensor:
+        tokenizer = self.tokenizer()
+        options = asdict(self.sampling) | {"size": (self.side() // tokenizer.stride,) * 2} | options
+        if options["guidance"] == 1:  # three_way's formula would still guide
+            options["guidance"] = None
+        return tokenizer.decode(sample_tokens(self.network, *text, **options))
 
 
 def load(

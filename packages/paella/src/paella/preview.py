@@ -7,6 +7,7 @@ from typing import Any
 from gencore import UserError
 from gencore.data import Cache, Source, scan
 from gencore.demo import Scenes, oracle_accuracy
+from gencore.pictures import grid
 from gencore.processes import World
 from gencore.runs import Log
 from paella.data.examples import Examples, open_captioned, pixels
@@ -43,7 +44,10 @@ class Preview:
 
         def table(name: str, captions: Any, **columns: Any) -> None:
             asked = [None] * len(captions) if paella.is_unconditional else captions
-            log.table(step, name, captions, {"sample": paella.generate(asked) / 255, **columns})
+            samples, is_data = paella.generate(asked) / 255, name == "examples"
+            log.table(step, name, captions, {"sample": samples, **columns}, has_data=is_data)
+            if is_data and config.data is not None:  # these alone may be shared
+                log.picture(step, grid(samples))
 
         table("examples", self._captions, **self._columns)
         if config.log_captions and config.prompts:

@@ -1,7 +1,7 @@
 """`paella-sample`: pictures for prompts."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import asdict
 from pathlib import Path
 
 from torch import Tensor
@@ -11,35 +11,39 @@ from gencore.commands import Output, opened
 from gencore.files import decode_text
 from gencore.runs import in_batches
 from paella.flags import Sample
-from paella.inpainting import starting_tokens
 from paella.pipeline import load, seeded
-
-_MAX_SIDE = 4096
 
 
 def sample(args: Sample) -> None:
     prompts = _prompts(args)
-    output = Output(args, len(prompts) * args.num, [args.prompts_file])
-    each = [prompt for prompt in prompts for _ in range(args.num)]
-    if len(args.size) > 2 or max(args.size, default=0) > _MAX_SIDE:
-        raise UserError(f"--size takes a side, or a height and a width, of {_MAX_SIDE} at most.")
-    size = (args.size[0], args.size[-1]) if args.size else None
-    if args.offset and not (size and output.edit):
-        raise UserError("--offset needs --init-image, and --size, the canvas on which to place it.")
+    num, seeds = args.choose_seeds(len(prompts), 1)
+    output = Output(args, len(seeds), [args.prompts_file])
+    each = [prompt for prompt in prompts for _ in range(num)]
+    if len(args.size) > 2:
+        raise UserError("--size takes a side, or a height and a width.")
+    if len(each) != len(seeds) and not args.frames:
+        raise UserError(f"--seeds must list as many seeds for each of {len(prompts)} prompts.")
+    is_alone = bool(args.seeds or args.frames)
     with opened(args, load) as (paella, world):
-        paella.sampling = replace(paella.sampling, **args.sampling())
-        grid = {"size": paella.tokenizer().grid_for(*size)} if size else {}
-        start = output.edit and starting_tokens(paella, output.edit, args, size)
-        output.edit, generator = start.edit if start else None, seeded(args.seed, paella.device)
+        options = args.sampling() | args.given("batch_size", "offset", "frames")
+        options |= {"size": (args.size[0], args.size[-1])} if args.size else {}
+        generator = seeded(args.seed, paella.device)
 
         def batches() -> Iterator[Tensor]:
-            for some in in_batches(each, args.batch_size):
-                options = start.options(paella, len(some), args, generator) if start else grid
-                yield paella.generate(some, seed=generator, batch_size=len(some), **options)
+            if is_alone:
+                yield paella.generate(each, seed=seeds, init_image=output.edit, **options)
+            for some in () if is_alone else in_batches(each, args.batch_size):
+                yield paella.generate(some, seed=generator, init_image=output.edit, **options)
 
-        stems = (f"{number:06d}" for number in range(len(each)))
-        labels, captions = ([prompt or "" for prompt in some] for some in (prompts, each))
-        output.write(batches(), stems, world, labels=labels, captions=captions, framed=False)
+        rows = (
+            {"file_name": f"{n:06d}.png", "seed": seeds[n % len(seeds)] if is_alone else args.seed}
+            | {"prompt": each[n % len(each)] or ""}
+            for n in range(max(len(each), len(seeds)))
+        )
+        names, settings = [prompt or "" for prompt in prompts], asdict(paella.sampling) | options
+        output.write(
+            batches(), rows, world, settings=settings, labels=names, framed=False, text_files=True
+        )
 
 
 def _prompts(args: Sample) -> Sequence[str | None]:

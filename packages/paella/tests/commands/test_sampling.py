@@ -123,3 +123,12 @@ def test_bad_requests_are_refused(draw, scene, tmp_path):
 def test_the_typical_filter_keeps_everything_at_full_mass():
     logits = torch.randn(5, 9, generator=torch.Generator().manual_seed(0))
     assert paella.typical_filter(logits, mass=1.5).all()
+
+
+def test_a_guidance_of_1_is_none_in_either_mode(model_dir):
+    model, hot = paella.load(model_dir), {"num": 8, "temperature": (1, 1)}
+    plain = model.generate("red", guidance=1, **hot)
+    assert torch.equal(model.generate("red", guidance=1, guidance_mode="three_way", **hot), plain)
+    assert not torch.equal(
+        model.generate("red", guidance=9, guidance_mode="three_way", **hot), plain
+    )

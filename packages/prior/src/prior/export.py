@@ -1,8 +1,7 @@
 """`prior-export`: the averaged weights as one file."""
 
 from gencore import UserError
-from gencore.commands import load_model, write_export
-from gencore.console import warn
+from gencore.commands import Card, load_model, write_export
 from prior.flags import Export
 from prior.pipeline import load
 
@@ -15,5 +14,8 @@ def export(args: Export) -> None:
             f"{prior.network.text_dim} and {prior.network.image_dim}. Use --format safetensors."
         )
     if is_original and (prior.space.normalize or prior.space.embedding_scale):
-        warn("this format cannot record that the model's embeddings are normalised or scaled.")
-    write_export(args, prior.saved, prior.state_dict() if is_original else None)
+        args.refuse_loss("that the model's embeddings are normalised or scaled")
+    has_encoder = prior.space.text_encoder is not None
+    asked = '["a pier at dusk"]' if has_encoder else "text_embeddings"
+    card = Card(example=f"embeddings = model.generate({asked}, num=4)")
+    write_export(args, prior.saved, prior.state_dict() if is_original else None, card)

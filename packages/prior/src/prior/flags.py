@@ -5,14 +5,27 @@ from typing import Annotated, Literal
 
 import tyro
 
-from gencore.commands import EvalFlags, ExportFlags, Guiding, PrepareFlags, Writing
-from gencore.settings import Count, DataReading, DeviceChoice, PositiveCount, parse_flags
+from gencore.commands import (
+    Converting,
+    EvalFlags,
+    Guiding,
+    PrepareFlags,
+    Writing,
+)
+from gencore.settings import (
+    Count,
+    DataReading,
+    DeviceChoice,
+    SampleCount,
+    Side,
+    parse_flags,
+)
 from prior.data.filters import Filter
 from prior.presets import PRESETS
 
 
 class _UsingModel(DataReading, DeviceChoice, Guiding):
-    steps: PositiveCount = 60
+    steps: SampleCount = 60
     """Denoising steps."""
     guidance: float = 3.0
     """Classifier-free guidance: 1 is none, and 0 ignores the text."""
@@ -38,24 +51,24 @@ class Sample(Writing, _UsingModel):
     """A .npy file with a text embedding in each row, in place of prompts."""
     negative_prompt: str | None = None
     """What guidance steers away from, in place of no text."""
-    num: PositiveCount = 1
+    num: SampleCount = 1
     """Samples for each prompt; they are adjacent rows of the result."""
     data: str | None = None
     """Images, or a prepared cache, to search. A demo model searches fresh scenes by itself."""
-    search: PositiveCount = 2000
+    search: SampleCount = 2000
     """The most images to search, spread over --data."""
-    neighbours: PositiveCount = 5
+    neighbours: Side = 5
     """Nearest images to show for each sample."""
 
 
 class Evaluate(_UsingModel, EvalFlags):
     """Score a prior on held-out pairs, beside baselines that ignore the caption. Prints JSON."""
 
-    num: PositiveCount = 2000
+    num: SampleCount = 2000
     """The most pairs to use. Retrieval is among these, so it is harder with more."""
 
 
-class Export(ExportFlags):
+class Export(Converting):
     """Write a prior's EMA weights to one file."""
 
     format: Literal["safetensors", "original"] = "safetensors"
@@ -72,9 +85,9 @@ class Prepare(PrepareFlags):
     """A transformers name or folder, open_clip:ARCHITECTURE/WEIGHTS, or demo."""
     image_encoder: str | None = None
     """Likewise."""
-    image_size: PositiveCount | None = None
+    image_size: Side | None = None
     """Side of the image encoder's input, if not its own. Smaller is faster."""
-    crops: PositiveCount = 1
+    crops: SampleCount = 1
     """Rows for each image: 1 is the central crop, and more are random crops."""
     thumbnail_size: Count = 64
     """Side of the picture kept with each row, to show nearest images; 0 keeps none."""

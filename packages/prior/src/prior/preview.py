@@ -36,7 +36,7 @@ class Preview:
         samples = Pipeline(model, self._space).generate(gallery.text[list(asked)], batch_size=BATCH)
         nearest = gallery.nearest(samples, _NEIGHBOURS)
         if picture := gallery.picture(nearest[:_ROWS], captions[:_ROWS]):
-            log.picture(step, picture, "nearest")
+            log.picture(step, picture, "nearest", has_data=True)
         if self._is_demo and gallery.thumbnails is not None:
             shown = gallery.thumbnails[nearest[:, 0]]
             log.scores({"oracle_accuracy": oracle_accuracy(shown, captions=captions)})

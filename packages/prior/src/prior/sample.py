@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gencore import UserError
-from gencore.commands import Output, opened, save_array
+from gencore.commands import Output, opened, require_few, save_array
 from gencore.console import say, warn
 from gencore.embedding_files import read_rows, write_record
 from gencore.overwriting import claim_chosen, claim_typed
@@ -24,6 +24,7 @@ def sample(args: Sample) -> None:
         has_images = bool(args.data) or prior.saved.is_demo()  # the demo draws its own
         array_path, picture_path = _claim_outputs(args, has_images)
         text, labels = _conditions(prior, args)
+        require_few(len(text) * args.num)
         how = args.given("num", "seed", "steps", "guidance", "sampler", "negative_prompt")
         embeddings = prior.generate(text, **how).cpu()
         save_array(embeddings, array_path)

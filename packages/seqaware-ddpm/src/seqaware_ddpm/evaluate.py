@@ -13,6 +13,7 @@ from tqdm import tqdm
 
 from gencore import UserError
 from gencore.commands import (
+    TrainingImages,
     copy_scores,
     opened,
     record_evaluation,
@@ -23,13 +24,13 @@ from gencore.commands import (
 from gencore.data import DataOptions, Source, cache_folder
 from gencore.demo import judge
 from gencore.editing import Edit
-from gencore.evaluation import CopySearch, ImageScorer, open_reference
+from gencore.evaluation import CopySearch, ImageScorer, open_reference, reference_size
 from gencore.processes import World, on_every_rank
 from gencore.runs import SavedModel, in_batches
 from gencore.settings import updated
 from seqaware_ddpm.config import Architecture, Evaluation, Sampling
 from seqaware_ddpm.data.images import Squares, open_images
-from seqaware_ddpm.flags import Evaluate, choose_seeds
+from seqaware_ddpm.flags import Evaluate, checked_seeds
 from seqaware_ddpm.original.pickled_statistics import read_pickled_statistics
 from seqaware_ddpm.pipeline import Pipeline, load
 from seqaware_ddpm.presets import PRESETS
@@ -43,7 +44,7 @@ def own_batches(
     hidden = None if world.is_main else True
     for batch in tqdm(batches, "Sampling", unit="batch", delay=2, leave=False, disable=hidden):
         with world.autocast():
-            images = model.generate(seed=batch, floats=True, edit=edit, **asdict(how))
+            images = model.generate(seed=batch, floats=True, init_image=edit, **asdict(how))
         yield images
 
 
@@ -71,7 +72,7 @@ def make_scorer(
         reference,
         world,
         image_size=sizes.image_size,
-        reference_count=settings.reference_count or settings.num,
+        reference_count=settings.reference_count or reference_size(settings.features, settings.num),
         cache_dir=cache_folder() / "statistics",
         feature_size=settings.feature_size,
         transform=Squares(sizes.image_size, channels=sizes.channels),
@@ -86,7 +87,8 @@ def evaluate(args: Evaluate) -> dict[str, Any]:
         sampling, settings = args.sampling(model.design), _settings(saved, args)
         model.check_sampler(sampling)
         how = {name: value for name, value in asdict(sampling).items() if name != "batch_size"}
-        batches = own_batches(model, choose_seeds(args.seed or 0, settings.num), sampling, world)
+        seeds = checked_seeds(range(first := args.seed or 0, first + settings.num))
+        batches = own_batches(model, seeds, sampling, world)
         if (reference := _reference(saved, args, settings, sizes.image_size)) is None:
             scores = score_images(judged(batches), world, search=search)
         else:
@@ -95,14 +97,17 @@ def evaluate(args: Evaluate) -> dict[str, Any]:
             how |= {"reference": str(reference), "feature_size": settings.feature_size}
             if isinstance(reference, Source):
                 how |= {"reference": reference.name, "split": reference.split}
-
-        def opener(data: str | None, options: DataOptions, held_out: bool) -> Source:
-            return open_images(data, options, sizes.image_size, held_out)
-
         if args.copies:
-            squares = Squares(sizes.image_size, channels=sizes.channels)
-            scores |= copy_scores(search, saved, args.model, opener, squares, world)
+            scores |= copy_scores(search, args.model, training_images(model), world)
     return record_evaluation(args.model, saved, scores, how, world)
+
+
+def training_images(model: Pipeline) -> TrainingImages:
+    def opener(data: str | None, options: DataOptions, held_out: bool) -> Source:
+        return open_images(data, options, sizes.image_size, held_out)
+
+    sizes = model.design.model
+    return TrainingImages(model.saved, opener, Squares(sizes.image_size, channels=sizes.channels))
 
 
 def _settings(saved: SavedModel, args: Evaluate) -> Evaluation:

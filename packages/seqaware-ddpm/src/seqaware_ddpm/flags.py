@@ -1,24 +1,25 @@
 """The arguments of every command but training."""
 
+from collections.abc import Sequence
 from typing import Annotated, Literal
 
 import tyro
 
 from gencore import UserError
 from gencore.commands import (
+    Converting,
+    CopyChecking,
     CopySearching,
     EditFlags,
-    ExportFlags,
     FeatureChoice,
     ModelChoice,
+    Walking,
     Writing,
-    parse_seeds,
 )
-from gencore.settings import Count, MachineConfig, NonNegative, PositiveCount
+from gencore.settings import Count, MachineConfig, NonNegative, PositiveCount, SampleCount
 from seqaware_ddpm.config import DDPMConfig, Sampling
 from seqaware_ddpm.original.settings import PROCESS_FLAGS
 
-_MAX_IMAGES = 10_000_000
 _MAX_SEED = 2**32 - 1  # torch's CPU generator reads no more bits
 # generate.py's flags that have no effect, and whether each takes a value.
 _DEAD_FLAGS = {"ni": False, "model_ema": False}
@@ -46,13 +47,13 @@ class _Drawing(FeatureChoice, MachineConfig, _Model):
     the model's, as are the next 5."""
     skip_type: Literal["uniform", "quad"] | None = None
     """How the steps are spread over the timesteps."""
-    steps: Annotated[PositiveCount | None, tyro.conf.arg(aliases=["--timesteps"])] = None
+    steps: Annotated[SampleCount | None, tyro.conf.arg(aliases=["--timesteps"])] = None
     """Denoising steps."""
     eta: NonNegative | None = None
     """Noise added by DDIM's steps: 0 is none, 1 is as in DDPM. Implies generalized."""
     guidance: float | None = None
     """Autoguidance, for a model that has a guide; 1 is none."""
-    batch_size: PositiveCount | None = None
+    batch_size: SampleCount | None = None
     """Images sampled at once on each device."""
 
     def sampling(self, design: DDPMConfig) -> Sampling:
@@ -68,16 +69,14 @@ class _Drawing(FeatureChoice, MachineConfig, _Model):
         return sampling
 
 
-class Sample(Writing, EditFlags, _Drawing):
+class Sample(Writing, Walking, EditFlags, _Drawing):
     """Draw images, or redraw or inpaint one. Takes generate.py's flags too."""
 
     model: Annotated[tyro.conf.Positional[str | None], _MODEL] = None  # type: ignore[assignment]
     out: str | None = None  # type: ignore[assignment]
     """x.png for a grid; otherwise a folder, which gets SEED.png for each image."""
-    num: PositiveCount | None = None
+    num: SampleCount | None = None
     """Images to draw. Unset: 64, or 1 with --init-image."""
-    seeds: str | None = None
-    """Seeds such as 1,2,5-10, in place of --seed and --num."""
     reference: str | None = None
     """Also score the images against these: real images, or an .npz or .npy with mu and sigma."""
     fid_log: str | None = None
@@ -112,25 +111,22 @@ class Evaluate(_Drawing, CopySearching):
 
     data: str | None = None
     """Real images, or an .npz or .npy file with mu and sigma. By default, the training split."""
-    num: PositiveCount | None = None
+    num: SampleCount | None = None
     """Samples to score. Unset: the model's `evaluation.num`, or 50,000 if it has none."""
     reference_count: PositiveCount | None = None
-    """The most real images to use. Unset: as many as there are samples."""
+    """The most real images to use. Unset: all for Inception, else as many as the samples."""
 
 
-class Export(_Model, ExportFlags):
+class Export(_Model, Converting, CopyChecking):
     """Write a model's EMA weights in another form."""
 
-    format: Literal["safetensors", "original", "diffusers"] = "safetensors"
+    format: Literal["safetensors", "original", "diffusers", "onnx"] = "safetensors"
     """safetensors carries the settings; original is a model_N_ema.pth, with its settings in
-    OUT.yml; diffusers is a DDPMPipeline, in the folder --out."""
+    OUT.yml; diffusers is a DDPMPipeline, in the folder --out; onnx is one graph from noise to
+    pictures."""
 
 
-def choose_seeds(first: int, count: int, listed: str | None = None) -> list[int]:
-    """`count` seeds from `first`, or those that are `listed`, each once."""
-    spans = [range(first, first + count)] if listed is None else parse_seeds(listed)
-    if sum(span.stop - span.start for span in spans) > _MAX_IMAGES:
-        raise UserError(f"One command draws at most {_MAX_IMAGES:,} images. Ask for fewer.")
-    if max(span[-1] for span in spans) > _MAX_SEED:
+def checked_seeds(seeds: Sequence[int]) -> Sequence[int]:
+    if max(seeds) > _MAX_SEED:
         raise UserError(f"Seeds run from 0 to {_MAX_SEED}. Use smaller ones.")
-    return list(dict.fromkeys(seed for span in spans for seed in span))
+    return seeds

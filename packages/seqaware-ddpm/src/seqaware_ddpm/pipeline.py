@@ -1,7 +1,7 @@
 """A trained model: load it, whoever wrote it, and generate images from seeds."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gencore import UserError
-from gencore.editing import Edit
+from gencore.drawing import Batch, Callback, plan_batches
+from gencore.editing import Edit, Picture, finished
 from gencore.layers import swap_in_cpu_kernels
 from gencore.pictures import to_uint8
-from gencore.runs import BasePipeline, SavedModel, in_batches, load_into, read_model
+from gencore.runs import BasePipeline, SavedModel, load_into, read_model
 from gencore.sampling import ipndm_sample
 from gencore.settings import updated
 from seqaware_ddpm.config import Config, DDPMConfig, Sampling
@@ -23,7 +23,6 @@ from seqaware_ddpm.method.editing import KnownImage
 from seqaware_ddpm.method.light_unet import LightUNet
 from seqaware_ddpm.method.noise_schedule import alpha_bars, karras_timesteps, noise_levels
 from seqaware_ddpm.method.objective import NoisePredictor
-from seqaware_ddpm.method.pixels import data_transform, inverse_data_transform
 from seqaware_ddpm.method.sampler import plan_steps, sample_images
 from seqaware_ddpm.method.unet import UNet
 from seqaware_ddpm.migrations import upgraded_model_config
@@ -59,23 +58,29 @@ class Pipeline(BasePipeline[Network]):
         steps: int | None = None,
         sampler: str | None = None,
         seed: int | Sequence[int] = 0,
+        noise: Tensor | None = None,
+        frames: int | None = None,
+        init_image: Picture | Edit | None = None,
+        mask: Picture | None = None,
+        strength: float | None = None,
+        callback: Callback | None = None,
         floats: bool = False,
-        edit: Edit | None = None,
+        pil: bool = False,
         **changes: Any,
-    ) -> Tensor:
-        """uint8 (num, 3, H, W), from the seeds that count up from `seed`, or that it lists.
+    ) -> Any:
+        """uint8 (num, 3, H, W). docs/python.md explains the keywords.
 
         `changes` are to the stored sampler, such as `guidance=2`. `floats` are in [0, 1], and stay
         on the device and in the model's channels.
         """
-        if num < 1:
-            raise UserError(f"`num` must be 1 or more, not {num}.")
         given = {"timesteps": steps, "sample_type": sampler, **changes}
         sampling = self.design.sampler(**{key: x for key, x in given.items() if x is not None})
-        seeds = seed if isinstance(seed, Sequence) else range(seed, seed + num)
-        parts = in_batches(seeds, sampling.batch_size)
-        images = torch.cat([self._draw(part, sampling, edit) for part in parts])
-        return images if floats else to_uint8(images).expand(-1, 3, -1, -1).contiguous().cpu()
+        edit = Edit.open(init_image, mask, strength)
+        batches = plan_batches(num, seed, noise, frames, sampling.batch_size)
+        images = torch.cat([self._draw(batch, sampling, edit, callback) for batch in batches])
+        if floats:
+            return finished(images.cpu(), edit, False) / 255 if edit and edit.mask else images
+        return finished(as_bytes(images).cpu(), edit, pil)
 
     def sample(self, seeds: Iterable[int], **changes: Any) -> Tensor:
         """An image in [0, 1] for each seed. `changes` are to the stored sampler: `timesteps=10`."""
@@ -91,41 +96,76 @@ class Pipeline(BasePipeline[Network]):
         else:
             plan_steps(self.betas, **_sampler_arguments(sampling))
 
-    def _draw(self, seeds: Sequence[int], sampling: Sampling, edit: Edit | None) -> Tensor:
-        # Each image has its own generator, on the CPU: neither batch nor device changes its noise.
-        generators = [torch.Generator().manual_seed(int(seed)) for seed in seeds]
-        channels, size, device = self.network.in_channels, self.network.image_size, self.device
-        noise = (
-            torch.stack([torch.randn(channels, size, size, generator=g) for g in generators])
-            for _ in count()
-        )
-        noise = (drawn.to(device) for drawn in noise)
-        transform = {k: getattr(self.design.pixels, k) for k in ("rescaled", "logit_transform")}
-        predictor, start = self.noise_predictor(self._guided(sampling)), None
-        skipped = edit.skipped_steps(sampling.timesteps) if edit else 0
-        if edit:
-            image = edit.pixels(size, size).to(device) / 255
-            x0 = data_transform(image if channels == 3 else image.mean(1, True), **transform)
-            known = KnownImage(x0, edit.region(size, size).to(device), not skipped)
-            predictor = known.guide(predictor, alpha_bars(self.betas).to(device))
-            start = known.start
+    def run_sampler(
+        self,
+        predictor: NoisePredictor,
+        noise: Iterator[Tensor],
+        sampling: Sampling,
+        edit: Edit | None = None,
+        start: Callable[[Tensor, float], Tensor] | None = None,
+    ) -> Tensor:
+        """From the first `noise`, or for an edit from `start`'s mix of it, to x0."""
         if sampling.sample_type == "ipndm":
             levels = [*karras_timesteps(self.betas, sampling.timesteps, sampling.sigma_min).items()]
             sigmas = dict(levels[edit.skipped_steps(len(levels)) if edit else 0 :])
             x, highest = next(noise), max(sigmas.values(), default=0)
-            x = _multistep(predictor, start(x, 1 / (1 + highest**2)) if start else x, sigmas)
-        else:
-            arguments = _sampler_arguments(sampling)
-            arguments |= {"start": start, "skipped_steps": skipped}
-            x = sample_images(predictor, next(noise), self.betas, step_noise=noise, **arguments)
-        return inverse_data_transform(x, **transform)
+            return _multistep(predictor, start(x, 1 / (1 + highest**2)) if start else x, sigmas)
+        arguments, skipped = (
+            _sampler_arguments(sampling),
+            edit and edit.skipped_steps(sampling.timesteps),
+        )
+        arguments |= {"start": start, "skipped_steps": skipped or 0}
+        return sample_images(predictor, next(noise), self.betas, step_noise=noise, **arguments)
 
-    def _guided(self, sampling: Sampling) -> NoisePredictor:
+    def guided_times(self, sampling: Sampling) -> int:
+        """Times below this one are guided."""
         if self.guide is None or sampling.guidance == 1:
-            return self.network
+            return 0
         highest = math.inf if sampling.guidance_sigma_max is None else sampling.guidance_sigma_max
-        guided_times = int((noise_levels(self.betas) <= highest).sum())
-        return guided(self.network, self.guide, sampling.guidance, guided_times)
+        return int((noise_levels(self.betas) <= highest).sum())
+
+    def _draw(
+        self, batch: Batch, sampling: Sampling, edit: Edit | None, callback: Callback | None
+    ) -> Tensor:
+        channels, size, device = self.network.in_channels, self.network.image_size, self.device
+        shape, signals, steps = (channels, size, size), alpha_bars(self.betas).to(device), count()
+
+        def draws(seeds: Sequence[int]) -> Iterator[Tensor]:
+            # Each image has its own generator, on the CPU, so no batch or device changes its noise.
+            generators = [torch.Generator().manual_seed(int(seed)) for seed in seeds]
+            return (
+                torch.stack([torch.randn(shape, generator=g) for g in generators]) for _ in count()
+            )
+
+        net: NoisePredictor = self.network
+        if self.guide is not None and (times := self.guided_times(sampling)):
+            net = guided(net, self.guide, sampling.guidance, times)
+        predictor, start = self.noise_predictor(net), None
+        if edit:
+            image = edit.pixels(size, size).to(device) / 255
+            x0 = self.process.from_unit(image if channels == 3 else image.mean(1, True))
+            from_scratch = not edit.skipped_steps(sampling.timesteps)
+            known = KnownImage(x0, edit.region(size, size).to(device), from_scratch)
+            predictor, start = known.guide(predictor, signals), known.start
+
+        def watched(x: Tensor, t: Tensor) -> Tensor:
+            error = predictor(x, t)
+            if callback:
+                clean = clean_estimate(x, error, signals[t[0]])
+                callback(next(steps), as_bytes(self.process.to_unit(clean)).cpu())
+            return error
+
+        noise = (row.to(device) for row in batch.noise_rows(draws, shape))
+        return self.process.to_unit(self.run_sampler(watched, noise, sampling, edit, start))
+
+
+def clean_estimate(x: Tensor, error: Tensor, alpha_bar: Tensor) -> Tensor:
+    return (x - (1 - alpha_bar).sqrt() * error) / alpha_bar.sqrt()
+
+
+def as_bytes(images: Tensor) -> Tensor:
+    """Grey ones get three channels."""
+    return to_uint8(images).expand(-1, 3, -1, -1).contiguous()
 
 
 def new_network(design: DDPMConfig) -> Network:

@@ -6,7 +6,7 @@ from torch import Tensor
 from seqaware_ddpm.config import DDPMConfig
 from seqaware_ddpm.method.noise_schedule import alpha_bars, beta_schedule
 from seqaware_ddpm.method.objective import NoisePredictor
-from seqaware_ddpm.method.pixels import data_transform
+from seqaware_ddpm.method.pixels import data_transform, inverse_data_transform
 
 
 class Process:
@@ -14,6 +14,7 @@ class Process:
 
     def __init__(self, design: DDPMConfig) -> None:
         self.design, diffusion = design, design.diffusion
+        self._transform = {k: getattr(design.pixels, k) for k in ("rescaled", "logit_transform")}
         if diffusion.trained_betas is not None:
             self.betas = torch.tensor(diffusion.trained_betas, dtype=torch.float32, device="cpu")
         else:
@@ -42,10 +43,15 @@ class Process:
     def from_bytes(self, images: Tensor) -> Tensor:
         """uint8 training images as x0. Dequantization draws from the global generator."""
         x, pixels = images / 255, self.design.pixels
-        return data_transform(
+        return self.from_unit(
             x,
-            rescaled=pixels.rescaled,
-            logit_transform=pixels.logit_transform,
             uniform_noise=torch.rand_like(x) if pixels.uniform_dequantization else None,
             gaussian_noise=torch.randn_like(x) if pixels.gaussian_dequantization else None,
         )
+
+    def from_unit(self, images: Tensor, **noise: Tensor | None) -> Tensor:
+        """Images in [0, 1] as x0."""
+        return data_transform(images, **self._transform, **noise)  # type: ignore[arg-type]
+
+    def to_unit(self, x0: Tensor) -> Tensor:
+        return inverse_data_transform(x0, **self._transform)

@@ -1,19 +1,20 @@
 """`seqaware-ddpm-sample`: a grid, or a folder of images with an optional score."""
 
 import os
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 from gencore import UserError
 from gencore.command import to_json
-from gencore.commands import Output, opened
+from gencore.commands import Output, opened, share_of
 from gencore.console import say
 from gencore.data import DataOptions
 from gencore.evaluation import ImageScorer
 from gencore.processes import World, on_every_rank
 from seqaware_ddpm.config import Evaluation
 from seqaware_ddpm.evaluate import make_scorer, own_batches, real_images
-from seqaware_ddpm.flags import Sample, choose_seeds
+from seqaware_ddpm.flags import Sample, checked_seeds
 from seqaware_ddpm.original.checkpoints import snapshot_epochs, snapshot_name
 from seqaware_ddpm.original.settings import STATISTICS, log_folder
 from seqaware_ddpm.pipeline import Pipeline, load
@@ -21,9 +22,7 @@ from seqaware_ddpm.pipeline import Pipeline, load
 
 @on_every_rank
 def sample(args: Sample) -> None:
-    if args.seeds and (args.seed is not None or args.num):
-        raise UserError("--seeds stands for --seed and --num. Give either it or them.")
-    seeds = choose_seeds(args.seed or 0, args.num or (1 if args.init_image else 64), args.seeds)
+    seeds = checked_seeds(args.choose_seeds(1, 1 if args.init_image else 64)[1])
     args = replace(args, model=_origin(args), out=_destination(args))
     output = Output(args, len(seeds), [args.reference])
     with opened(args, load) as (model, world):
@@ -34,8 +33,13 @@ def sample(args: Sample) -> None:
         steps += f", eta {sampling.eta:g}" if sampling.sample_type == "generalized" else ""
         say(f"Drawing {len(seeds):,} images, with {steps}.")
         batches = own_batches(model, seeds, sampling, world, output.edit)
-        stems = (f"{seed:06d}" for seed in seeds)
-        if scores := output.write(batches, stems, world, score=scorer.score if scorer else None):
+        if args.frames:
+            options = {"frames": args.frames, "init_image": output.edit, **asdict(sampling)}
+            frames: Any = share_of(model.generate(seed=seeds, **options), world)
+            batches = iter([frames])
+        rows = ({"file_name": f"{seed:06d}.png", "seed": seed} for seed in seeds)
+        score = scorer.score if scorer else None
+        if scores := output.write(batches, rows, world, settings=asdict(sampling), score=score):
             say(line := f"{output.path} ({steps}): {to_json(scores)}")
             world.on_main(lambda: _append(line, args.fid_log or ("fid.txt" if args.doc else None)))
 

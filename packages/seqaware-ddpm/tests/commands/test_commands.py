@@ -16,7 +16,9 @@ from seqaware_ddpm import load
 
 
 def images_in(folder):
-    return {path.name: np.array(Image.open(path), int) for path in sorted(Path(folder).iterdir())}
+    return {
+        path.name: np.array(Image.open(path), int) for path in sorted(Path(folder).glob("*.png"))
+    }
 
 
 @pytest.mark.parametrize(
@@ -82,7 +84,7 @@ def test_eval_names_its_sampler_and_finds_the_training_data(command, train, phot
 
 
 def test_converted_weights_are_not_taken_for_a_demo(command, run_dir):
-    command("export", f"{run_dir} --out a.pth --format original")
+    command("export", f"{run_dir} --out a.pth --format original --allow-loss")
     command("export", "a.pth --out today")
     saved = read_model("today", "seqaware-ddpm")
     write_model(replace(saved, config={**saved.config, "data": None}), Path("earlier"))

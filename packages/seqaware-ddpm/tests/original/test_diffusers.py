@@ -114,6 +114,6 @@ def test_the_card_names_diffusers_shows_samples_and_has_an_example_that_runs(
     monkeypatch.chdir("out")
     card, names = Path("README.md").read_text(), {}
     assert card.startswith("---\nlibrary_name: diffusers\n") and "](samples.png)" in card
-    assert np.array_equal(Image.open("samples.png"), grid(load(run_dir).generate(num=9)))
+    assert np.array_equal(Image.open("samples.png"), grid(load(run_dir).generate(num=16)))
     exec(card.split("```python")[1].split("```")[0], names)
     assert [image.size for image in names["images"]] == [(16, 16)] * 4

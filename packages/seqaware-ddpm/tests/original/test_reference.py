@@ -36,12 +36,11 @@ def test_the_average_loads(original_run, name):
     assert error_of(load(original_run / name)) < 1e-4
 
 
-def test_a_lone_file_takes_named_settings_or_tells_its_shape(original_run, capsys):
+def test_a_lone_file_takes_named_settings_and_is_refused_without(original_run):
     lone = shutil.copy(original_run / "model_1_ema.pth", "lone.pth")
     assert error_of(load(lone, config=str(TINY_YML))) < 1e-4
-    sizes = load(lone).design.model
-    assert (sizes.ch, sizes.ch_mult, sizes.num_res_blocks, sizes.image_size) == (32, (1,), 1, 16)
-    assert "16 px" in capsys.readouterr().err
+    with pytest.raises(UserError, match="--config"):
+        load(lone)
     with pytest.raises(UserError, match="do not fit"):
         load(lone, config="cifar10")
 
@@ -51,7 +50,10 @@ def test_the_original_format_has_its_keys_in_its_order(original_run, run_dir, co
     ours, theirs = torch.load("out/a.pth"), torch.load(original_run / "model_1_ema.pth")
     assert list(ours) == list(theirs)
     assert all(torch.equal(ours[name], theirs[name]) for name in theirs)
-    assert "32 groups" in command("export", f"{run_dir} --out b.pth --format original").err
+    assert (
+        "32 groups"
+        in command("export", f"{run_dir} --out b.pth --format original --allow-loss").err
+    )
     assert torch.equal(load("b.pth").sample([1]), load(run_dir).sample([1]))
 
 
@@ -93,7 +95,7 @@ def test_its_two_command_lines_work_and_never_delete(photos, train, command):
     generate = "--config tiny.yml --doc a --num_samples 9 --timesteps 2 --eta 0 --ni --model_ema"
     generate += " --seeds=1,5-6 --num_process_per_node 1 -i ./b --ckpt_id"
     command("sample", f"{generate} 0")
-    names = sorted(path.name for path in Path("exp/image_samples/b").iterdir())
+    names = sorted(path.name for path in Path("exp/image_samples/b").glob("*.png"))
     assert names == ["000001.png", "000005.png", "000006.png"]
     assert "[0, 1]" in command("sample", f"{generate} 7", status=2).err
     assert "cifar10_train_stat" in command("sample", f"{generate} 0 --fid_log f", status=2).err

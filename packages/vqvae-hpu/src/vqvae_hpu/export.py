@@ -7,8 +7,8 @@ import torch
 from PIL import Image
 
 from gencore import UserError
-from gencore.commands import DiffusersFolder, load_model, write_export
-from gencore.console import say, warn
+from gencore.commands import Card, DiffusersFolder, load_model, write_export
+from gencore.console import say
 from gencore.data import ImageTransform, scan
 from gencore.demo import Scenes
 from gencore.pictures import grid
@@ -22,6 +22,13 @@ from vqvae_hpu.pipeline import AS_IN_VAR, Pipeline, load
 _FIXED_IN_VAR = {"ch_mult": [1, 1, 2, 2, 4], "num_res_blocks": 2, "mask_mode": "none"}
 # What the shapes of bare weights cannot tell, and what `load` then assumes.
 _UNRECORDED = {"v_patch_nums": list(PUBLISHED), "using_znorm": False, "quant_resi": 0.5}
+_USE = """
+from gencore.demo import Scenes
+from gencore.editing import as_tensor
+from gencore.pictures import to_picture
+
+images = as_tensor(Scenes()[0].image().resize(({size}, {size})))[None]  # or pictures of your own
+to_picture(model.generate(images{masks})[0]).save("sample.png")"""
 _EXAMPLE = """import torch
 from diffusers import {kind}
 
@@ -34,7 +41,7 @@ images = model.decode(latents).sample"""
 def export(args: Export) -> None:
     model = load_model(args, load)
     if args.format == "safetensors":
-        write_export(args, model.saved)
+        write_export(args, model.saved, card=_card(model))
     else:
         (_for_diffusers if args.format == "diffusers" else _for_var)(model, args)
 
@@ -52,9 +59,9 @@ def _for_var(model: Pipeline, args: Export) -> None:
             f"VAR's class cannot hold a model with {misfits}. Train with --preset original "
             "--mask-mode none, or from VAR's weights; or use --format original or safetensors."
         )
-    write_export(args, model.saved, model.state_dict())
     if unrecorded := _differences(shape, _UNRECORDED):
-        warn(f"this format cannot record {unrecorded}. Whoever loads it must be told.")
+        args.refuse_loss(unrecorded)
+    write_export(args, model.saved, model.state_dict(), _card(model))
     arguments = ", ".join(f"{k}={v}" for k, v in shape.items() if k not in _FIXED_IN_VAR)
     say(f"VAR's class cannot hold {misfits}." if misfits else f"In VAR: VQVAE({arguments}).")
 
@@ -71,16 +78,31 @@ def _for_diffusers(model: Pipeline, args: Export) -> None:
     kind, is_continuous = config["_class_name"], shape.get("continuous")
     latents = "latent_dist.sample()" if is_continuous else "latents"
     example = _EXAMPLE.format(kind=kind, size=model.network.image_size, latents=latents)
-    write_export(args, model.saved, DiffusersFolder(files, example, lambda: _scenes(model)))
+    write_export(args, model.saved, DiffusersFolder(files, example), _card(model))
     paella = "" if is_continuous else ", to paella-train as --tokenizer"
     say(f"Give it to mdt-latent-train as --codec{paella}, or to {kind}.from_pretrained.")
+
+
+def _card(model: Pipeline) -> Card:
+    vqvae, size = model.network, model.network.image_size
+    if model.saved.description.get("continuous"):
+        kind, codes = "A variational autoencoder", f"{vqvae.v_patch_nums[-1]}² latents"
+    else:
+        kind = "An image tokenizer" + " with FSQ" * bool(model.saved.description.get("levels"))
+        sides = ", ".join(f"{side}²" for side in vqvae.v_patch_nums)
+        codes = f"{sides} tokens out of {vqvae.quantize.vocab_size:,}"
+    masks = ", images" * (vqvae.mask_mode == "residual")
+    example = _USE.format(size=size, masks=masks)
+    summary = f"{kind}, which codes {size} × {size} pixels as {codes}."
+    return Card(summary, example=example, draw=lambda: _scenes(model))
 
 
 def _scenes(model: Pipeline) -> Image.Image:
     """The demo's scenes, since a card is public and the training images may not be."""
     squares = ImageTransform(model.network.image_size)
     images = next(scan(Scenes(count=6), squares, batch_size=6))["image"]
-    rows = torch.cat([images, model.generate(images)])
+    masks = torch.zeros_like(images) if model.network.mask_mode == "residual" else None
+    rows = torch.cat([images, model.generate(images, masks)])
     return grid(rows, columns=6, row_labels=["a synthetic scene", "its reconstruction"])
 
 

@@ -4,21 +4,28 @@ from dataclasses import field
 from typing import Literal
 
 from gencore.commands import (
+    Converting,
     EvalFlags,
-    ExportFlags,
     FeatureChoice,
     ModelChoice,
     PrepareFlags,
     Writing,
 )
-from gencore.settings import Count, DataReading, DeviceChoice, MachineConfig, PositiveCount
+from gencore.settings import (
+    Count,
+    DataReading,
+    DeviceChoice,
+    MachineConfig,
+    SampleCount,
+    Side,
+)
 from vqvae_hpu.config import DatasetName
 
 
 class _UsingModel(ModelChoice):
-    image_size: PositiveCount | None = None
+    image_size: Side | None = None
     """Use the model at another resolution, with scales chosen for it."""
-    v_patch_nums: tuple[PositiveCount, ...] | None = None
+    v_patch_nums: tuple[Side, ...] | None = None
     """The scales, for a checkpoint that does not record them, or to use others."""
 
 
@@ -29,7 +36,7 @@ class UsingData(DataReading, _UsingModel):
     """The layout of images and masks. auto tells from the files; imagenet is any plain source."""
     annotations: str | None = None
     """A file of instances in COCO's format, for the folder of images in --data."""
-    batch_size: PositiveCount = 8
+    batch_size: SampleCount = 8
     """Images that a device takes at once."""
 
 
@@ -40,7 +47,7 @@ class Reconstruct(Writing, DeviceChoice, UsingData):
     """The picture to write, such as x.png, or a folder for it."""
     data: str | None = None
     """One image file, or data. By default the training data's held-out split, or demo scenes."""
-    num: PositiveCount = 8
+    num: SampleCount = 8
     """Number of images, one in each row."""
     seed: Count = 0
     """Decides which images."""
@@ -51,7 +58,7 @@ class Reconstruct(Writing, DeviceChoice, UsingData):
 class Evaluate(MachineConfig, FeatureChoice, UsingData, EvalFlags):
     """Score a tokenizer's reconstructions of held-out images. Prints JSON."""
 
-    num: PositiveCount = 1000
+    num: SampleCount = 1000
     """The most images to use, spread over the data."""
     perceptual_net: str | None = None
     """vgg (LPIPS), vgg:PATH, a timm model, or none. Unset: vgg if it can be had; demo: none."""
@@ -60,7 +67,7 @@ class Evaluate(MachineConfig, FeatureChoice, UsingData, EvalFlags):
     none. Unset: inception if it can be had; for the demo its own features."""
 
 
-class Export(_UsingModel, ExportFlags):
+class Export(_UsingModel, Converting):
     """Write a tokenizer's weights to one file, or to a folder for diffusers."""
 
     format: Literal["safetensors", "original", "var", "diffusers"] = "safetensors"

@@ -50,4 +50,4 @@ class Monitor:
             batch = self._batches[0]
             given = [batch[name][:_ROWS] for name in ("image", "mask") if name in batch]
             with self._world.autocast():
-                log.picture(step, picture(stages(Pipeline(vqvae), *given)), "scales")
+                log.picture(step, picture(stages(Pipeline(vqvae), *given)), "scales", has_data=True)

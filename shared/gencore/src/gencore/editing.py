@@ -5,7 +5,7 @@ Redrawing is SDEdit (Meng et al., 2022): the sampler joins in part of the way, a
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -15,10 +15,13 @@ from torch import Tensor
 
 from gencore.console import warn
 from gencore.data import BadSample, decode_image
+from gencore.data.images import to_rgb
 from gencore.errors import UserError
 from gencore.pictures import to_picture
 
-__all__ = ["Edit", "as_tensor", "open_picture"]
+__all__ = ["Edit", "Picture", "as_tensor", "finished", "open_picture"]
+
+Picture = str | Path | Image.Image
 
 _MAX_PIXELS_IN_GRID = 250_000_000
 
@@ -29,12 +32,21 @@ class Edit:
     mask: Image.Image | None
     """Of the picture's size: 255 where it is to be repainted, and 0 elsewhere."""
     strength: float
+    is_strength_given: bool
 
     @classmethod
     def open(
-        cls, image: str | None, mask_name: str | None, strength: float | None, shown: int = 1
+        cls,
+        image: Picture | Self | None,
+        mask_name: Picture | None,
+        strength: float | None,
+        shown: int = 1,
     ) -> Self | None:
         """None without an `image`. `shown` results are to stand in one grid."""
+        if isinstance(image, Edit):
+            return image
+        if not 0 <= (strength or 0) <= 1:
+            raise UserError(f"`strength` must be from 0 to 1, not {strength}.")
         if image is None:
             if mask_name is not None or strength is not None:
                 raise UserError("--mask and --strength need --init-image, the picture to change.")
@@ -47,7 +59,7 @@ class Edit:
                 "Give a folder as --out, or lower --num."
             )
         usual = 1 if mask else 2 / 3
-        return cls(picture, mask, usual if strength is None else strength)
+        return cls(picture, mask, usual if strength is None else strength, strength is not None)
 
     def pixels(self, height: int, width: int) -> Tensor:
         """uint8 (1, 3, height, width). For inpainting none is cropped away, as the mask may be."""
@@ -72,8 +84,16 @@ class Edit:
         return as_tensor(Image.composite(drawn, self.picture, self.mask))
 
 
-def open_picture(name: str) -> Image.Image:
+def finished(images: Tensor, edit: Edit | None, pil: bool) -> Any:
+    """What `generate` returns for uint8 images: each pasted into its picture, as PIL if asked."""
+    images = torch.stack([edit.finish(image) for image in images]) if edit else images
+    return list(map(to_picture, images)) if pil else images
+
+
+def open_picture(name: Picture) -> Image.Image:
     try:
+        if isinstance(name, Image.Image):
+            return to_rgb(name)
         return decode_image(Path(name).expanduser())
     except BadSample as error:
         raise UserError(f"Cannot use the picture {name}: {error}.") from None
@@ -84,7 +104,7 @@ def as_tensor(picture: Image.Image) -> Tensor:
     return torch.tensor(np.asarray(picture)).permute(2, 0, 1)
 
 
-def _open_mask(name: str, size: tuple[int, int]) -> Image.Image:
+def _open_mask(name: Picture, size: tuple[int, int]) -> Image.Image:
     drawn = open_picture(name)
     if abs(drawn.width * size[1] / (drawn.height * size[0]) - 1) > 0.02:
         raise UserError(

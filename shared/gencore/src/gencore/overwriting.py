@@ -20,8 +20,10 @@ from gencore.run_folder import run_that_owns
 
 __all__ = ["claim_chosen", "claim_typed"]
 
-Kind = Literal["picture", "array", "model file", "torch file"]
+Kind = Literal["picture", "array", "model file", "torch file", "ONNX graph"]
 
+METADATA_MARK = "gencore_samples_format"
+"""A key of each row in the metadata.jsonl of a folder of samples."""
 ARRAY_MARK = b"written by gencore"
 """A second array at the end of a .npy file, where `np.load` never looks."""
 
@@ -39,7 +41,8 @@ def claim_typed(
     if any(_is_read_through(path, name) for name in inputs if name):
         raise _refusal(path, "is being read, as an input of this command")
     # One of our exports may be replaced by an export in another format.
-    if kind and (found := _kind_of(path)) != kind and (found, kind) != ("model file", "torch file"):
+    found = _kind_of(path)
+    if kind and found != kind and (found != "model file" or kind in ("picture", "array")):
         raise _refusal(path, f"holds another kind of content than the {kind} to be written")
 
 
@@ -70,6 +73,8 @@ def _is_our_sample(path: Path) -> bool:
     if path.suffix == ".txt":  # the picture beside it holds the caption that we wrote
         captions = read_captions(path.with_suffix(".png"))
         return [path.read_bytes()] == [f"{text}\n".encode() for text in captions]
+    if path.suffix == ".jsonl":
+        return all(METADATA_MARK.encode() in line for line in path.read_bytes().splitlines())
     if path.suffix == ".json":
         return is_record(path)
     if path.suffix == ".npy":
@@ -96,6 +101,8 @@ def _kind_of(path: Path) -> Kind | None:
             return "model file" if b'"gencore_format"' in header else None
     if start.startswith(b"\x93NUMPY"):
         return "array"
+    if start[2:] == b"\x12\x07pytor":  # after its version, an ONNX file names its producer
+        return "ONNX graph"
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             return (

@@ -1,22 +1,22 @@
-"""Image tensors as pictures for people: grids, with text beside the rows."""
+"""Image tensors as pictures for people: grids, with a line of text above each row."""
 
 import json
 import math
-import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
 import torch
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
 from gencore.files import write_text
+from gencore.fonts import drawable
 from gencore.picture_files import CAPTIONS, save_picture
 
 __all__ = ["grid", "save_grid", "save_image", "save_picture", "to_picture", "to_uint8"]
 
 _GAP = 2
 _MIN_TILE = 64
-_TEXT_WIDTH, _LINE_HEIGHT, _LINE_LETTERS = 220, 14, 34
+_LINE_HEIGHT, _LEAST_TEXT_WIDTH = 15, 192
 
 
 def to_uint8(images: torch.Tensor) -> torch.Tensor:
@@ -45,24 +45,29 @@ def grid(
     columns = columns or math.ceil(math.sqrt(count))
     zoom = max(1, _MIN_TILE // max(height, width))
     tile = (width * zoom, height * zoom)
-    left, top = _TEXT_WIDTH * bool(row_labels), _LINE_HEIGHT * bool(column_labels)
-    step_x, step_y = tile[0] + _GAP, tile[1] + _GAP
-    size = (left + columns * step_x + _GAP, top + math.ceil(count / columns) * step_y + _GAP)
+    above, top = _LINE_HEIGHT * bool(row_labels), _LINE_HEIGHT * bool(column_labels)
+    step_x, step_y = tile[0] + _GAP, above + tile[1] + _GAP
+    inner = max(columns * step_x, _LEAST_TEXT_WIDTH * bool(row_labels))
+    size = (inner + _GAP, top + math.ceil(count / columns) * step_y + _GAP)
     canvas = Image.new("RGB", size, "white")
     for index, image in enumerate(images):
         row, column = divmod(index, columns)
         picture = to_picture(image).resize(tile, Image.Resampling.NEAREST)
-        canvas.paste(picture, (left + _GAP + column * step_x, top + _GAP + row * step_y))
-    draw, font = ImageDraw.Draw(canvas), ImageFont.load_default(12)
+        canvas.paste(picture, (_GAP + column * step_x, top + above + _GAP + row * step_y))
     for row, label in enumerate(row_labels):
-        lines = textwrap.wrap(label[:1000], _LINE_LETTERS, max_lines=tile[1] // _LINE_HEIGHT or 1)
-        for number, line in enumerate(lines):
-            draw.text((6, top + 4 + row * step_y + number * _LINE_HEIGHT), line, "black", font)
+        _write(canvas, label, (_GAP, top + row * step_y + 1), inner - _GAP, 12)
     for column, label in enumerate(column_labels):
-        draw.text((left + _GAP + column * step_x, 2), label, "black", ImageFont.load_default(9))
-    if row_labels:  # the drawn ones are cut short, and their font has few alphabets
+        _write(canvas, label, (_GAP + column * step_x, 2), tile[0], 9)
+    if row_labels:  # the drawn ones are cut short
         canvas.info[CAPTIONS] = json.dumps([label[:1000] for label in row_labels])
     return canvas
+
+
+def _write(canvas: Image.Image, text: str, corner: tuple[int, int], width: int, size: int) -> None:
+    text, font = drawable(text[: width // 2], size)
+    while len(text) > 1 and font.getlength(text) > width:
+        text = text[:-2] + "…"
+    ImageDraw.Draw(canvas).text(corner, text, "black", font)
 
 
 def save_grid(

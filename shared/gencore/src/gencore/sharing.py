@@ -7,6 +7,8 @@ from typing import Any
 
 from gencore.secrets import without_secrets
 
+__all__ = ["shareable"]
+
 _OF_THIS_PLACE = ("run_dir", "wandb_entity", "master_address")
 # From a URL's scheme, or from the start of a rooted path, to the last slash.
 _PLACE = re.compile(r"(?:\w+://[^/\s]*/?|(?<![^\s'\"`=:,(/])(?:~\w*|\.+)?/(?=\S))(?:.*/)?")

@@ -1,7 +1,12 @@
+import io
+
 import pytest
 import torch
+from PIL import Image
 
+from gencore.editing import as_tensor
 from gencore.evaluation import CopySearch
+from gencore.pictures import to_picture
 from gencore.processes import World
 
 
@@ -14,7 +19,7 @@ def pictures(count, seed):
 def scores(samples, training, held_out=()):
     search = CopySearch(World())
     search.add(samples)
-    found = search.compare(training.split(7), held_out)
+    found = search.compare(lambda: training.split(7), held_out)
     return found and found.scores
 
 
@@ -36,6 +41,17 @@ def test_a_training_image_that_is_there_twice_hides_no_copy():
     doubled = torch.cat([training, training, training.flip(3)])
     assert scores(training + 0.02, doubled)["copied_share"] == 1
     assert scores(training, training[:1]) is None
+
+
+def test_neither_many_twins_nor_a_jpeg_hide_a_copy():
+    training = pictures(6, seed=0)
+    resaved = []
+    for image in training:
+        to_picture(image).save(file := io.BytesIO(), "JPEG", quality=60)
+        resaved.append(as_tensor(Image.open(file)) / 255)
+    samples = torch.cat([training + 0.03, pictures(6, seed=1)])
+    for twins in (torch.stack(resaved), training.repeat(17, 1, 1, 1)):
+        assert scores(samples, torch.cat([training, twins]))["copied_share"] == 0.5
 
 
 def test_held_out_images_that_resemble_training_ones_make_the_rule_stricter():

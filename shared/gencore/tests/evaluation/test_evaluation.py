@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 from urllib.error import URLError
 
@@ -127,16 +128,16 @@ def test_awkward_batches(capsys):
 
 class CountedScenes(Scenes):
     def __getitem__(self, index):
-        self.read.append(index)
+        self.asked.append(index)
         return super().__getitem__(index)
 
 
 def test_the_reference_is_cached_and_checked(tmp_path, monkeypatch):
     def build(seed=0, reference_count=50, **settings):
         source = CountedScenes(16, count=200, seed=seed)
-        source.read = []
+        source.asked = []
         judge = scorer(source, cache_dir=tmp_path, reference_count=reference_count, **settings)
-        return judge.score([pictures(20)]), source.read
+        return judge.score([pictures(20)]), source.asked
 
     state = torch.get_rng_state()
     scores, read = build()
@@ -234,6 +235,8 @@ def test_inception_from_a_file(tmp_path, monkeypatch):
     name, images = f"inception:{tmp_path}/weights.pth", pictures(2)
     torch.testing.assert_close(load_features(name)(images / 255), network(images)[0])
     assert scorer(Scenes(16, count=2), name).score([images])["fid_inception"] > 0
+    part = scorer(Scenes(16, count=3), name, reference_count=2).score([images])
+    assert "fd_inception" in part and "fid_inception" not in part
 
     torch.save(Planted(tmp_path / "ran"), tmp_path / "code.pth")
     for file, message in [
@@ -287,3 +290,13 @@ def test_statistics_stored_by_the_first_release_are_still_used(tmp_path, capsys)
         judge = ImageScorer("demo", reference, World(), image_size=16, cache_dir=cache)
         assert judge.score(samples)["fd_demo"] == pytest.approx(12.817, rel=1e-3)
     assert "Computing" not in capsys.readouterr().err
+
+
+def test_features_are_computed_without_tf32():
+    backends = matmul, _ = torch.backends.cuda.matmul, torch.backends.cudnn
+    spy = replace(load_features("demo"), network=lambda _: [one.allow_tf32 for one in backends])
+    before, matmul.allow_tf32 = matmul.allow_tf32, True
+    try:
+        assert spy(pictures(1)) == [False, False] and matmul.allow_tf32
+    finally:
+        matmul.allow_tf32 = before

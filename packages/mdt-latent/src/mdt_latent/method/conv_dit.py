@@ -90,7 +90,7 @@ class ConvDiT(nn.Module):
         if labels is None:
             labels = no_condition(t, self.num_classes, self.condition_width)
         if augment_labels is None:
-            augment_labels = t.new_zeros(len(t), _AUGMENT_LABEL_COUNT)
+            augment_labels = t.new_zeros(t.shape[0], _AUGMENT_LABEL_COUNT)
         angles = t[:, None] * 10 ** torch.linspace(-0.5, 1.3, _TIME_FEATURES // 2, device=t.device)
         c = self.t_embedder(torch.cat([angles.cos(), angles.sin(), augment_labels], dim=1))
         c = (c + self.y_embedder(labels))[:, None]

@@ -70,7 +70,7 @@ class VectorEmbedder(nn.Sequential):
 def no_condition(t: Tensor, num_classes: int, condition_width: int) -> Tensor:
     """The labels that stand for none, for a batch of times: the last class, or zero vectors."""
     if condition_width:
-        return torch.zeros(len(t), condition_width, device=t.device)
+        return torch.zeros(t.shape[0], condition_width, device=t.device)
     return torch.full_like(t, num_classes, dtype=torch.int64)
 
 

@@ -54,7 +54,7 @@ def denoise(
             "This is EDM's denoiser, and a ConvDiT, the network of the preset modern, is trained "
             "by flow matching. Use the `generate` of `load`, or `method.flow.guided_denoise`."
         )
-    sigma = sigma.to(x.dtype).reshape(-1, 1, 1, 1).expand(len(x), 1, 1, 1)
+    sigma = sigma.to(x.dtype).reshape(-1, 1, 1, 1).expand(x.shape[0], 1, 1, 1)
     variance = sigma**2 + sigma_data**2
     scaled, t = x * variance.rsqrt(), sigma.log().flatten() / 4
     if cfg_scale in (None, 0, 1) or labels is None:
@@ -71,7 +71,7 @@ def denoise(
                 None if route_keep is None else [_twice(kept) for kept in route_keep],
             )
             .to(x.dtype)
-            .chunk(2)
+            .unflatten(0, (2, x.shape[0]))
         )
         output = without + cfg_scale * (with_class - without)
     return sigma_data**2 / variance * x + sigma * sigma_data * variance.rsqrt() * output

@@ -58,7 +58,7 @@ def heun_solve(
     x: Tensor,
     sigmas: Sequence[float],
     churn: float = 0,
-    churn_noise: Tensor | None = None,
+    churn_noise: Tensor | Sequence[Tensor] | None = None,
 ) -> Tensor:
     """The same for any `denoiser(x, σ)`, from `x` at the first of the `sigmas`."""
     gamma = min(churn / max(len(sigmas) - 1, 1), math.sqrt(2) - 1)

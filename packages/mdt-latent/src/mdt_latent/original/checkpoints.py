@@ -12,6 +12,7 @@ from torch import Tensor
 
 from gencore import UserError
 from gencore.runs import SavedModel, read_torch_file
+from gencore.sharing import shareable
 from mdt_latent.data.latent_space import LatentSpace
 from mdt_latent.method.sizes import SIZES
 from mdt_latent.migrations import upgraded_description
@@ -21,7 +22,7 @@ Weights = dict[str, Tensor]
 
 _TABLE, _TIME_BIAS = "y_embedder.embedding_table.weight", "t_embedder.mlp.2.bias"
 _UNSUPPORTED = ("cls_token", "feat_embedder.", "enc_feat_embedder.")
-_HEADS = {width: heads for _, width, heads in SIZES.values()}
+_HEADS = {(depth, width): heads for depth, width, heads in SIZES.values()}
 _DECODER_HEADS = {512: 16}
 _NOTES, _NOTES_VERSION = "mdt_latent", 1
 
@@ -126,8 +127,8 @@ def latest_in(model: str | Path) -> Path:
 
 
 def usual_heads(sizes: Mapping[str, Any]) -> dict[str, int | None]:
-    """By the width, where that is one of the published ones."""
-    heads = {"num_heads": _HEADS.get(sizes["hidden_size"])}
+    """By the depth and the width, where they are one of the published ones."""
+    heads = {"num_heads": _HEADS.get((sizes["depth"], sizes["hidden_size"]))}
     if sizes["decoder_depth"]:
         heads["decoder_num_heads"] = _DECODER_HEADS.get(sizes["decoder_hidden_size"])
     return heads
@@ -146,8 +147,8 @@ def _guess_description(
     heads = {key: given[key] or usual for key, usual in usual_heads(found.sizes).items()}
     if unknown := [f"--{key.replace('_', '-')}" for key, count in heads.items() if count is None]:
         raise UserError(
-            f"{path} does not record its attention heads, and its width is not one of DiT's "
-            f"sizes. Give {' and '.join(unknown)} (in Python, as keywords of `load`)."
+            f"{path} does not record its attention heads, and its size is not one of DiT's "
+            f"own. Give {' and '.join(unknown)} (in Python, as keywords of `load`)."
         )
     space = LatentSpace(SD_VAE if found.sizes["in_channels"] == 4 else None)
     condition = {"kind": "class" if found.sizes["num_classes"] else "none"}
@@ -163,7 +164,9 @@ def as_checkpoint(saved: SavedModel, weights: Weights, *, maskdit: bool) -> dict
     state = {f"model.{name}": tensor for name, tensor in weights.items()}
     optimizer = torch.optim.AdamW(state.values(), lr=1e-4, weight_decay=0).state_dict()
     # The originals pass over this entry. It lets us read the file again without any flags.
-    notes = {_NOTES: json.dumps({"version": _NOTES_VERSION, "description": saved.description})}
+    notes = {
+        _NOTES: json.dumps({"version": _NOTES_VERSION, "description": shareable(saved.description)})
+    }
     if maskdit:
         return {"model": state, "ema": state, "opt": optimizer, **notes}
     content = {"model_state_dict": state, "ema_state_dict": state, "step": saved.step - 1}

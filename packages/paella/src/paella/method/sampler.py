@@ -1,6 +1,7 @@
 """From random tokens to an image's: predict all, choose, and noise again a little less."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -42,6 +43,8 @@ def sample_tokens(
     renoise_steps: int | None = None,
     renoise_mode: str = "start",
     generator: torch.Generator | None = None,
+    blend: tuple[torch.Generator, Tensor] | None = None,
+    callback: Callable[[int, Tensor], object] | None = None,
     start_tokens: Tensor | None = None,
     choice_uniform: Tensor | None = None,
     renoise_uniform: Tensor | None = None,
@@ -49,6 +52,8 @@ def sample_tokens(
 ) -> Tensor:
     """Tokens (B, H, W). Given `tokens` are the start; where `mask` is 0 they are kept to the end.
 
+    `blend` is a second generator, and the places (H, W) where its draws count. `callback` gets each
+    step's number and its choice of tokens.
     The last four arguments replace draws from `generator`; all but the first have a row per step.
     """
     if guidance_mode not in ("standard", "three_way"):
@@ -61,12 +66,17 @@ def sample_tokens(
     shape = (len(pooled), *size) if tokens is None else tuple(tokens.shape)
     source = device if generator is None else generator.device
 
-    def uniform(*more: int) -> Tensor:
-        return torch.rand((*shape, *more), generator=generator, device=source).to(device)
+    def draw(function: Callable[..., Tensor], *more: int) -> Tensor:
+        drawn = function((*shape, *more), generator=generator, device=source)
+        if blend:
+            other = function((*shape, *more), generator=blend[0], device=source)
+            drawn = other.where(blend[1].to(source).view(*shape[1:], *[1] * len(more)), drawn)
+        return drawn.to(device)
 
-    def random_tokens() -> Tensor:
-        return torch.randint(labels, shape, generator=generator, device=source).to(device)
-
+    uniform, random_tokens = (
+        partial(draw, torch.rand),
+        partial(draw, partial(torch.randint, labels)),
+    )
     if tokens is not None and mask is None:
         start = tokens
     else:
@@ -88,6 +98,8 @@ def sample_tokens(
         chosen = (logits / max(temperatures[i], 1e-10) + gumbel_noise(draws)).argmax(-1)
         if mask is not None:
             chosen = torch.where(mask.bool(), chosen, start)
+        if callback:
+            callback(i, chosen)
         if i < renoise_until:
             draws = uniform() if renoise_uniform is None else renoise_uniform[i]
             if renoise_mode == "rand":

@@ -1,19 +1,17 @@
 """The original's ckpt.pth, model_EPOCH_ema.pth and config.yml, read and written."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
 from gencore import UserError
-from gencore.console import warn
 from gencore.files import write_text
 from gencore.runs import SavedModel, read_torch_file
-from gencore.settings import dump_yaml, flatten, read_yaml, to_plain, updated
-from seqaware_ddpm.config import Architecture, Config, DDPMConfig
+from gencore.settings import dump_yaml, flatten, read_yaml, to_plain
+from seqaware_ddpm.config import Config, DDPMConfig
 from seqaware_ddpm.original.settings import DEAD_KEYS, find_config
 
 CHECKPOINT_NAME = "ckpt.pth"
@@ -79,13 +77,14 @@ def read_original(path: Path, config: str | None) -> SavedModel:
     if config and file and file.name == "config.yml":  # a record that may have been mislaid
         file = find_config(config)
     if file is None:
-        design, settings = Config.create(preset="original").design(), {}
-        design = replace(design, model=_guess_architecture(checkpoint.weights, path))
-    else:
-        recorded = read_settings(file)
-        design, settings = recorded.design(), to_plain(recorded)
-        if recorded.data is None and file.name != "config.yaml":  # only our runs have a demo
-            del settings["data"]
+        raise UserError(
+            f"{path} does not record its image size or its noise schedule. Put its config.yml "
+            "beside it, or name its settings with --config."
+        )
+    recorded = read_settings(file)
+    design, settings = recorded.design(), to_plain(recorded)
+    if recorded.data is None and file.name != "config.yaml":  # only our runs have a demo
+        del settings["data"]
     return SavedModel(
         Config.PACKAGE, checkpoint.average, to_plain(design), settings, checkpoint.step
     )
@@ -106,31 +105,6 @@ def _settings_beside(path: Path) -> Path | None:
     if path.with_name("metrics.jsonl").exists():
         candidates.insert(1, path.with_name("config.yaml"))
     return next(filter(Path.is_file, candidates), None)
-
-
-def _guess_architecture(weights: Mapping[str, Tensor], path: Path) -> Architecture:
-    """Shapes tell all but the image size. The original's settings all have attention at 16 px."""
-    ch, channels, *_ = weights["conv_in.weight"].shape
-    matches = (re.fullmatch(r"down\.(\d+)\.block\.0\.conv1\.bias", name) for name in weights)
-    widths = {int(match[1]): len(weights[match[0]]) for match in matches if match}
-    attending = [level for level in sorted(widths) if f"down.{level}.attn.0.q.bias" in weights]
-    size = 16 << attending[0] if attending else 32
-    if ch % 32 or not widths:
-        raise UserError(f"{path} does not tell its architecture. Name its settings with --config.")
-    warn(
-        f"{path} has no config.yml beside it, so it is taken for a model of {size} px with the "
-        "linear schedule of 1000 steps. If it is not, name its settings with --config."
-    )
-    sizes = {
-        "image_size": size,
-        "channels": channels,
-        "ch": ch,
-        "ch_mult": [widths[level] // ch for level in sorted(widths)],
-        "num_res_blocks": sum(bool(re.match(r"down\.0\.block.*conv1\.bias", n)) for n in weights),
-        "attn_resolutions": [size >> level for level in attending],
-        "resamp_with_conv": len(widths) == 1 or "down.0.downsample.conv.bias" in weights,
-    }
-    return updated(Architecture(dropout=0.1, num_groups=32), sizes, "model.")
 
 
 def as_snapshot(model: nn.Module) -> dict[str, Tensor]:

@@ -1,7 +1,10 @@
+from .cards import Card as Card
 from .entry import entry_point as entry_point
 from .entry import training_entry_point as training_entry_point
 from .export import DiffusersFolder as DiffusersFolder
 from .export import write_export as write_export
+from .flags import Converting as Converting
+from .flags import CopyChecking as CopyChecking
 from .flags import CopySearching as CopySearching
 from .flags import EditFlags as EditFlags
 from .flags import EvalFlags as EvalFlags
@@ -14,8 +17,11 @@ from .flags import PlainExport as PlainExport
 from .flags import PrepareFlags as PrepareFlags
 from .flags import SampleFlags as SampleFlags
 from .flags import Solving as Solving
+from .flags import Walking as Walking
 from .flags import Writing as Writing
 from .flags import parse_seeds as parse_seeds
+from .flags import require_few as require_few
+from .onnx_graph import OnnxSampler as OnnxSampler
 from .opening import load_model as load_model
 from .opening import opened as opened
 from .opening import preparing as preparing
@@ -27,6 +33,8 @@ from .outputs import share_of as share_of
 from .recorded_data import check_held_out as check_held_out
 from .recorded_data import evaluation_data as evaluation_data
 from .recorded_data import recorded_options as recorded_options
+from .scoring import TrainingImages as TrainingImages
+from .scoring import checked_samples as checked_samples
 from .scoring import copy_scores as copy_scores
 from .scoring import record_evaluation as record_evaluation
 from .scoring import score_images as score_images

@@ -1,33 +1,24 @@
-"""What `-export` writes in every package: the model, and a card that carries its settings."""
+"""What `-export` writes in every package: the model, its card, and the card's picture."""
 
 import json
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import jinja2
-from PIL import Image
-
-from gencore import installed
+from gencore.commands.cards import MARK, Card, card_text, loading_example, onnx_example
 from gencore.commands.flags import ExportFlags
+from gencore.commands.onnx_graph import OnnxSampler, write_onnx
 from gencore.console import say, warn
 from gencore.errors import UserError
 from gencore.files import write_text
+from gencore.hub import require
 from gencore.overwriting import Kind, claim_chosen, claim_typed
 from gencore.picture_files import save_picture
 from gencore.run_folder import MODEL_NAME, is_run
-from gencore.runs.history import SPEEDS, History
-from gencore.runs.models.saved_model import SavedModel, is_export, run_of, write_model
+from gencore.runs.models.saved_model import SavedModel, is_export, write_model
 from gencore.runs.models.torch_files import write_torch_file
 from gencore.runs.tensor_files import write_tensors
-from gencore.secrets import without_secrets
-from gencore.settings import dump_yaml
-
-_MARK = "<!-- Written by gencore. Remove this line to keep your changes from a later export. -->"
-_GRID_NAME = "samples.png"
-_LOADING = "import {0}\n\nmodel = {0}.load({1})  # or its repository's name on the Hub"
 
 
 @dataclass(frozen=True)
@@ -36,72 +27,76 @@ class DiffusersFolder:
     """The JSON and safetensors files, by name."""
     example: str
     """Python code that uses the folder, for its card."""
-    draw: Callable[[], Image.Image]
-    """Makes the card's picture."""
+
+
+Content = Mapping[str, Any] | DiffusersFolder | OnnxSampler | None
 
 
 def write_export(
-    args: ExportFlags, saved: SavedModel, content: Mapping[str, Any] | DiffusersFolder | None = None
+    args: ExportFlags, saved: SavedModel, content: Content = None, card: Card | None = None
 ) -> Path:
     """Writes `saved` to `--out` as our model file, with its card.
 
-    With `content`, writes that instead: a mapping as a torch file, or a folder for diffusers.
+    With `content`, writes that instead. A mapping becomes a torch file.
     """
-    if content is None:
-        path = _write_model(args, saved)
-    elif isinstance(content, DiffusersFolder):
-        path = _write_diffusers(args, saved, content)
+    path, card = _claimed(args, content), card or Card()
+    is_folder = isinstance(content, DiffusersFolder)
+    folder = path if is_folder else path.parent if path != Path(args.out).expanduser() else None
+    card_path = folder / "README.md" if folder else Path(f"{path}.md")
+    picture_path = folder / "samples.png" if folder else Path(f"{path}.png")
+    claim_chosen([picture_path], args.overwrite)
+    picture = card.draw()
+    parts = {
+        "example": loading_example(saved, path, card),
+        "picture": picture and picture_path.name,
+    }
+    if isinstance(content, DiffusersFolder):
+        parts |= {"library": "diffusers", "needs": "diffusers torch", "example": content.example}
+    elif isinstance(content, OnnxSampler):
+        example = onnx_example(path, content.example)
+        parts |= {"library": "onnx", "needs": "numpy onnxruntime", "example": example}
+    text = card_text(saved, args.model, card, **parts)
+    _write(replace(saved, card=text), content, path)
+    if picture:
+        save_picture(picture, picture_path)
+    if card_path.exists() and MARK.encode() not in card_path.read_bytes():
+        warn(f"{card_path} is yours, so the model card was not written over it.")
     else:
-        path = _claim(Path(args.out).expanduser(), args, "torch file")
-        write_torch_file(content, path)
-        _write_card(_card(saved, args.model), Path(f"{path}.md"))
+        write_text(card_path, text)
     say(f"Wrote {path}.")
     return path
 
 
-def _write_model(args: ExportFlags, saved: SavedModel) -> Path:
-    """A folder gets the model and its card as the Hugging Face Hub names them."""
-    path = Path(args.out).expanduser()
-    card = Path(f"{path}.md")
-    if path.is_dir() or args.out.endswith("/"):
+def _write(saved: SavedModel, content: Content, path: Path) -> None:
+    if content is None:
+        write_model(saved, path)
+    elif isinstance(content, OnnxSampler):
+        write_onnx(content, path)
+    elif isinstance(content, DiffusersFolder):
+        for name, values in content.files.items():
+            if name.endswith(".json"):
+                write_text(path / name, json.dumps(values, indent=2) + "\n")
+            else:
+                write_tensors(values, {}, path / name)
+    else:
+        write_torch_file(content, path)
+
+
+def _claimed(args: ExportFlags, content: Content) -> Path:
+    """The file or folder to write, unless that would destroy something else."""
+    path, origin = Path(args.out).expanduser(), Path(args.model).expanduser().resolve()
+    if isinstance(content, DiffusersFolder):
+        return _claimed_folder(path, content.files, args.overwrite)
+    kind: Kind = "model file" if content is None else "torch file"
+    if isinstance(content, OnnxSampler):
+        kind = "ONNX graph"
+        require("onnxscript", "onnxscript")
+        second = [Path(f"{path}.data")] * content.needs_second_file()
+        claim_chosen(second, args.overwrite, lambda _: path.exists())
+    if content is None and (path.is_dir() or args.out.endswith("/")):
         if is_run(path):
             raise UserError(f"--out {args.out} is a run's folder. Choose another.")
-        path, card = path / MODEL_NAME, path / "README.md"
-        claim_chosen([path], args.overwrite, is_export)
-    _claim(path, args, "model file")
-    example = _LOADING.format(saved.package.replace("-", "_"), json.dumps(path.name))
-    text = _card(saved, args.model, example=example)
-    write_model(replace(saved, card=text), path)
-    _write_card(text, card)
-    return path
-
-
-def _write_diffusers(args: ExportFlags, saved: SavedModel, content: DiffusersFolder) -> Path:
-    folder, files = Path(args.out).expanduser(), content.files
-    # diffusers itself saves more keys than we do, so equal keys tell an earlier export of ours.
-    is_ours = all(_keys(folder / n) == files[n].keys() for n in files if n.endswith(".json"))
-    others = [folder] if folder.is_file() else sorted(folder.glob("[!.]*"))
-    if others and not (is_ours or args.overwrite):
-        named = next((folder / name for name in files if (folder / name).exists()), others[0])
-        raise UserError(
-            f"--out {args.out} holds other files, such as {named}. Give a new or empty folder, or "
-            "add --overwrite."
-        )
-    claim_chosen([folder / _GRID_NAME], args.overwrite)
-    for name, values in files.items():
-        if name.endswith(".json"):
-            write_text(folder / name, json.dumps(values, indent=2) + "\n")
-        else:
-            write_tensors(values, {}, folder / name)
-    save_picture(content.draw(), folder / _GRID_NAME)
-    parts = {"library": "diffusers", "example": content.example, "picture": _GRID_NAME}
-    _write_card(_card(saved, args.model, **parts), folder / "README.md")
-    return folder
-
-
-def _claim(path: Path, args: ExportFlags, kind: Kind) -> Path:
-    """`path`, unless writing a `kind` of file there would destroy something else."""
-    origin = Path(args.model).expanduser().resolve()
+        claim_chosen([path := path / MODEL_NAME], args.overwrite, is_export)  # the Hub's name
     if path.is_dir():
         raise UserError(f"--out {path} is a folder. Give the name of the file to write.")
     if path.resolve() in (origin, origin / MODEL_NAME) and not args.overwrite:
@@ -113,44 +108,21 @@ def _claim(path: Path, args: ExportFlags, kind: Kind) -> Path:
     return path
 
 
+def _claimed_folder(folder: Path, files: Mapping[str, Mapping[str, Any]], overwrite: bool) -> Path:
+    # diffusers itself saves more keys than we do, so equal keys tell an earlier export of ours.
+    is_ours = all(_keys(folder / n) == files[n].keys() for n in files if n.endswith(".json"))
+    others = [folder] if folder.is_file() else sorted(folder.glob("[!.]*"))
+    if others and not (is_ours or overwrite):
+        named = next((folder / name for name in files if (folder / name).exists()), others[0])
+        raise UserError(
+            f"--out {folder} holds other files, such as {named}. Give a new or empty folder, or "
+            "add --overwrite."
+        )
+    return folder
+
+
 def _keys(path: Path) -> set[str]:
     try:
         return set(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError):
         return set()
-
-
-def _card(saved: SavedModel, origin: str, **parts: str) -> str:
-    """Markdown with the Hub's front matter. `parts` are its `library`, `example` and `picture`."""
-    loader = jinja2.PackageLoader(__package__, ".")
-    templates = jinja2.Environment(loader=loader, trim_blocks=True, keep_trailing_newline=True)
-    templates.filters |= {"block": _block, "yaml": lambda tree: dump_yaml(without_secrets(tree))}
-    return templates.get_template("model_card.md.jinja").render(
-        {"library": saved.package, **parts},
-        saved=saved,
-        mark=_MARK,
-        installed=installed.distribution(saved.package),
-        values=sum(tensor.numel() for tensor in saved.tensors.values()),
-        logged=_last_logged(saved, Path(origin).expanduser()),
-    )
-
-
-def _last_logged(saved: SavedModel, origin: Path) -> Mapping[str, float]:
-    # The log's scores are those of the run's own average, not of one mixed later.
-    if saved.ema_width or not is_run(folder := run_of(origin)):
-        return {}
-    latest = History.read(folder).latest(saved.step)
-    return {k: float(f"{v:.5g}") for k, (_, v) in latest.items() if k not in (*SPEEDS, "lr")}
-
-
-def _block(text: str, language: str) -> str:
-    """A fence that nothing in users' text can close."""
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence}{language}\n{text.rstrip()}\n{fence}"
-
-
-def _write_card(text: str, path: Path) -> None:
-    if path.exists() and _MARK.encode() not in path.read_bytes():
-        warn(f"{path} is yours, so the model card was not written over it.")
-    else:
-        write_text(path, text)

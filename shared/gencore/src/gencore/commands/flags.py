@@ -4,14 +4,16 @@ A field that is declared again keeps its help text, unless it is given another.
 """
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, dataclass_transform
 
 import tyro
 
+from gencore.console import warn
 from gencore.errors import UserError
-from gencore.settings import Count, DataReading, DeviceChoice, MachineConfig, PositiveCount
-from gencore.settings.schema import EmaWidth, Fraction
+from gencore.settings import Count, DataReading, DeviceChoice, MachineConfig, SampleCount, Side
+from gencore.settings.schema import MOST_SAMPLES, EmaWidth, Fraction
 
 
 @dataclass_transform(kw_only_default=True, frozen_default=True)
@@ -42,7 +44,7 @@ class ModelChoice(Flags):
 
 
 class Solving(ModelChoice):
-    steps: PositiveCount | None = None
+    steps: SampleCount | None = None
     """Steps of the sampler. Unset: the model's own."""
     seed: Count = 0
     """Decides the noise."""
@@ -63,9 +65,9 @@ class Writing(Flags):
 class SampleFlags(Writing, DeviceChoice, Solving):
     """Generate images."""
 
-    num: PositiveCount = 16
+    num: SampleCount = 16
     """Images to draw."""
-    batch_size: PositiveCount = 16
+    batch_size: SampleCount = 16
     """Images drawn at once."""
 
 
@@ -80,6 +82,28 @@ class EditFlags(Flags):
     Unset: 2/3, or 1 with --mask."""
 
 
+class Walking(Flags):
+    seeds: str | None = None
+    """Each picture's seed, such as 1,2,5-10, in place of --seed and --num."""
+    frames: Side | None = None
+    """Move smoothly through the seeds and the prompts or classes, and back to the first, in this
+    many pictures. --out is then x.gif, x.webp or a folder."""
+
+    def choose_seeds(self, conditions: int, usual: int) -> tuple[int, Sequence[int]]:
+        """How many pictures, or stops of a walk, each of the `conditions` gets, and all seeds."""
+        given = self.given("seed", "num")
+        if self.seeds is not None:
+            if given.get("seed") or "num" in given:
+                raise UserError("--seeds stands for --seed and --num. Give either it or them.")
+            spans = parse_seeds(self.seeds)
+            require_few(sum(span.stop - span.start for span in spans))
+            seeds = list(dict.fromkeys(seed for span in spans for seed in span))
+            return 1 if self.frames else max(1, len(seeds) // conditions), seeds
+        each = given.get("num", (4 if conditions < 2 else 1) if self.frames else usual)
+        require_few(each * conditions)
+        return each, range(first := given.get("seed", 0), first + each * conditions)
+
+
 class EvalFlags(DataReading, ModelChoice):
     data: str | None = None
     """By default the held-out split of the training data, or fresh demo scenes."""
@@ -88,7 +112,7 @@ class EvalFlags(DataReading, ModelChoice):
 class FeatureChoice(Flags):
     features: str | None = None
     """For distances: inception, inception:PATH, dinov2, or another image encoder."""
-    feature_size: PositiveCount | None = None
+    feature_size: Side | None = None
     """Side of that encoder's input, if not its own. Smaller is faster."""
 
 
@@ -97,10 +121,28 @@ class CopySearching(EvalFlags):
     """Report `copied_share`, which takes one pass over the training images."""
 
 
-class ExportFlags(Writing, ModelChoice):
+class ExportFlags(Writing, DeviceChoice, ModelChoice):
     out: str
     """The file to write, with its model card beside it; or a folder, as in my-model/, for
     model.safetensors and README.md."""
+
+
+class Converting(ExportFlags):
+    allow_loss: bool = False
+    """Export even to a format that cannot hold all of the model."""
+
+    def refuse_loss(self, lost: str) -> None:
+        """Says that the format cannot hold what is `lost`, and goes on only if that is allowed."""
+        if not self.allow_loss:
+            raise UserError(
+                f"This format cannot hold {lost}. Use --format safetensors, or add --allow-loss."
+            )
+        warn(f"this format cannot hold {lost}. Whoever loads the file must be told.")
+
+
+class CopyChecking(ExportFlags):
+    allow_copies: bool = False
+    """Export without checking whether over 5% of the samples are copies of training pictures."""
 
 
 class PlainExport(ExportFlags):
@@ -115,8 +157,13 @@ class PrepareFlags(DataReading, MachineConfig, Flags):
     """Path or address of the data to encode."""
     out: str
     """The folder to write. Run the command again to go on after a stop."""
-    batch_size: PositiveCount = 32
+    batch_size: SampleCount = 32
     """Images encoded at once on each device."""
+
+
+def require_few(count: int) -> None:
+    if count > MOST_SAMPLES:
+        raise UserError(f"One command draws at most {MOST_SAMPLES:,} samples. Lower --num.")
 
 
 def parse_seeds(listed: str) -> list[range]:

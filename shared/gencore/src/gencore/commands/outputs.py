@@ -1,9 +1,11 @@
-"""What `--out` of the sampling commands means: a grid, an array, or a folder of pictures."""
+"""What `--out` of the sampling commands means: a grid, an array, an animation or a folder."""
 
+import json
 import mimetypes
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -12,22 +14,25 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from gencore.commands.flags import EditFlags, SampleFlags, Writing
+from gencore.commands.flags import EditFlags, SampleFlags, Writing, require_few
 from gencore.commands.opening import opened
 from gencore.console import say
+from gencore.drawing import walk
 from gencore.editing import Edit
 from gencore.errors import UserError
-from gencore.files import replacing
-from gencore.overwriting import ARRAY_MARK, claim_samples, claim_typed
-from gencore.pictures import save_grid, save_image, to_uint8
+from gencore.files import replacing, write_text
+from gencore.overwriting import ARRAY_MARK, METADATA_MARK, claim_samples, claim_typed
+from gencore.pictures import save_grid, save_image, to_picture
 from gencore.processes import World
 from gencore.runs import in_batches
+from gencore.sharing import shareable
 
 T = TypeVar("T")
 
 _GRID_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".bmp", ".tif", ".tiff")
 _MAX_IN_GRID = 1024
-_MAX_SAMPLES = 10_000_000
+_METADATA_NAME = "metadata.jsonl"
+_FRAME_MILLISECONDS = 80
 
 
 class Output:
@@ -39,66 +44,104 @@ class Output:
     def __init__(
         self, args: Writing, count: int = 1, inputs: Iterable[Any] = (), *, arrays: bool = False
     ) -> None:
-        if count > _MAX_SAMPLES:
-            raise UserError(f"At most {_MAX_SAMPLES:,} samples can be made at once. Lower --num.")
-        self.path, self.kind = Path(args.out).expanduser(), output_kind(args.out, count, arrays)
-        self.inputs, self._overwrite, self._count = list(inputs), args.overwrite, count
+        require_few(count)
+        self._args, self._frames = args, getattr(args, "frames", None)
+        self._count, self.inputs = self._frames or count, list(inputs)
+        self.path = Path(args.out).expanduser()
+        self.kind = _kind(args.out, self._count, arrays, animations=bool(self._frames))
         self.edit: Edit | None = None
         if isinstance(args, EditFlags):
-            shown = count if self.kind == "grid" else 1
+            shown = 1 if self.kind == "folder" else self._count
             self.edit = Edit.open(args.init_image, args.mask, args.strength, shown)
             self.inputs += [args.init_image, args.mask]
 
     def claim(self, names: Iterable[str] = ()) -> None:
         """Refuses to replace what is not ours: the file, or these `names` in a folder."""
         if self.kind == "folder":
-            claim_samples(self.path, names, self._overwrite, self.inputs)
+            claim_samples(self.path, names, self._args.overwrite, self.inputs)
         else:
             is_array = self.kind == "array"
-            claim_typed(self.path, "array" if is_array else "picture", self._overwrite, self.inputs)
+            claim_typed(
+                self.path, "array" if is_array else "picture", self._args.overwrite, self.inputs
+            )
 
     def write(
         self,
         batches: Iterable[Tensor],
-        stems: Iterable[str],
+        rows: Iterable[dict[str, Any]],
         world: World,
         *,
+        settings: Mapping[str, Any],
         labels: Sequence[str] = (),
-        captions: Sequence[str] | None = None,
         framed: bool = True,
+        text_files: bool = False,
         score: Callable[[Iterable[Tensor]], T] | None = None,
     ) -> T | None:
         """Saves the batches of this rank's `share_of` the samples. Collective.
 
-        A folder gets STEM.png for each sample, and with `captions` STEM.txt. A grid gets a row for
-        each of the `labels`; a single image is saved as it is if edited, or unless `framed`.
+        `rows` tell each sample's `file_name`, `seed`, and any `prompt` or `label`; in a walk, each
+        stop's. A folder lists them in metadata.jsonl with the sampler's `settings`, and with
+        `text_files` has each prompt beside its picture. A grid gets a row for each of the `labels`;
+        a single image is saved as it is if edited, or unless `framed`.
         `score` reads the batches as they are saved, and its result is returned.
         """
-        stems = list(stems) if self.kind == "folder" else []
-        ends = (".png",) if captions is None else (".png", ".txt")
-        world.on_main(lambda: self.claim(stem + end for stem in stems for end in ends))
+        rows = self._of_frames(list(rows)) if self.kind == "folder" else []
+        names = [row["file_name"] for row in rows]
+        texts = [name.replace(".png", ".txt") for name in names if text_files]
+        world.on_main(lambda: self.claim([*names, *texts, _METADATA_NAME]))
         if self.kind == "folder":
-            saved = self._to_folder(batches, share_of(range(self._count), world), stems, captions)
+            saved = self._to_folder(batches, share_of(rows, world), text_files)
         else:
-            saved = self._to_file(batches, world, labels, framed and self.edit is None)
+            framed = framed and self.edit is None
+            saved = self._to_file(batches, world, () if self._frames else labels, framed)
         result = score(saved) if score else None
         deque(saved, maxlen=0)  # without a score, nothing has drawn them yet
+        if rows:
+            world.barrier()
+            world.on_main(lambda: self._list(rows, settings))
         say(f"Wrote {self._count:,} sample(s) to {self.path}.")
         return result
 
+    def _of_frames(self, stops: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        if not self._frames:
+            return stops
+        return [
+            stops[start] | {"file_name": f"{frame:06d}.png", "share_of_next": share}
+            for frame, (start, _, share) in enumerate(walk(len(stops), self._frames))
+        ]
+
     def _to_folder(
-        self,
-        batches: Iterable[Tensor],
-        own: Sequence[int],
-        stems: Sequence[str],
-        captions: Sequence[str] | None,
+        self, batches: Iterable[Tensor], own: Sequence[dict[str, Any]], text_files: bool
     ) -> Iterator[Tensor]:
-        places = iter(own)
+        rows = iter(own)
         for batch in batches:
-            for image, place in zip(batch.cpu(), places, strict=False):
-                caption = captions[place] if captions else None
-                save_image(self._finished(image), self.path / f"{stems[place]}.png", caption)
+            for image, row in zip(batch.cpu(), rows, strict=False):
+                caption = row.get("prompt", "") if text_files else None
+                save_image(image, self.path / row["file_name"], caption)
             yield batch
+
+    def _list(self, rows: list[dict[str, Any]], settings: Mapping[str, Any]) -> None:
+        """The rows of earlier commands stay, as long as their pictures do."""
+        path, listed = self.path / _METADATA_NAME, {}
+        for line in path.read_bytes().splitlines() if path.is_file() else ():
+            with suppress(ValueError, KeyError, TypeError):
+                if (row := json.loads(line))[METADATA_MARK] and (
+                    path.parent / row["file_name"]
+                ).exists():
+                    listed[row["file_name"]] = row
+        flags = (
+            "model",
+            "ema_width",
+            "init_image",
+            "mask",
+            "strength",
+            "negative_prompt",
+            "frames",
+        )
+        used = shareable(self._args.given(*(flag for flag in flags if hasattr(self._args, flag))))
+        shared = {"settings": {**used, **settings}, METADATA_MARK: 1}
+        listed |= {row["file_name"]: row | shared for row in rows}
+        write_text(path, "".join(f"{json.dumps(listed[name])}\n" for name in sorted(listed)))
 
     def _to_file(
         self, batches: Iterable[Tensor], world: World, labels: Sequence[str], framed: bool
@@ -108,14 +151,11 @@ class Output:
             own.append(batch.cpu())
             yield batch
         samples = gathered(own, world)
-        if self.kind == "array":
-            world.on_main(lambda: save_array(samples, self.path))
+        if self.kind == "grid":
+            world.on_main(lambda: save_grid(samples, self.path, labels, framed=framed))
         else:
-            images = torch.stack([self._finished(image) for image in to_uint8(samples)])
-            world.on_main(lambda: save_grid(images, self.path, labels, framed=framed))
-
-    def _finished(self, image: Tensor) -> Tensor:
-        return self.edit.finish(image) if self.edit else image
+            save = save_array if self.kind == "array" else _save_animation
+            world.on_main(lambda: save(samples, self.path))
 
 
 def sample_images(args: SampleFlags, load: Callable[..., Any]) -> None:
@@ -124,14 +164,17 @@ def sample_images(args: SampleFlags, load: Callable[..., Any]) -> None:
     with opened(args, load) as (pipeline, world):
         parts, options = in_batches(share_of(seeds, world), args.batch_size), args.given("steps")
         batches = (pipeline.generate(num=len(part), seed=part[0], **options) for part in parts)
-        output.write(batches, (f"{seed:06d}" for seed in seeds), world)
+        rows = ({"file_name": f"{seed:06d}.png", "seed": seed} for seed in seeds)
+        output.write(batches, rows, world, settings=options)
 
 
-def output_kind(
-    out: str, count: int = 1, arrays: bool = False
-) -> Literal["grid", "array", "folder"]:
+def _kind(
+    out: str, count: int, arrays: bool, animations: bool
+) -> Literal["grid", "array", "animation", "folder"]:
     path = Path(out).expanduser()
     suffix = "" if path.is_dir() or out.endswith(os.sep) else path.suffix.lower()
+    if suffix in (".gif", ".webp") and animations:
+        return "animation"
     if suffix in _GRID_SUFFIXES and count > _MAX_IN_GRID:
         raise UserError(f"A grid holds at most {_MAX_IN_GRID} images. Give a folder as --out.")
     if suffix in _GRID_SUFFIXES:
@@ -149,6 +192,13 @@ def save_array(array: Tensor, path: Path) -> None:
     with replacing(path) as aside, aside.open("wb") as file:
         np.save(file, array.cpu().numpy())
         np.save(file, np.array(ARRAY_MARK))
+
+
+def _save_animation(frames: Tensor, path: Path) -> None:
+    first, *others = map(to_picture, frames)
+    options = {"save_all": True, "loop": 0, "duration": _FRAME_MILLISECONDS, "lossless": True}
+    with replacing(path) as aside:
+        first.save(aside, path.suffix[1:], append_images=others, **options)
 
 
 def share_of(items: Sequence[T], world: World) -> Sequence[T]:

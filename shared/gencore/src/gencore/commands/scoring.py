@@ -1,16 +1,19 @@
 """The steps of `-eval` that all packages share: scores, the search for copies, and the record."""
 
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
+from PIL import Image
 from torch import Tensor
 
 from gencore.command import to_json
+from gencore.commands.flags import CopyChecking
+from gencore.commands.opening import opened
 from gencore.commands.recorded_data import recorded_options
 from gencore.console import muted, say, warn
 from gencore.data import (
@@ -27,17 +30,30 @@ from gencore.errors import UserError
 from gencore.evaluation import CopySearch, ImageScorer, Means
 from gencore.overwriting import claim_chosen
 from gencore.picture_files import save_picture
+from gencore.pictures import grid
 from gencore.processes import World
-from gencore.run_folder import BEST_NAME, EVALUATIONS_NAME, MODEL_NAME, is_run
-from gencore.runs.models.saved_model import SavedModel, run_of
+from gencore.run_folder import BEST_NAME, EVALUATIONS_NAME
+from gencore.runs.history import append_lines
+from gencore.runs.logs.live_report import update_report
+from gencore.runs.models.saved_model import SavedModel, run_around
 from gencore.secrets import without_secrets
 
 FORMAT = 1
 _HELD_OUT_IMAGES = 500
 _MOST_OF_A_STREAM = 100_000
+_CHECKED, _SHOWN, _MOST_COPIES = 100, 16, 0.05
+_LARGE_FOR_A_CPU = 200_000_000  # parameters
 
 Opener = Callable[[str | None, DataOptions, bool], Source]
 """Takes `data`, where None is the demo, its options, and whether to open its held-out split."""
+
+
+class TrainingImages(NamedTuple):
+    """How to read the pictures that the model in `saved` was trained on."""
+
+    saved: SavedModel
+    open: Opener
+    transform: Transform
 
 
 def score_images(
@@ -64,17 +80,11 @@ def score_images(
 
 
 def copy_scores(
-    search: CopySearch,
-    saved: SavedModel,
-    model: str,
-    open_images: Opener,
-    transform: Transform,
-    world: World,
+    search: CopySearch, model: str, images: TrainingImages, world: World
 ) -> dict[str, float]:
     """Compares the samples with the model's training images, and saves the sheet. Collective."""
     try:
-        with muted():
-            training, held_out = _images(saved, open_images, transform, world)
+        _, training, held_out = _images(*images, world)
     except UserError as error:
         warn(f"copied_share is left out, since the training images cannot be read: {error}")
         return {}
@@ -82,9 +92,9 @@ def copy_scores(
         warn("copied_share is left out, since it needs two training images or more.")
         return {}
     if world.is_main:
-        run, origin = _run_of(model), Path(model).expanduser()
+        run, origin = run_around(model), Path(model).expanduser()
         path = Path(f"{origin}.copies.png" if origin.exists() else "copies.png")
-        path = run / "samples" / f"step-{saved.step:08d}-copies.png" if run else path
+        path = run / "samples" / f"step-{images.saved.step:08d}-copies.png" if run else path
         try:
             claim_chosen([path], overwrite=False)
             save_picture(found.sheet, path)
@@ -94,10 +104,49 @@ def copy_scores(
     return found.scores
 
 
+def checked_samples(
+    args: CopyChecking,
+    load: Callable[..., Any],
+    images_of: Callable[[Any], TrainingImages],
+    draw: Callable[[Any, int, Source | None], Tensor],
+) -> Image.Image | None:
+    """A grid for the model's card, unless too many samples are copies of its training pictures.
+
+    `draw(pipeline, count, source)` samples for the conditions of the training data, if given one.
+    """
+    with opened(args, load) as (model, world):
+        source = None
+        try:
+            source, training, held_out = _images(*images_of(model), world)
+        except UserError as error:
+            say(f"The model is not checked for copies of its training pictures: {error}")
+        if source is None or args.allow_copies or model.saved.is_demo():  # scenes are nobody's
+            size = sum(weight.numel() for weight in model.parameters())
+            try:
+                if size > _LARGE_FOR_A_CPU and world.kind == "cpu":
+                    raise UserError("this model is too slow on a CPU. Export it on a GPU.")
+                return grid(draw(model, _SHOWN, source))
+            except UserError as error:
+                say(f"The card has no picture: {error}")
+                return None
+        say(f"Checking {_CHECKED} samples for copies of the training pictures.")
+        search = CopySearch(world)
+        samples = search.add(draw(model, _CHECKED, source))
+        found = search.compare(training, held_out)
+    if found and (share := found.scores["copied_share"]) > _MOST_COPIES:
+        raise UserError(
+            f"{share:.0%} of this model's samples are copies of its training pictures, so whoever "
+            f"has the model has those. `{model.saved.package}-eval` shows the closest. Train on "
+            "more pictures or for fewer steps, or add --allow-copies."
+        )
+    return grid(samples[torch.linspace(0, len(samples) - 1, _SHOWN).long()])
+
+
+@muted()
 def _images(
     saved: SavedModel, open_images: Opener, transform: Transform, world: World
-) -> tuple[Any, Any]:
-    """This rank's batches of the training images, and of the held-out ones if there are any."""
+) -> tuple[Source, Callable[[], Any], Any]:
+    """The training source, a way to pass over this rank's share of it, and any held-out images."""
     if "data" not in saved.config:
         raise UserError("the model does not record them.")
     data, options = saved.config["data"], recorded_options(saved, DataOptions())
@@ -119,9 +168,14 @@ def _images(
 
     if other is None and isinstance(training, IndexedSource) and saved.config.get("val_share"):
         flags = is_held_out(training, saved.config["val_share"])
-        return batches(training, None, ~flags), batches(training, _HELD_OUT_IMAGES, flags)
+        return (
+            training,
+            lambda: batches(training, None, ~flags),
+            batches(training, _HELD_OUT_IMAGES, flags),
+        )
     limit = None if isinstance(training, IndexedSource) else _MOST_OF_A_STREAM
-    return batches(training, limit), () if other is None else batches(other, _HELD_OUT_IMAGES)
+    held_out = () if other is None else batches(other, _HELD_OUT_IMAGES)
+    return training, lambda: batches(training, limit), held_out
 
 
 def record_evaluation(
@@ -134,20 +188,14 @@ def record_evaluation(
     """
     how = {**how, "precision": world.precision}
     counts = {name: value for name, value in scores.items() if name.endswith("_count")}
-    if (run := _run_of(model)) and world.is_main:
+    if (run := run_around(model)) and world.is_main:
         way = {**how, **counts, **saved.about(), "best": Path(model).name == BEST_NAME}
         way.pop("searched_count", None)  # it follows from the run's data
         numbers = {name: value for name, value in scores.items() if isinstance(value, float)}
         line = {"format": FORMAT, "step": way.pop("step"), "how": way, "scores": numbers}
         try:
-            with (run / EVALUATIONS_NAME).open("a") as file:
-                file.write(to_json(without_secrets(line)) + "\n")
+            append_lines(run / EVALUATIONS_NAME, [to_json(without_secrets(line))])
+            update_report(run)
         except OSError as error:
             say(f"The scores were not recorded in {run}: {error.strerror}.")
     return {**scores, **how, **counts, "model": model, **saved.about()}
-
-
-def _run_of(model: str) -> Path | None:
-    path = Path(os.path.expanduser(model))
-    folder = path.parent if path.name in (MODEL_NAME, BEST_NAME) else run_of(path)
-    return folder if is_run(folder) else None

@@ -2,10 +2,10 @@
 
 The rule is that of Yoon et al., "Diffusion Probabilistic Models Generalize when They Fail to
 Memorize" (2023): a sample is a copy if its nearest training image, in pixels, is less than a third
-as far away as the second nearest.
+as far away as the second nearest. Twins of the nearest, such as a JPEG of it, do not count as that.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
@@ -19,9 +19,9 @@ from gencore.processes import World
 RATIO = 1 / 3
 MOST_SAMPLES = 4096
 _SIDE, _SHOWN_SIDE = 32, 64  # of the images that are compared, and of those on the sheet
-_NEIGHBOURS, _ROWS = 16, 8
+_ROWS = 8
+_TWIN = 0.05 * (3 * _SIDE**2) ** 0.5  # pixels differ by a twentieth of their range
 _FALSE_ALARMS = 0.01
-_ROUNDING = 0.03  # the error of a distance in float32
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Copies:
 
 
 class CopySearch:
-    """Give it every sample, then let it pass over the training images once."""
+    """Give it every sample, then let it pass over the training images twice."""
 
     def __init__(self, world: World) -> None:
         self._world, self._samples = world, list[Tensor]()
@@ -43,23 +43,19 @@ class CopySearch:
         self._samples.extend(_shrunk(images[:room], _SHOWN_SIDE))
         return images
 
-    def compare(self, training: Iterable[Tensor], held_out: Iterable[Tensor]) -> Copies | None:
+    def compare(
+        self, training: Callable[[], Iterable[Tensor]], held_out: Iterable[Tensor]
+    ) -> Copies | None:
         """Each rank gives its share of both sets. None for fewer than two training images."""
         world = self._world
-        samples, real = (
-            _of_all_ranks(self._samples, world),
-            _of_all_ranks(
-                [image for images in held_out for image in _shrunk(images, _SHOWN_SIDE)], world
-            ),
-        )
-        queries = torch.cat([samples, real]) if len(real) else samples
-        distances, nearest, count = _search(queries, training, world)
+        shrunk = [image for images in held_out for image in _shrunk(images, _SHOWN_SIDE)]
+        samples, real = _of_all_ranks(self._samples, world), _of_all_ranks(shrunk, world)
+        queries = torch.cat([samples, real])
+        first, nearest, count = _search(queries, training(), world)
         if count < 2:
             return None
-        first = distances[:, :1]
-        # A training image that is there twice must not be its own second neighbour.
-        second = distances.masked_fill(distances <= first * 1.001 + _ROUNDING, torch.inf).amin(1)
-        ratios = (first[:, 0] / second).masked_fill(second.isinf() & (first[:, 0] > _ROUNDING), 1)
+        second, _, _ = _search(queries, training(), world, unlike=nearest)
+        ratios = (first / second).masked_fill(second.isinf() & (first > _TWIN), 1)
         of_samples, of_real = ratios[: len(samples)], ratios[len(samples) :]
         scores, limit = {}, RATIO
         if len(real):
@@ -80,26 +76,27 @@ class CopySearch:
 
 
 def _search(
-    queries: Tensor, training: Iterable[Tensor], world: World
+    queries: Tensor, training: Iterable[Tensor], world: World, unlike: Tensor | None = None
 ) -> tuple[Tensor, Tensor, int]:
-    """Each query's lowest distances, its nearest training image, and the number of those."""
-    points, count = _points(queries).to(world.device), 0
-    distances = torch.full((len(queries), _NEIGHBOURS), torch.inf)
-    nearest = torch.zeros_like(queries)
+    """Each query's least distance, its nearest training image, and the number of those.
+
+    The twins of a query's row in `unlike` are passed over.
+    """
+    points = _points(queries if unlike is None else torch.cat([queries, unlike])).to(world.device)
+    distances, nearest, count = torch.full((len(queries),), torch.inf), torch.zeros_like(queries), 0
     for batch in training:
         images = _shrunk(batch, _SHOWN_SIDE)
         both = _points(torch.cat([images, images.flip(3)])).to(world.device)
-        plain, mirrored = torch.cdist(points, both).cpu().chunk(2, dim=1)
-        found = torch.minimum(plain, mirrored)  # (queries, images)
+        found = torch.minimum(*torch.cdist(points, both).cpu().chunk(2, dim=1))  # (points, images)
+        if unlike is not None:
+            found = found[: len(queries)].masked_fill(found[len(queries) :] < _TWIN, torch.inf)
         least, places = found.min(1)
-        is_nearer = least < distances[:, 0]
+        is_nearer = least < distances
         nearest[is_nearer] = images[places[is_nearer]]
-        distances = torch.cat([distances, found], dim=1).topk(_NEIGHBOURS, largest=False).values
-        count += len(images)
-    by_rank = world.concatenate(distances[None])  # (ranks, queries, neighbours)
-    is_ours = by_rank[:, :, 0].argmin(0) == world.rank
-    nearest = world.sum(nearest * is_ours[:, None, None, None])
-    return by_rank.transpose(0, 1).flatten(1).sort().values, nearest, sum(world.gather(count))
+        distances, count = distances.minimum(least), count + len(images)
+    distances, owners = world.concatenate(distances[None]).min(0)
+    nearest = world.sum(nearest * (owners == world.rank)[:, None, None, None])
+    return distances, nearest, sum(world.gather(count))
 
 
 def _shrunk(images: Tensor, side: int) -> Tensor:

@@ -29,10 +29,15 @@ def _factor(sigma: torch.Tensor) -> torch.Tensor:
     return vectors[:, real] * values[real].sqrt()
 
 
-def compare(samples: Statistics, reference: Statistics, label: str) -> dict[str, float]:
-    """Every score that the two sets allow, named by the features' label."""
+def compare(
+    samples: Statistics, reference: Statistics, label: str, is_whole: bool
+) -> dict[str, float]:
+    """Every score that the two sets allow, named by the features' label.
+
+    Papers take FID against all real images, so only a reference that `is_whole` earns the name.
+    """
     distance = frechet_distance(samples.mu, samples.sigma, reference.mu, reference.sigma)
-    scores = {"fid" if label == "inception" else "fd": distance}
+    scores = {"fid" if label == "inception" and is_whole else "fd": distance}
     if samples.rows is not None and reference.rows is not None:
         scores["kid"] = _kernel_distance(samples.rows, reference.rows)
         if min(len(samples.rows), len(reference.rows)) > _NEIGHBOURS:

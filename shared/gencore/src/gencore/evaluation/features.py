@@ -33,8 +33,14 @@ class Features:
     def __call__(self, images: torch.Tensor) -> torch.Tensor:
         # Rounded as a saved file would be, and in full precision whatever the trainer uses.
         pixels = as_rgb(images.to(self.device)).nan_to_num().mul(255).round().to(torch.uint8)
-        with torch.autocast(self.device.type, enabled=False):
-            return self.network(pixels)
+        matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+        before = matmul.allow_tf32, cudnn.allow_tf32
+        matmul.allow_tf32 = cudnn.allow_tf32 = False
+        try:
+            with torch.autocast(self.device.type, enabled=False):
+                return self.network(pixels)
+        finally:
+            matmul.allow_tf32, cudnn.allow_tf32 = before
 
 
 def load_features(name: str, device: Device = "cpu", *, size: int | None = None) -> Features:

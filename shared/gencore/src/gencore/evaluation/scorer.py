@@ -1,5 +1,6 @@
 """Scores generated images against real ones, over all ranks."""
 
+import math
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -45,8 +46,10 @@ class ImageScorer:
         self._world, self._image_size, self._batch_size = world, image_size, batch_size
         self._features = load_features(features_name, world.device, size=feature_size)
         self._reference: Statistics | None
+        self._is_whole = reference_count is None or not isinstance(reference, Source)
         if isinstance(reference, Source):
             require("torch_fidelity", "torch-fidelity")
+            self._is_whole |= (reference.sample_count() or math.inf) <= (reference_count or 0)
             self._reference = from_source(
                 reference,
                 self._features,
@@ -85,4 +88,9 @@ class ImageScorer:
         assert self._reference is not None, "the main rank holds the reference"
         counts = {"sample_count": samples.count, "reference_count": self._reference.count}
         known = {name: count for name, count in counts.items() if count is not None}
-        return {**compare(samples, self._reference, self._features.label), **known}
+        return {**compare(samples, self._reference, self._features.label, self._is_whole), **known}
+
+
+def reference_size(features: str, sample_count: int) -> int | None:
+    """The real images to use unless told: all for FID, as in papers, else one for each sample."""
+    return None if features.partition(":")[0] == "inception" else sample_count

@@ -8,8 +8,8 @@ from .models.saved_model import MODEL_NAME as MODEL_NAME
 from .models.saved_model import SavedModel as SavedModel
 from .models.saved_model import load_into as load_into
 from .models.saved_model import load_weights as load_weights
+from .models.saved_model import reachable as reachable
 from .models.saved_model import read_model as read_model
-from .models.saved_model import without_commands as without_commands
 from .models.saved_model import write_model as write_model
 from .models.torch_files import read_torch_file as read_torch_file
 from .models.torch_files import write_torch_file as write_torch_file

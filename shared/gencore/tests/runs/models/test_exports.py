@@ -53,7 +53,9 @@ def test_a_folder_is_laid_out_for_the_hub_and_spares_a_readme(run, tmp_path, cap
 
 
 @pytest.mark.parametrize("form", ["pipe:{}", "file://pipe:{}", "http://127.0.0.1:9::{{pi,}}pe:{}"])
-def test_a_command_in_a_models_settings_never_runs(run, tmp_path, form):
+def test_a_command_in_a_models_settings_never_runs(run, tmp_path, form, monkeypatch):
+    # A stranger's file need not have been cleaned as ours are.
+    monkeypatch.setattr("gencore.runs.models.saved_model.shareable", dict)
     saved, mark = read_model(run, "toy"), tmp_path / "ran"
     data = form.format(f"touch {mark}")
     write_model(replace(saved, config=saved.config | {"data": data}), tmp_path / "m.safetensors")

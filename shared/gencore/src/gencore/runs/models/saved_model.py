@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,17 +14,20 @@ from torch import Tensor, nn
 from gencore.errors import UserError
 from gencore.hub import fetch_file, is_repository
 from gencore.processes import mark_each_call
-from gencore.run_folder import CONFIG_NAME, METRICS_NAME, MODEL_NAME, is_run
+from gencore.run_folder import BEST_NAME, CONFIG_NAME, METRICS_NAME, MODEL_NAME, is_run
 from gencore.runs.checkpoints import format as disk
 from gencore.runs.checkpoints.ema_snapshots import mix
 from gencore.runs.checkpoints.rotation import list_checkpoints, newest_whole
 from gencore.runs.tensor_files import is_safetensors, write_tensors
-from gencore.secrets import WITHHELD, may_run_command, without_secrets
+from gencore.secrets import WITHHELD, may_run_command
 from gencore.settings import read_yaml
+from gencore.sharing import shareable
 
 M = TypeVar("M", bound=nn.Module)
 
 FORMAT = 1
+_CUT = ".../"
+"""What `shareable` leaves of the start of a path or an address."""
 
 
 @dataclass(frozen=True)
@@ -54,8 +58,8 @@ def write_model(model: SavedModel, path: Path) -> None:
         "gencore_format": str(FORMAT),
         "package": model.package,
         "step": str(model.step),
-        "description": json.dumps(without_secrets(model.description)),
-        "config": json.dumps(without_secrets(model.config)),
+        "description": json.dumps(shareable(model.description)),
+        "config": json.dumps(shareable(model.config)),
     }
     metadata |= {"ema_width": str(model.ema_width)} if model.ema_width else {}
     metadata |= {"model_card": model.card} if model.card else {}
@@ -81,12 +85,19 @@ def read_model(
     model = _from_folder(path) if path.is_dir() else _from_export(path)
     if model is not None and package not in (None, model.package):
         raise UserError(f"{path} holds a {model.package} model. Use that package's commands.")
+    run = run_around(path)
     if ema_width is not None:
-        if model is None or not is_run(run_of(path)):
+        if model is None or run is None or path.is_file():
             raise _not_a_run(path)
-        step, mixed = mix(run_of(path), ema_width, until=model.step)
+        step, mixed = mix(run, ema_width, until=model.step)
         model = replace(model, tensors=model.tensors | mixed, step=step, ema_width=ema_width)
-    return model and replace(model, config=without_commands(model.config))
+    if model is None:
+        return None
+    model = _with_places_of(run, model) if run else model
+    config = reachable(model.config)
+    if config.get("data") is None and not model.is_demo():
+        config.pop("data", None)
+    return replace(model, config=config)
 
 
 def _not_a_run(path: str | Path) -> UserError:
@@ -96,19 +107,27 @@ def _not_a_run(path: str | Path) -> UserError:
     )
 
 
-def run_of(path: Path) -> Path:
-    """The run that a checkpoint lies in; any other path as it is."""
-    place = path.resolve()
-    return place.parent.parent if place.parent.name == "checkpoints" and place.is_dir() else path
+def run_around(model: str | Path) -> Path | None:
+    """The run that this folder is, or whose checkpoint or own model file it is."""
+    path = Path(model).expanduser()
+    if path.is_dir() and path.resolve().parent.name == "checkpoints":
+        path = path.resolve().parent.parent
+    folder = path.parent if path.name in (MODEL_NAME, BEST_NAME) else path
+    return folder if is_run(folder) else None
 
 
-def without_commands(settings: Any) -> Any:
-    """Commands evaluate on the data that a model names, and a model may come from anyone."""
+def reachable(settings: Any) -> Any:
+    """Settings with None for each place that was cut short, and with no command.
+
+    Commands evaluate on the data that a model names, and a model may come from anyone.
+    """
     if isinstance(settings, dict):
-        return {key: without_commands(value) for key, value in settings.items()}
+        return {key: reachable(value) for key, value in settings.items()}
     if isinstance(settings, list):
-        return list(map(without_commands, settings))
-    return WITHHELD if isinstance(settings, str) and may_run_command(settings) else settings
+        return list(map(reachable, settings))
+    if not isinstance(settings, str):
+        return settings
+    return WITHHELD if may_run_command(settings) else None if _CUT in settings else settings
 
 
 def from_checkpoint(folder: Path) -> SavedModel:
@@ -162,7 +181,7 @@ def _from_folder(folder: Path) -> SavedModel | None:
     export = _from_export(folder / MODEL_NAME) if (folder / MODEL_NAME).is_file() else None
     last_step = max(list_checkpoints(folder / "checkpoints"), default=-1)
     if export is not None and export.step >= last_step:
-        return _with_address_of_run(export, folder) if is_run(folder) else export
+        return export
     while checkpoint := newest_whole(folder / "checkpoints"):
         try:
             return from_checkpoint(checkpoint)
@@ -174,14 +193,20 @@ def _from_folder(folder: Path) -> SavedModel | None:
     return None
 
 
-def _with_address_of_run(model: SavedModel, folder: Path) -> SavedModel:
-    """A model file holds no URL's query, but `-eval` needs it, and the run's settings have it."""
-    recorded = model.config.get("data")
-    if not (isinstance(recorded, str) and "://" in recorded):
-        return model
-    data = read_yaml(folder / CONFIG_NAME).get("data")
-    is_same = without_secrets(data) == recorded
-    return replace(model, config={**model.config, "data": data}) if is_same else model
+def _with_places_of(run: Path, model: SavedModel) -> SavedModel:
+    """A model file holds no paths. Its run's settings and checkpoints do."""
+
+    def restored(cut: Any, whole: Any) -> Any:
+        if isinstance(cut, dict) and isinstance(whole, dict):
+            return {key: restored(value, whole.get(key)) for key, value in cut.items()}
+        return whole if whole and _CUT in str(cut) else cut
+
+    description = model.description
+    for checkpoint in list(list_checkpoints(run / "checkpoints").values())[-2:]:
+        with suppress(OSError, ValueError, KeyError, UserError):  # damaged, or rotated away
+            description = restored(description, disk.read_state(checkpoint)["description"])
+    config = restored(model.config, read_yaml(run / CONFIG_NAME))
+    return replace(model, description=description, config=config)
 
 
 def is_export(path: Path) -> bool:
