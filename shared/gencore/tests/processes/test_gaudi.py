@@ -76,7 +76,7 @@ def lazy(tmp_path_factory):
     assert "habana_frameworks" not in sys.modules
     train("quiet", device="hpu", during=lambda run, step: section(f"after {step}"), **QUIET)
     section("auto")
-    train("auto", device="auto", during=lambda run, step: run._world.seed(0, step))
+    train("auto", device="auto", during=lambda run, step: run.world.seed(0, step))
     section("bf16")
     train("bf16", device="hpu", precision="auto")
     section("refusals")

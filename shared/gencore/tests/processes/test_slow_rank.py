@@ -43,7 +43,7 @@ def abandon(run, world):
         for number in range(5):
             if number == 2 and not world.is_main:
                 signal.raise_signal(signal.SIGTERM)
-            sums.append(world.sum(torch.nn.Identity()(torch.ones(7))))
+            sums.append(world.sum(run.parts["model"](torch.ones(1))))
     return world.gather(len(sums))
 
 

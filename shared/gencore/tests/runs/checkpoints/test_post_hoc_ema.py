@@ -115,7 +115,7 @@ def test_a_run_gives_any_width_and_trains_as_it_would_without(tmp_path):
     direct = {}
 
     def track(run, step):
-        direct.setdefault("ema", PowerEMA(run._parts["model"], 0.15)).update()
+        direct.setdefault("ema", PowerEMA(run.parts["model"], 0.15)).update()
 
     assert_same(train(tmp_path / "a", track, **SETTINGS), train(tmp_path / "b", max_steps=40))
     assert list(list_snapshots(tmp_path / "a")) == [*range(3, 40, 3), 40]

@@ -24,6 +24,9 @@ from gencore.settings import dump_yaml, flatten
 from gencore.sharing import shareable
 
 REFRESH_SECONDS = 30
+# Drawn in a section of their own, or no measure of the model.
+_APART = {*SPEEDS, "val_loss", "train_loss", "val_since"}
+_APART |= {"val_count", "sample_count", "reference_count"}
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parent),
     autoescape=True,
@@ -37,8 +40,6 @@ def write_report(runs: Sequence[History], path: Path, *, live: bool = False) -> 
     """A `live` page reloads itself."""
     logged = dict.fromkeys(name for run in runs for name in run.series)
     charts = {name: Chart([run.series.get(name) for run in runs]) for name in logged}
-    apart = (*SPEEDS, "val_loss", "train_loss", "val_count", "val_since", "sample_count")
-    apart += ("reference_count",)
     settings = [flatten(run.settings) for run in runs]
     differing = shareable({k: [s.get(k, "") for s in settings] for k in differing_keys(settings)})
     scores = score_table(runs) if runs[1:] and any(run.evaluations() for run in runs) else []
@@ -48,7 +49,7 @@ def write_report(runs: Sequence[History], path: Path, *, live: bool = False) -> 
         runs=runs,
         names=_labels(runs),
         logged=logged,
-        curves={name: chart for name, chart in charts.items() if name not in apart},
+        curves={name: chart for name, chart in charts.items() if name not in _APART},
         speeds={name: chart for name, chart in charts.items() if name in SPEEDS},
         scores=[[shown(cell) for cell in row] for row in scores],
         differences=[[key, *values] for key, values in differing.items()],
