@@ -37,7 +37,7 @@ def test_readers_share_each_epoch_without_overlap_and_none_hangs(lengths, ranks,
     source, epochs = Shards(lengths), ([], [])
     for rank in range(ranks):
         for worker in range(workers):
-            feed = StreamFeed(source, describe, None, 0, rank, ranks, 1, workers)
+            feed = StreamFeed(source, describe, None, 0, 1, rank, ranks, workers)
             for chunk in feed.read(worker, workers):
                 if chunk.cursor.epoch > 1:
                     break

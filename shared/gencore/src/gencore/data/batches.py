@@ -1,17 +1,19 @@
 """The training loop's view of data: one rank's micro-batches for each step, without end."""
 
 from collections import Counter
-from typing import Any, Self
+from collections.abc import Generator, Iterator
+from contextlib import AbstractContextManager
+from typing import Any
 
 import numpy as np
 
 from gencore.data.formats.table_files import what_changed
 from gencore.data.loader.bad_samples import BAD, Tally, Warnings
-from gencore.data.loader.collate import Batch, to_device
+from gencore.data.loader.collate import Batch, Chunk, to_device
 from gencore.data.loader.indexed import IndexedFeed, select
 from gencore.data.loader.preflight import probe
 from gencore.data.loader.streamed import StreamFeed
-from gencore.data.loader.workers import Workers
+from gencore.data.loader.workers import read_ahead
 from gencore.data.order import ShareFilter, is_held_out
 from gencore.data.source import Filter, IndexedSource, Source, StreamSource, Transform
 from gencore.errors import UserError
@@ -20,7 +22,7 @@ from gencore.processes.world import World
 _STATE_VERSION = 1
 
 
-class Batches:
+class Batches(Iterator[list[Batch]], AbstractContextManager["Batches"]):
     """`next(batches)` is a list of `accumulation` equal micro-batches on this rank's device.
 
     All ranks make it together, and call `state_dict` and `counts` together.
@@ -44,19 +46,19 @@ class Batches:
         self.accumulation = _accumulation(self._batch_size, device_batch_size)
         self.samples_per_epoch: int | None = None
         self.source, self._world, self._max_bad_share = source, world, max_bad_share
-        self._worker_count = workers
-        self._workers: Workers | None = None
+        self._workers = workers
+        self._chunks: Generator[Chunk, None, None] | None = None
         self._warnings = Warnings()
         self._up_front = Tally()  # by the filter on an indexed source; found anew at each start
         self._resumed: Counter[str] = Counter()  # by all ranks, before this start
         self._tally = Tally()  # by this rank, since this start
 
         self._feed: IndexedFeed | StreamFeed
-        share = (seed, world.rank, world.size, self._batch_size)
+        share = (seed, self._batch_size, world.rank, world.size)
         if isinstance(source, StreamSource):
             keep = ShareFilter(val_share, False, keep) if val_share else keep
-            probe(source, transform, keep, max_bad_share=max_bad_share)
             self._feed = StreamFeed(source, transform, keep, *share, max(workers, 1))
+            probe(self._feed, max_bad_share)
             return
         assert isinstance(source, IndexedSource)
         kept = None
@@ -71,17 +73,14 @@ class Batches:
             kept = others if kept is None else np.intersect1d(kept, others)
             if not len(kept):
                 raise UserError(f"--val-share {val_share} leaves nothing to train on. Lower it.")
-        probe(source, transform, max_bad_share=max_bad_share, kept=kept)
-        self._feed = IndexedFeed(source, transform, kept, *share)
+        self._feed = IndexedFeed(source, transform, None, *share, kept)
+        probe(self._feed, max_bad_share, kept)
         self.samples_per_epoch = self._feed.size
 
-    def __iter__(self) -> Self:
-        return self
-
     def __next__(self) -> list[Batch]:
-        if self._workers is None:
-            self._workers = Workers(self._feed.read, self._worker_count, self._world.device)
-        chunk = next(self._workers)
+        if self._chunks is None:
+            self._chunks = read_ahead(self._feed.read, self._workers, self._world.device)
+        chunk = next(self._chunks)
         self._feed.advance(chunk.cursor)
         self._tally.merge(chunk.tally)
         if self._world.is_main:
@@ -114,7 +113,7 @@ class Batches:
             "version": _STATE_VERSION,
             "fingerprint": self.source.fingerprint,
             "first_digest": self.source.first_digest,
-            "streamed": isinstance(self._feed, StreamFeed),
+            "streamed": isinstance(self.source, StreamSource),
             "counts": dict(self._counts_while_training()),
             **self._feed.state(self._world),
         }
@@ -125,7 +124,7 @@ class Batches:
         is_same = state["fingerprint"] == self.source.fingerprint
         if state.get("first_digest") and self.source.first_digest:  # The address may have changed.
             is_same = state["first_digest"] == self.source.first_digest
-        if not is_same or state["streamed"] != isinstance(self._feed, StreamFeed):
+        if not is_same or state["streamed"] != isinstance(self.source, StreamSource):
             way_forward = self.source.way_forward or "Restore the data, or start a new run."
             raise UserError(
                 f"The setting `data` ({self.source.name}) gives other samples than when this run "
@@ -137,12 +136,9 @@ class Batches:
 
     def close(self) -> None:
         """End the workers, and drop what they had read ahead."""
-        if self._workers is not None:
-            self._workers.close()
-            self._workers = None
-
-    def __enter__(self) -> Self:
-        return self
+        if self._chunks is not None:
+            self._chunks.close()
+            self._chunks = None
 
     def __exit__(self, *exception: object) -> None:
         self.close()

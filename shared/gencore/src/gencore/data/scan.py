@@ -15,7 +15,7 @@ from gencore.data.loader.collate import Batch, Chunk, to_device
 from gencore.data.loader.one_pass import Pass
 from gencore.data.loader.preflight import probe
 from gencore.data.loader.records import records, up_to
-from gencore.data.loader.workers import Read, Workers
+from gencore.data.loader.workers import Read, read_ahead
 from gencore.data.order import shuffled, spread, visit
 from gencore.data.source import Filter, IndexedSource, Sample, Source, Transform
 from gencore.errors import UserError
@@ -42,8 +42,8 @@ def scan(
     world = world or World()
     if limit is not None and limit < 1:
         raise UserError(f"The number of samples is limited to {limit}. Use 1 or more.")
-    one_pass = Pass(source, transform, keep, batch_size, seed)
-    probe(source, transform, keep)
+    one_pass = Pass(source, transform, keep, seed, batch_size)
+    probe(one_pass)
     tally = Tally()
     read = partial(_read_stream, one_pass, limit, world.rank, world.size)
     if isinstance(source, IndexedSource):
@@ -88,7 +88,7 @@ def _batches(
 ) -> Iterator[Batch]:
     warnings, streak = Warnings(), SkipStreak(source.name)
     warnings.name(tally.examples)
-    with closing(Workers(read, workers, world.device)) as chunks:
+    with closing(read_ahead(read, workers, world.device)) as chunks:
         for chunk in chunks:
             tally.merge(chunk.tally)
             warnings.name(chunk.tally.examples)

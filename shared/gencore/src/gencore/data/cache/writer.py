@@ -8,7 +8,7 @@ import json
 import os
 import shutil
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -27,9 +27,9 @@ from gencore.data.loader.bad_samples import BROKEN, SkipStreak, Tally, Warnings
 from gencore.data.loader.collate import Batch, Chunk, to_device
 from gencore.data.loader.one_pass import Pass
 from gencore.data.loader.preflight import probe
-from gencore.data.loader.workers import Workers
+from gencore.data.loader.workers import read_ahead
 from gencore.data.order import derive
-from gencore.data.source import Filter, IndexedSource, Source, Transform
+from gencore.data.source import Filter, Source, Transform
 from gencore.errors import RunError, Stopped, UserError
 from gencore.files import sync, write_text
 from gencore.locks import LOCK_NAME, folder_lock
@@ -70,7 +70,7 @@ def write_parts(
 
     `recipe` names all that shapes the rows, the filter's settings included.
     """
-    job = _Job(out, layout, Pass(source, transform, keep, batch_size, seed, copies))
+    job = _Job(out, layout, Pass(source, transform, keep, seed, batch_size, copies))
     manifest = world.on_main(lambda: manifests.new_manifest(source, recipe, seed, copies))
     with ExitStack() as lock:
         todo = world.on_main(lambda: job.begin(manifest, lock))
@@ -93,14 +93,12 @@ def _read_parts(
         yield Chunk({}, Tally(), (part, True))
 
 
-def _with_progress(
-    chunks: Workers, total: int, unit: str, world: World
-) -> Generator[Chunk, None, None]:
+def _with_progress(chunks: Iterator[Chunk], total: int, unit: str, world: World) -> Iterator[Chunk]:
     """The main rank shows how far it is with its share: in a bar, or in lines for a log file."""
     title = "Preparing" + f" (rank 0 of {world.size})" * (world.size > 1)
     done, started = 0, (last_line := time.monotonic())
     hidden = None if world.is_main else True  # None hides it where there is no terminal
-    with closing(chunks), tqdm(total=total, desc=title, unit=f" {unit}", disable=hidden) as bar:
+    with tqdm(total=total, desc=title, unit=f" {unit}", disable=hidden) as bar:
         for chunk in chunks:
             yield chunk
             tally, (_, has_ended) = chunk.tally, chunk.cursor
@@ -125,17 +123,16 @@ class _Job:
         self.out, self.source, self.layout, self.one_pass = out, one_pass.source, layout, one_pass
         self.manifest_path = out / layout.manifest_name
         self.work_folder = out / ".unfinished"
-        self.is_indexed = isinstance(self.source, IndexedSource)
         units = range(self.source.unit_count())
         size = min(max(-(-len(units) // _PARTS_WANTED), _SMALLEST_PART), _LARGEST_PART)
-        size = size if self.is_indexed else 1
+        size = size if one_pass.is_indexed else 1
         self.parts = [units[start : start + size] for start in units[::size]]
 
     def begin(self, manifest: Manifest, lock: ExitStack) -> list[int] | None:
         """On the main rank: claim the folder and list the parts to do; None if it is finished."""
         if self._is_finished(manifest):
             return None
-        probe(self.source, self.one_pass.transform, self.one_pass.keep)
+        probe(self.one_pass)
         lock.enter_context(folder_lock(self.out))
         if self._is_finished(manifest):  # by the job that held the lock
             return None
@@ -208,12 +205,13 @@ class _Job:
         warnings, streak = Warnings(), SkipStreak(self.source.name)
         ours = {part: self.parts[part] for part in parts}
         read = partial(_read_parts, self.one_pass, ours)
-        total, unit = sum(map(len, ours.values())), "samples" if self.is_indexed else "shards"
+        total = sum(map(len, ours.values()))
+        unit = "samples" if self.one_pass.is_indexed else "shards"
         open_parts: dict[int, _OpenPart] = {}
         with ExitStack() as stack:
             stack.callback(_abandon, open_parts)
-            chunks = Workers(read, min(workers, len(parts)), world.device)
-            for chunk in stack.enter_context(closing(_with_progress(chunks, total, unit, world))):
+            chunks = read_ahead(read, min(workers, len(parts)), world.device)
+            for chunk in _with_progress(stack.enter_context(closing(chunks)), total, unit, world):
                 number, ended = chunk.cursor
                 if number not in open_parts:
                     open_parts[number] = _OpenPart(self.work_folder / f"{number}.{os.getpid()}")

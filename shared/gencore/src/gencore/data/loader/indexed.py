@@ -13,9 +13,9 @@ from tqdm import tqdm
 from gencore.console import say
 from gencore.data.loader.bad_samples import BAD, IN_TRAINING, Skip, Tally
 from gencore.data.loader.collate import Chunk, Row, collate
-from gencore.data.loader.records import RowMaker, records
+from gencore.data.loader.records import Reader, records
 from gencore.data.order import derive, random_words, shuffled
-from gencore.data.source import Filter, IndexedSource, Transform
+from gencore.data.source import Filter, IndexedSource
 from gencore.errors import UserError
 from gencore.processes.world import World
 
@@ -46,35 +46,32 @@ def select(source: IndexedSource, keep: Filter, world: World) -> tuple[np.ndarra
 
 
 @dataclass
-class IndexedFeed:
+class IndexedFeed(Reader):
     """One rank's share of each step, from `position` in the global sequence of samples."""
 
-    source: IndexedSource
-    transform: Transform
-    kept: np.ndarray | None
-    seed: int
     rank: int
     ranks: int
-    batch_size: int
+    kept: np.ndarray | None
     position: int = 0
 
     def __post_init__(self) -> None:
-        self.size = len(self.source) if self.kept is None else len(self.kept)
+        super().__post_init__()
+        self.size = self.source.unit_count() if self.kept is None else len(self.kept)
         self._selection = None
-        if self.kept is not None and self.size < len(self.source):
+        if self.kept is not None and self.size < self.source.unit_count():
             self._selection = hashlib.sha256(self.kept.data).hexdigest()[:16]
 
     def read(self, worker: int, workers: int) -> Iterator[Chunk]:
-        maker, stride = RowMaker(self.source, self.transform), self.batch_size * self.ranks
+        stride = self.batch_size * self.ranks
         for start in itertools.count(self.position + worker * stride, workers * stride):
             positions = start + self.rank * self.batch_size + np.arange(self.batch_size)
             indices = self._indices(self.seed, positions)
             words = random_words(derive(self.seed, "sample"), positions)
             tally = Tally()
-            batch = maker.whole_batch(indices, words)
+            batch = self.whole_batch(indices, words)
             if batch is None:
                 pairs = zip(indices.tolist(), words.tolist(), strict=True)
-                batch = collate([self._row(maker, index, word, tally) for index, word in pairs])
+                batch = collate([self._row(index, word, tally) for index, word in pairs])
             tally.usable = self.batch_size - tally.counts[BAD]
             yield Chunk(batch, tally, start + stride)
 
@@ -82,8 +79,8 @@ class IndexedFeed:
         places = shuffled(self.size, seed, positions)
         return places if self.kept is None else self.kept[places]
 
-    def _row(self, maker: RowMaker, index: int, word: int, tally: Tally) -> Row:
-        row = maker.drawn(index, word)
+    def _row(self, index: int, word: int, tally: Tally) -> Row:
+        row = self.drawn(index, word)
         if not isinstance(row, Skip):
             return row
         tally.add(row)
@@ -91,7 +88,7 @@ class IndexedFeed:
         failures, tries = Tally(), min(self.size, int(IN_TRAINING.skips[BAD]))
         for start in range(0, tries, 16):
             for other in self._indices(word, np.arange(start, min(start + 16, tries))).tolist():
-                row = maker.drawn(other, derive(word, other))
+                row = self.drawn(other, derive(word, other))
                 if not isinstance(row, Skip):
                     return row
                 failures.add(row)

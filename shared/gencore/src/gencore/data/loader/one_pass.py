@@ -7,37 +7,31 @@ import numpy as np
 
 from gencore.data.loader.bad_samples import BROKEN, Skip, Tally
 from gencore.data.loader.collate import Chunk, Row, collate
-from gencore.data.loader.records import Record, RowMaker, records
+from gencore.data.loader.records import Reader, Record, records
 from gencore.data.order import derive, random_words
-from gencore.data.source import Filter, IndexedSource, Source, Transform
 from gencore.errors import UserError
 
 _MOST_SKIPS_HELD = 1000
 
 
 @dataclass
-class Pass:
+class Pass(Reader):
     """A sample's randomness depends on the seed, its place in the source and its copy alone."""
 
-    source: Source
-    transform: Transform
-    keep: Filter | None
-    batch_size: int
-    seed: int
     copies: int = 1
 
     def __post_init__(self) -> None:
         for name, value in (("The batch size", self.batch_size), ("copies", self.copies)):
             if value < 1:
                 raise UserError(f"{name} is {value}. Use 1 or more.")
-        self._maker = RowMaker(self.source, self.transform)
+        super().__post_init__()
 
     def over(self, units: np.ndarray, worker: int = 0, workers: int = 1) -> Iterator[Chunk]:
         """Several workers take turns, with a batch's worth of the `units` each."""
         for start in range(worker * self.batch_size, len(units), workers * self.batch_size):
             some, batch = units[start : start + self.batch_size], None
             if self.keep is None and self.copies == 1:
-                batch = self._maker.whole_batch(some, random_words(derive(self.seed, "pass"), some))
+                batch = self.whole_batch(some, random_words(derive(self.seed, "pass"), some))
             if batch:
                 keys = [self.source.key(index) for index in some.tolist()]
                 yield Chunk(batch | {"key": keys}, Tally(usable=len(keys)))
@@ -64,16 +58,14 @@ class Pass:
             yield Chunk(collate(rows), tally)
 
     def _copies(self, record: Record) -> list[Row] | Skip:
-        rows, copies = [], np.arange(self.copies)
-        words: Iterable[int]
-        if isinstance(self.source, IndexedSource):
-            words = random_words(derive(self.seed, "pass"), record.unit * self.copies + copies)
+        rows, (unit, number, _) = [], record
+        if self.is_indexed:
+            places = unit * self.copies + np.arange(self.copies)
+            words = random_words(derive(self.seed, "pass"), places).tolist()
         else:
-            words = [
-                derive(self.seed, "pass", record.unit, record.number, c) for c in copies.tolist()
-            ]
-        for word in map(int, words):
-            if isinstance(row := self._maker.row(record, word), Skip):
+            words = [derive(self.seed, "pass", unit, number, copy) for copy in range(self.copies)]
+        for word in words:
+            if isinstance(row := self.row(record, word), Skip):
                 return row
             rows.append({**row, "key": record.sample.key})
         return rows

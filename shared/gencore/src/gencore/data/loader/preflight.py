@@ -4,32 +4,23 @@ import math
 
 import numpy as np
 
-from gencore.data.loader import bad_samples
 from gencore.data.loader.bad_samples import AT_START, BAD, BROKEN, FILTERED, Skip, SkipStreak, Tally
-from gencore.data.loader.records import RowMaker, records
+from gencore.data.loader.records import Reader, records
 from gencore.data.order import derive, visit
-from gencore.data.source import Filter, IndexedSource, Source, Transform
 
 _FEWEST_TRIED, _MOST_TRIED = 16, 256
 _MOST_SKIPPED, _MOST_BROKEN = 2_000, 3
 
 
-def probe(
-    source: Source,
-    transform: Transform,
-    keep: Filter | None = None,
-    *,
-    max_bad_share: float = 1.0,
-    kept: np.ndarray | None = None,
-) -> None:
+def probe(reader: Reader, max_bad_share: float = 1.0, kept: np.ndarray | None = None) -> None:
     """Raise a UserError if nothing is usable, or too much is bad. `kept` narrows the indices."""
-    maker, limits = RowMaker(source, transform), AT_START
+    source, keep, limits = reader.source, reader.keep, AT_START
     units = visit(source.unit_count()) if kept is None else map(kept.item, visit(len(kept)))
-    rows = (maker.row(found, derive(*found[:2])) for found in records(source, units, keep))
-    if isinstance(source, IndexedSource):
+    rows = (reader.row(found, derive(*found[:2])) for found in records(source, units, keep))
+    if reader.is_indexed:
         # A finite set can be searched to its end for a sample that the filter keeps.
-        limits = bad_samples.SkipLimits({**AT_START.skips, FILTERED: math.inf}, math.inf)
-        rows = rows if keep else (maker.drawn(index, derive(index)) for index in units)
+        limits = AT_START._replace(skips={**AT_START.skips, FILTERED: math.inf}, seconds=math.inf)
+        rows = rows if keep else (reader.drawn(index, derive(index)) for index in units)
     tally, streak = Tally(), SkipStreak(source.name, limits)
     for row in rows:
         if isinstance(row, Skip):

@@ -15,9 +15,8 @@ import numpy as np
 from gencore.console import warn
 from gencore.data.loader.bad_samples import Skip, SkipStreak, Tally
 from gencore.data.loader.collate import Chunk, Row, collate
-from gencore.data.loader.records import Record, RowMaker, records
+from gencore.data.loader.records import Reader, Record, records
 from gencore.data.order import derive, shuffled
-from gencore.data.source import Filter, StreamSource, Transform
 from gencore.processes.world import World
 
 OPEN_SHARDS = 2
@@ -33,42 +32,31 @@ class Cursor(NamedTuple):
 
 
 @dataclass
-class StreamFeed:
+class StreamFeed(Reader):
     """One rank's share of each step. Its workers supply the steps in turn."""
 
-    source: StreamSource
-    transform: Transform
-    keep: Filter | None
-    seed: int
     rank: int
     ranks: int
-    batch_size: int
     workers: int
 
     def __post_init__(self) -> None:
-        self._readers = self.ranks * self.workers
+        super().__post_init__()
+        self._readers, self._shards = self.ranks * self.workers, self.source.unit_count()
         self._deal_from(0, 0)
 
     def _deal_from(self, epoch: int, slot: int) -> None:
-        if len(self.source.shards) < self._readers:
-            slot = 0
-        readers = [self._reader(worker) for worker in range(self.workers)]
-        self._cursors = [Cursor(epoch, slot + self._first_slot(r), 0) for r in readers]
+        slot = 0 if self._shards < self._readers else slot
+        readers = range(self.rank, self._readers, self.ranks)
+        self._cursors = [Cursor(epoch, slot + reader % self._shards, 0) for reader in readers]
         self._turn = 0
-
-    def _reader(self, worker: int) -> int:
-        return worker * self.ranks + self.rank
-
-    def _first_slot(self, reader: int) -> int:
-        return reader % len(self.source.shards)
 
     def read(self, worker: int, workers: int) -> Iterator[Chunk]:
         # A loader always asks its first worker first, also when the turn was another's.
         worker = (worker + self._turn) % workers
-        maker, streak = RowMaker(self.source, self.transform), SkipStreak(self.source.name)
+        reader, streak = worker * self.ranks + self.rank, SkipStreak(self.source.name)
         rows, tally = list[Row](), Tally()
-        for cursor, record in self._records(self._reader(worker), self._cursors[worker]):
-            row = maker.row(record, derive(self.seed, "sample", cursor.epoch, *record[:2]))
+        for cursor, record in self._records(reader, self._cursors[worker]):
+            row = self.row(record, derive(self.seed, "sample", cursor.epoch, *record[:2]))
             if isinstance(row, Skip):
                 tally.add(row)
                 streak.add(row)
@@ -82,10 +70,9 @@ class StreamFeed:
 
     def _records(self, reader: int, cursor: Cursor) -> Iterator[tuple[Cursor, Record]]:
         epoch, slot, passed = cursor
-        count = len(self.source.shards)
         while True:
-            slots = range(slot, count, self._readers)[:OPEN_SHARDS]
-            order = shuffled(count, derive(self.seed, epoch), np.array(slots)).tolist()
+            slots = range(slot, self._shards, self._readers)[:OPEN_SHARDS]
+            order = shuffled(self._shards, derive(self.seed, epoch), np.array(slots)).tolist()
             shards = [self._shard(reader, epoch, shard) for shard in order]
             in_turn = filter(None, itertools.chain.from_iterable(itertools.zip_longest(*shards)))
             rng = np.random.default_rng(derive(self.seed, "buffer", epoch, slot, reader))
@@ -93,16 +80,16 @@ class StreamFeed:
                 if taken > passed:
                     yield Cursor(epoch, slot, taken), record
             slot, passed = slot + OPEN_SHARDS * self._readers, 0
-            if slot >= count:
-                epoch, slot = epoch + 1, self._first_slot(reader)
+            if slot >= self._shards:
+                epoch, slot = epoch + 1, reader % self._shards
 
     def _shard(self, reader: int, epoch: int, shard: int) -> Iterator[Record]:
         # With fewer shards than readers, those on one shard split its samples. The shares rotate,
         # so that no reader is left with an empty one for ever.
-        count = len(self.source.shards)
-        shares = len(range(reader % count, max(self._readers, count), count))
+        shares = len(range(reader % self._shards, max(self._readers, self._shards), self._shards))
         turn = derive(self.seed, "share", epoch, shard)
-        return records(self.source, [shard], self.keep, (reader // count + turn) % shares, shares)
+        share = (reader // self._shards + turn) % shares
+        return records(self.source, [shard], self.keep, share, shares)
 
     def advance(self, cursor: Cursor) -> None:
         self._cursors[self._turn] = cursor
@@ -119,12 +106,11 @@ class StreamFeed:
             return
         epoch, slot, _ = min(itertools.chain(*saved))
         self._deal_from(epoch, slot)
-        count = len(self.source.shards)
         warn(
             f"the stream had {len(saved)} × {len(saved[0])} readers (processes × workers) and now "
             f"has {self.ranks} × {self.workers}. It goes on from shard "
-            f"{1 if count < self._readers else slot + 1:,} of {count:,} in epoch {epoch + 1}: "
-            "samples already taken from there on are repeated, and none is lost."
+            f"{1 if self._shards < self._readers else slot + 1:,} of {self._shards:,} in epoch "
+            f"{epoch + 1}: samples already taken from there on are repeated, and none is lost."
         )
 
 

@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -30,58 +30,47 @@ _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 _POLL_SECONDS = 0.1
 
 
-class Workers:
-    """Iterates over the workers' chunks in turn. With no workers, reads in this process."""
+def read_ahead(read: Read, workers: int, device: torch.device) -> Generator[Chunk, None, None]:
+    """The workers' chunks in turn, until this is closed. With no workers, reads in this process."""
+    if workers < 0:
+        raise UserError(f"workers is {workers}. Use 0 to read in the main process, or more.")
+    if not workers:
+        for chunk in read(0, 1):
+            yield chunk.pin_memory() if device.type == "cuda" else chunk
+        return
+    dismissed = multiprocessing.get_context(_START_METHOD).RawValue("b", 0)
+    # Also runs at exit, before multiprocessing would wait for workers that ignore its SIGTERM.
+    dismiss = multiprocessing.util.Finalize(None, setattr, (dismissed, "value", 1), exitpriority=0)
+    chunks = _start(read, workers, device, dismissed)
+    try:
+        for sent in chunks:
+            if isinstance(sent, Exception):
+                raise sent
+            yield pickle.loads(sent) if isinstance(sent, bytes) else sent
+    finally:
+        dismiss()
+        chunks._shutdown_workers()
 
-    def __init__(self, read: Read, count: int, device: torch.device) -> None:
-        if count < 0:
-            raise UserError(f"workers is {count}. Use 0 to read in the main process, or more.")
-        self._pin_here = device.type == "cuda" and count == 0
-        self._dismiss: Callable[[], Any] | None = None
-        self._chunks: Any = self._start(read, count, device) if count else read(0, 1)
 
-    def _start(self, read: Read, count: int, device: torch.device) -> Iterator[Any]:
-        context = multiprocessing.get_context(_START_METHOD)
-        dismissed = context.RawValue("b", 0)
-        # Also runs at exit, before multiprocessing would wait for workers that ignore its SIGTERM.
-        self._dismiss = multiprocessing.util.Finalize(
-            self, setattr, (dismissed, "value", 1), exitpriority=0
-        )
-        # Workers inherit the mask, which shields them until they have set their own handlers.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
-        try:
-            with warnings.catch_warnings():
-                # Workers that wait on a network may well outnumber the cores.
-                warnings.filterwarnings("ignore", "This DataLoader will create")
-                loader = DataLoader(
-                    _Dataset(read),
-                    batch_size=None,
-                    num_workers=count,
-                    pin_memory=device.type == "cuda",
-                    worker_init_fn=partial(_set_up_worker, os.getpid(), dismissed),
-                    multiprocessing_context=context,
-                    generator=torch.Generator(),  # or it would draw from the global one
-                )
-                return iter(loader)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-
-    def __iter__(self) -> "Workers":
-        return self
-
-    def __next__(self) -> Chunk:
-        chunk = next(self._chunks)
-        if isinstance(chunk, Exception):
-            raise chunk
-        chunk = pickle.loads(chunk) if isinstance(chunk, bytes) else chunk
-        return chunk.pin_memory() if self._pin_here else chunk
-
-    def close(self) -> None:
-        if self._dismiss:
-            self._dismiss()
-            self._chunks._shutdown_workers()
-        else:
-            self._chunks.close()
+def _start(read: Read, workers: int, device: torch.device, dismissed: Any) -> Any:
+    # Workers inherit the mask, which shields them until they have set their own handlers.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    try:
+        with warnings.catch_warnings():
+            # Workers that wait on a network may well outnumber the cores.
+            warnings.filterwarnings("ignore", "This DataLoader will create")
+            loader = DataLoader(
+                _Dataset(read),
+                batch_size=None,
+                num_workers=workers,
+                pin_memory=device.type == "cuda",
+                worker_init_fn=partial(_set_up_worker, os.getpid(), dismissed),
+                multiprocessing_context=_START_METHOD,
+                generator=torch.Generator(),  # or it would draw from the global one
+            )
+            return iter(loader)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 class _Dataset(IterableDataset):
