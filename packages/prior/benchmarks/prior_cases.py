@@ -94,7 +94,7 @@ def cached_rows(size: Size, bench: Bench) -> Callable[[], Pair]:
     """Random embeddings in a real cache, read through the loader that training uses."""
     from gencore.data import Batches, ImageTransform, write_cache
     from gencore.demo import Scenes
-    from prior.data.pairs import StoredPairs
+    from prior.data.pairs import Pairs
 
     def encode(batch: dict[str, Any]) -> dict[str, Any]:
         image, text = torch.randn(2, len(batch["key"]), size.prior["image_dim"]).half()
@@ -109,7 +109,7 @@ def cached_rows(size: Size, bench: Bench) -> Callable[[], Pair]:
         recipe={},
         batch_size=size.batch,
     )
-    pairs = StoredPairs(cache, EmbeddingSpace())
+    pairs = Pairs(cache, EmbeddingSpace())
     transform = pairs.training_transform()
     batches = Batches(cache, transform, bench.world, global_batch_size=size.batch, seed=0)
     return lambda: pairs.embed(next(batches)[0])

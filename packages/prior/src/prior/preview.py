@@ -4,7 +4,7 @@ from gencore.demo import CAPTIONS, oracle_accuracy
 from gencore.processes import World
 from gencore.runs import Log
 from prior.config import Config
-from prior.data.pairs import Pairs, StoredPairs, open_pairs
+from prior.data.pairs import EncodedPairs, Pairs, open_pairs
 from prior.gallery import BATCH, Gallery
 from prior.method.model import PriorModel
 from prior.pipeline import Pipeline
@@ -20,7 +20,7 @@ class Preview:
         self._gallery = None
         if world.is_main and config.sample_every:
             alone = world.alone()
-            count = 1000 if isinstance(pairs, StoredPairs) else 128
+            count = 128 if isinstance(pairs, EncodedPairs) else 1000
             if self._is_demo:
                 pairs = open_pairs(None, config.source, pairs.space, alone, split="held_out")
                 count = len(CAPTIONS)

@@ -37,11 +37,7 @@ class EmbeddingFolder(IndexedSource):
         metadata = _partitions(Path(data), "metadata", "parquet")
         self._metadata_files = [metadata.get(number) for number in numbers]
         self.inventory = Inventory(captions_from="their embeddings in text_emb")
-        used = [
-            *files["image"].values(),
-            *files["text"].values(),
-            *filter(None, self._metadata_files),
-        ]
+        used = [kind[n] for kind in (*files.values(), metadata) for n in numbers if n in kind]
         self.inventory.note_others(Path(data), {str(path.relative_to(data)) for path in used})
         self._table: tuple[int, Any] = (-1, None)
         first_rows = self.rows("image", self._starts[:-1][np.array(lengths) > 0])

@@ -2,12 +2,21 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from operator import ge, le
 from typing import TYPE_CHECKING, Any
 
 from gencore.settings import Count
 
 if TYPE_CHECKING:
     from gencore.data import Sample
+
+# A rule's keys, the value of a missing one, which must pass, and the test, which NaN always fails.
+_METADATA_RULES = {
+    "min_size": (("original_width", "original_height"), 0, all, ge),
+    "max_pwatermark": (("pwatermark",), 1, all, le),
+    "aesthetic_threshold": (("aesthetic", "AESTHETIC_SCORE"), 0, any, ge),
+    "unsafe_threshold": (("punsafe",), 1, all, le),
+}
 
 
 @dataclass(frozen=True)
@@ -43,28 +52,13 @@ class Filter:
         return rule or next(filter(None, map(self._failed_caption_rule, sample.captions)), None)
 
     def failed_metadata_rule(self, metadata: Mapping[str, Any] | None) -> str | None:
-        # A rule's keys, the value of a missing one, and its test. NaN fails every comparison.
-        rules: dict[str, tuple[tuple[str, ...], float, Any]] = {
-            "min_size": (
-                ("original_width", "original_height"),
-                0,
-                lambda sides, least: all(side >= least for side in sides),
-            ),
-            "max_pwatermark": (("pwatermark",), 1, lambda score, most: score[0] <= most),
-            "aesthetic_threshold": (
-                ("aesthetic", "AESTHETIC_SCORE"),
-                0,
-                lambda scores, least: any(score >= least for score in scores),
-            ),
-            "unsafe_threshold": (("punsafe",), 1, lambda score, most: score[0] <= most),
-        }
-        for name, (keys, missing, holds) in rules.items():
+        for name, (keys, missing, which, passes) in _METADATA_RULES.items():
             bound = getattr(self, name)
             if bound is None:
                 continue
             if metadata is None:
                 return f"filter.{name} (no JSON metadata)"
-            if not holds([_number(metadata, key, missing) for key in keys], bound):
+            if not which([passes(_number(metadata, key, missing), bound) for key in keys]):
                 is_absent = all(metadata.get(key) is None for key in keys)
                 return f"filter.{name}" + f" (no {keys[0]} in the metadata)" * is_absent
         return None

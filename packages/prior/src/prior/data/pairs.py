@@ -1,6 +1,5 @@
 """Pairs of image and text embeddings, whether read from files or encoded as they are needed."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,6 +18,7 @@ from gencore.data import (
     ImageTransform,
     Sample,
     Source,
+    Transform,
     announce,
     distinct,
     open_source,
@@ -26,7 +26,7 @@ from gencore.data import (
     write_cache,
 )
 from gencore.demo import Scenes
-from gencore.encoders import ImageEncoder, TextEncoder, load_encoder_pair
+from gencore.encoders import load_encoder_pair
 from gencore.processes import World, upload
 from gencore.settings import to_plain
 from prior.data.clip_retrieval import EmbeddingFolder, is_embedding_folder
@@ -41,27 +41,29 @@ ENCODER_KEYS = ("text_encoder", "image_encoder", "image_size")
 _NO_FILTER = Filter()
 
 
-class Pairs(ABC):
-    """A source with the means to turn its batches into embeddings, not yet scaled."""
+@dataclass
+class Pairs:
+    """Embeddings, not yet scaled, that a prepared cache or clip-retrieval's files hold."""
 
-    source: Source
+    source: Any
     space: EmbeddingSpace
-    keep: Filter | None
+    keep: Filter | None = None
 
-    @abstractmethod
     def widths(self) -> tuple[int, int]:
         """Of the image and of the text embeddings."""
+        image, text = (self.source.rows(name, []).shape[-1] for name in ("image", "text"))
+        return image, text
 
-    @abstractmethod
-    def training_transform(self) -> Any: ...
+    def training_transform(self) -> Transform:
+        return _Rows(self.source)
 
-    @abstractmethod
     def embed(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """A training batch's image (B, D) and text (B, E) embeddings."""
+        return batch["image"].float(), batch["text"].float()
 
-    @abstractmethod
-    def scanning(self) -> tuple[Any, int]:
+    def scanning(self) -> tuple[Transform, int]:
         """The transform and the batch size for `scan`."""
+        return _one_row, 256
 
     def scan(self, world: World, limit: int | None, workers: int = 0) -> Iterator[Batch]:
         """One pass with "image", "text", "caption", "key" and, if there is one, "thumbnail"."""
@@ -95,31 +97,35 @@ def open_pairs(
     """`data` of None is the demo. Encoders that `space` leaves open are a cache's, or the usual."""
     if data is None:
         scenes = Scenes(split=split, count=options.max_samples or 20_000)
-        return EncodedPairs(scenes, _with_encoders(space, "demo", "demo"), keep, world)
+        return EncodedPairs(scenes, space, keep, world, demo_encoders=True)
     if is_embedding_folder(data):
         if not space.normalize:
             raise UserError(
                 f"{data} holds embeddings of unit length, which need --normalize. They cannot "
                 "serve a model that was trained on raw embeddings, as the original's are."
             )
-        return StoredPairs(announce(EmbeddingFolder(data)), space, keep or None)
+        return Pairs(announce(EmbeddingFolder(data)), space, keep or None)
     source = open_source(data, options, need=("image", "caption"), split=split)
     if not isinstance(source, Cache):
-        names = ("demo", "demo") if demo_encoders else (SMALL_TEXT_ENCODER, SMALL_IMAGE_ENCODER)
-        return EncodedPairs(source, _with_encoders(space, *names), keep, world)
+        return EncodedPairs(source, space, keep, world, demo_encoders)
     source.require(package="prior")
     asked = {key: getattr(space, key) for key in ENCODER_KEYS if getattr(space, key) is not None}
     source.require(**asked, **({"filter": to_plain(keep)} if keep else {}))
-    return StoredPairs(source, replace(space, **{key: source.recipe[key] for key in ENCODER_KEYS}))
+    return Pairs(source, replace(space, **{key: source.recipe[key] for key in ENCODER_KEYS}))
 
 
 class EncodedPairs(Pairs):
-    """Images and captions, with the frozen encoders."""
+    """Images and captions, which the frozen encoders turn into embeddings as they are needed."""
 
-    def __init__(self, source: Source, space: EmbeddingSpace, keep: Filter, world: World) -> None:
-        self.source, self.keep, self._world = source, keep or None, world
-        self._text_encoder, self._image_encoder = _load_encoders(space, world)
-        self.space = replace(space, image_size=self._image_encoder.size)
+    def __init__(
+        self, source: Source, space: EmbeddingSpace, keep: Filter, world: World, demo_encoders: bool
+    ) -> None:
+        text = space.text_encoder or ("demo" if demo_encoders else SMALL_TEXT_ENCODER)
+        image = space.image_encoder or ("demo" if demo_encoders else SMALL_IMAGE_ENCODER)
+        encoders = load_encoder_pair(text, image, world.device, image_size=space.image_size)
+        self._text_encoder, self._image_encoder = encoders
+        space = replace(space, text_encoder=text, image_encoder=image, image_size=encoders[1].size)
+        self.source, self.space, self.keep, self._world = source, space, keep or None, world
 
     def widths(self) -> tuple[int, int]:
         return self._image_encoder.width, self._text_encoder.width
@@ -145,7 +151,7 @@ class EncodedPairs(Pairs):
         crops: int = 1,
         thumbnail_size: int = THUMBNAIL_SIZE,
         seed: int = 0,
-    ) -> "StoredPairs":
+    ) -> Pairs:
         """Encode everything, or `part` of it: the central crop, or several random ones."""
         pixels = self._pixels(random_crop=crops > 1)
         transform = EveryCaption.fitting(self.source, pixels)
@@ -174,7 +180,7 @@ class EncodedPairs(Pairs):
             seed=seed,
             copies=crops,
         )
-        return StoredPairs(cache, self.space)
+        return Pairs(cache, self.space)
 
     def _pixels(self, *, random_crop: bool = False, captions: bool = False) -> ImageTransform:
         size, squash = self._image_encoder.size, self._image_encoder.squashes
@@ -184,28 +190,6 @@ class EncodedPairs(Pairs):
         unique, places = distinct(captions)
         rows = upload(torch.tensor(places, dtype=torch.int64), self._world.device)
         return self._text_encoder.pooled(unique)[rows]
-
-
-@dataclass
-class StoredPairs(Pairs):
-    """A prepared cache, or clip-retrieval's files."""
-
-    source: Cache | EmbeddingFolder
-    space: EmbeddingSpace
-    keep: Filter | None = None
-
-    def widths(self) -> tuple[int, int]:
-        image, text = (self.source.rows(name, []).shape[-1] for name in ("image", "text"))
-        return image, text
-
-    def training_transform(self) -> "_Rows":
-        return _Rows(self.source)
-
-    def embed(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        return batch["image"].float(), batch["text"].float()
-
-    def scanning(self) -> tuple[Any, int]:
-        return _one_row, 256
 
 
 @dataclass
@@ -229,19 +213,6 @@ def _one_row(sample: Sample, rng: np.random.Generator) -> Batch:
     row = {name: sample.members[name] for name in ("image", "thumbnail") if name in sample.members}
     text = np.atleast_2d(sample.members["text"])[choice]
     return {**row, "text": text, "caption": sample.captions[choice]}
-
-
-def _with_encoders(space: EmbeddingSpace, text: str, image: str) -> EmbeddingSpace:
-    return replace(
-        space, text_encoder=space.text_encoder or text, image_encoder=space.image_encoder or image
-    )
-
-
-def _load_encoders(space: EmbeddingSpace, world: World) -> tuple[TextEncoder, ImageEncoder]:
-    assert space.text_encoder and space.image_encoder
-    return load_encoder_pair(
-        space.text_encoder, space.image_encoder, world.device, image_size=space.image_size
-    )
 
 
 def _shrink(images: Tensor, side: int) -> Tensor:
