@@ -16,15 +16,13 @@ from gencore.data import (
     BadSample,
     DataOptions,
     ImageTransform,
-    IndexedSource,
-    Inventory,
     Sample,
     Source,
     announce,
     decode_image,
     open_source,
 )
-from gencore.data.formats import IndexedSelection, PackedStrings, digest, file_digest
+from gencore.data.formats import IndexedSelection, SampleTable, SplitChoice, digest, file_digest
 from gencore.demo import Scenes
 from gencore.files import decode_text
 from gencore.hub import require
@@ -64,48 +62,38 @@ def open_images(
     names = os.listdir(root) if os.path.isdir(root) else []
     if (is_cifar and not names) or {"cifar-10-batches-py", "cifar-10-python.tar.gz"} & {*names}:
         return open_source(f"torchvision:CIFAR10:{root}", options, split=split)
+    choice = SplitChoice(data, options, held_out)
     if {_CELEBA_IMAGES, _CELEBA_PARTITION} <= {*names}:
-        part = options.split or ("valid" if held_out else "train")
-        return announce(IndexedSelection(CelebA(root, part), data, options, ["image"]))
+        return announce(IndexedSelection(CelebA(root, choice), data, options))
     if _CELEBA_IMAGES in names and root.parts[-2:] == ("celeba", "celeba"):
         raise UserError(f"{root} lacks {_CELEBA_PARTITION}. Put CelebA's file of that name there.")
     if "data.mdb" in names:
-        return announce(IndexedSelection(Lmdb(root), data, options, ["image"]))
+        return announce(IndexedSelection(Lmdb(root, choice), data, options))
     return open_source(data, options, split=split)
 
 
-class CelebA(IndexedSource):
+class CelebA(SampleTable):
     """One part of the aligned images, each cut to the 128 px around the face."""
 
-    kind = "CelebA"
     fields = frozenset({"image"})
 
-    def __init__(self, root: Path, split: str) -> None:
+    def __init__(self, root: Path, choice: SplitChoice) -> None:
+        split = choice.options.split or ("valid" if choice.held_out else "train")
         if split not in _CELEBA_SPLITS:
             raise UserError(f"CelebA has no split {split!r}. Choose train, valid or test.")
         text = decode_text((root / _CELEBA_PARTITION).read_bytes())
         rows = [line.replace(",", " ").split() for line in text.splitlines()]
         names = [row[0] for row in rows if row[1:] == [_CELEBA_SPLITS[split]]]
-        self._folder, self._names, self.split = root / _CELEBA_IMAGES, PackedStrings(names), split
-        self.fingerprint = digest([self.kind, *names])
-        self.inventory = Inventory()
+        super().__init__("CelebA", root / _CELEBA_IMAGES, choice)
+        for name in names:
+            self.add(name, [name], [], None)
+        self.split, self.fingerprint = split, digest([self.kind, *names])
         self.inventory.note(f"Reading {root} as CelebA: its {split} part, cropped to the faces.")
         listed = {_CELEBA_PARTITION, *(f"{_CELEBA_IMAGES}/{row[0]}" for row in rows if row)}
         self.inventory.note_others(root, listed)
 
-    def __len__(self) -> int:
-        return len(self._names)
-
-    def key(self, index: int) -> str:
-        return self._names[index]
-
     def __getitem__(self, index: int) -> Sample:
-        return Sample(self.key(index), partial(_face, self._folder / self.key(index)))
-
-    def files(self, indices: Iterable[int] | None = None) -> Iterable[Path]:
-        return (
-            self._folder / self.key(n) for n in (range(len(self)) if indices is None else indices)
-        )
+        return Sample(self.key(index), partial(_face, self.root / self.key(index)))
 
 
 def _face(path: Path, min_side: int | None) -> Image.Image:
@@ -115,42 +103,34 @@ def _face(path: Path, min_side: int | None) -> Image.Image:
     return image.crop(_CELEBA_FACE)
 
 
-class Lmdb(IndexedSource):
+class Lmdb(SampleTable):
     """Image files as LSUN stores them, or raw square RGB arrays as CelebA-HQ does."""
 
-    kind = "LMDB"
     fields = frozenset({"image"})
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = str(folder.resolve())
-        with _database(self._folder).begin() as reader:
-            keys = reader.cursor().iternext(values=False)
-            self._keys = PackedStrings(key.decode("latin-1") for key in keys)
+    def __init__(self, folder: Path, choice: SplitChoice) -> None:
+        super().__init__("LMDB", folder.resolve(), choice)
+        with _database(self.root).begin() as reader:
+            for key in reader.cursor().iternext(values=False):
+                self.keys.append(key.decode("latin-1"))
         self.fingerprint = file_digest(folder / "data.mdb")
-        self.inventory = Inventory()
         self.inventory.note_others(folder, {"data.mdb", "lock.mdb"})
 
     def files(self, indices: Iterable[int] | None = None) -> Iterable[Path]:
-        return [Path(self._folder, "data.mdb")]
-
-    def __len__(self) -> int:
-        return len(self._keys)
-
-    def key(self, index: int) -> str:
-        return self._keys[index]
+        return [self.root / "data.mdb"]
 
     def __getitem__(self, index: int) -> Sample:
-        with _database(self._folder).begin() as reader:
+        with _database(self.root).begin() as reader:
             value = reader.get(self.key(index).encode("latin-1"))
         return Sample(self.key(index), partial(_stored_image, value))
 
 
 @cache
-def _database(folder: str) -> Any:
+def _database(folder: Path) -> Any:
     """A process may open a database only once. Without locks, forked workers can share it."""
     lmdb = require("lmdb", "lmdb")
     try:
-        return lmdb.open(folder, readonly=True, lock=False, readahead=False, meminit=False)
+        return lmdb.open(str(folder), readonly=True, lock=False, readahead=False, meminit=False)
     except lmdb.Error as error:
         raise UserError(f"Cannot open the LMDB {folder}: {error}. Copy it again.") from None
 

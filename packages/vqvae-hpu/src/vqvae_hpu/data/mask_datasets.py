@@ -3,12 +3,12 @@
 import json
 import os
 import posixpath
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
 from gencore import UserError
-from gencore.data import DataOptions, IndexedSource, Inventory, Sample, decode_image
+from gencore.data import Sample, decode_image
 from gencore.data.formats import (
     SampleTable,
     SplitChoice,
@@ -23,6 +23,9 @@ from gencore.data.formats import (
 _CONDITIONS = ("canny", "depth", "normal")
 _IMAGENET_S_SPLITS = ("train-semi", "validation")
 
+Beside = dict[str, list[tuple[str, str]]]
+"""For each folder of images, the folders and suffixes of their masks."""
+
 
 def recognise(root: Path) -> str | None:
     """The layout that a folder's names show, of those that only this package knows."""
@@ -36,16 +39,16 @@ def recognise(root: Path) -> str | None:
     return next((layout for mark, layout in marks.items() if (root / mark).exists()), None)
 
 
-def open_layout(layout: str, root: Path, request: SplitChoice, *, masks: bool) -> IndexedSource:
+def open_layout(layout: str, root: Path, request: SplitChoice, *, masks: bool) -> SampleTable:
     """Without `masks`, their files need not be there."""
     if not root.is_dir():
         raise UserError(f"{request.name} is not a folder, which the layout {layout} needs.")
     if layout == "entityS":
         splits = [file.stem.removeprefix("entityseg_") for file in root.glob("entityseg_*.json")]
         split = request.choose(splits) if splits else "train"
-        return Annotated(root / f"entityseg_{split}.json", root / "images", split)
+        return Annotated(root / f"entityseg_{split}.json", root / "images", request, split)
     if layout == "SA1B":
-        return Paired(root, {"": [("", "json")]}, masks=masks)
+        return Paired(root, {"": [("", "json")]}, request, masks)
     folders = sorted(path.name for path in root.iterdir() if path.is_dir())
     if layout == "imagenetS":
         splits = [name for name in _IMAGENET_S_SPLITS if name in folders]
@@ -66,7 +69,7 @@ def open_layout(layout: str, root: Path, request: SplitChoice, *, masks: bool) -
             f"{root} has no folder {wanted}, which the layout {layout} needs. "
             "Check --data and --dataset-name."
         )
-    return Paired(root, beside, masks=masks)
+    return Paired(root, beside, request, masks)
 
 
 class Paired(SampleTable):
@@ -74,15 +77,11 @@ class Paired(SampleTable):
 
     fields = frozenset({"image", "masks"})
 
-    def __init__(
-        self, root: Path, beside: dict[str, list[tuple[str, str]]], *, masks: bool
-    ) -> None:
-        """`beside` gives, for each folder of images, the folders and suffixes of their masks."""
-        super().__init__("images with masks", root.absolute(), DataOptions())
+    def __init__(self, root: Path, beside: Beside, request: SplitChoice, masks: bool) -> None:
+        super().__init__("images with masks", root.absolute(), request)
         self.split = "+".join(beside) or None
         rows: list[list[str]] = []
         sizes: list[int] = []
-        self.inventory = Inventory()
         for folder, mask_folders in beside.items():
             files = list(walk(root / folder))
             names = sorted(filter(is_image, files))
@@ -92,8 +91,8 @@ class Paired(SampleTable):
             sizes += [stamp(root / folder / name)[0] for name in names]
             used = {name for column in columns for name in column}
             self.inventory.note_unread({posixpath.join(folder, name) for name in files} - used)
-        for row in rows:
-            self.add(row[0], *row)
+        for image, *partners in rows:
+            self.add(image, [image], [("masks", name) for name in partners], None)
         self.fingerprint = digest(zip(rows, sizes, strict=True))
         if self.split:
             self.classes = sorted({row[0].split("/")[1] for row in rows if row[0].count("/") > 1})
@@ -101,14 +100,10 @@ class Paired(SampleTable):
         self._labels = {name: number for number, name in enumerate(self.classes)}
 
     def __getitem__(self, index: int) -> Sample:
-        image, *masks = (self.root / name for name in self.entry(index))
+        image, *masks = self.files([index])
         label = self._labels.get(image.parent.name)
         load = partial(decode_image, image)
         return Sample(self.key(index), load, label=label, members={"masks": masks}, path=image)
-
-    def files(self, indices: Iterable[int] | None = None) -> Iterable[Path]:
-        rows = map(self.entry, range(len(self)) if indices is None else indices)
-        return (self.root / name for row in rows for name in row)
 
 
 def _partners(root: Path, images: Sequence[str], folder: str, suffix: str) -> list[str]:
@@ -129,23 +124,19 @@ class Annotated(SampleTable):
 
     fields = frozenset({"image", "annotations"})
 
-    def __init__(self, file: Path, folder: Path, split: str | None = None) -> None:
+    def __init__(self, file: Path, folder: Path, request: SplitChoice, split: str = "") -> None:
         if not file.is_file() or not folder.is_dir():
             raise UserError(f"This layout needs the file {file} and the folder {folder}.")
-        super().__init__("annotated images", folder.absolute(), DataOptions())
+        super().__init__("annotated images", folder.absolute(), request)
         images, by_image = read_annotations(file)
         for image in images:
-            self.add(str(image["file_name"]), image, by_image[image["id"]])
-        self.fingerprint = digest(json.dumps(self.entry(index)) for index in range(len(self)))
-        self.inventory, self.split = Inventory(), split
+            self.add(name := str(image["file_name"]), [name], [], [image, by_image[image["id"]]])
+        self.fingerprint = digest(json.dumps([image, by_image[image["id"]]]) for image in images)
+        self.split = split or None
         self.inventory.note_others(folder, {os.path.relpath(file, folder), *self.keys})
 
-    def files(self, indices: Iterable[int] | None = None) -> Iterable[Path]:
-        keys = self.keys if indices is None else map(self.key, indices)
-        return (self.root / key for key in keys)
-
     def __getitem__(self, index: int) -> Sample:
-        record, annotations = self.entry(index)
+        *_, (record, annotations) = self.entry(index)
         path, members = self.root / self.key(index), {"annotations": annotations}
         load = partial(decode_image, path)
         return Sample(self.key(index), load, metadata=record, members=members, path=path)

@@ -92,7 +92,7 @@ def _open(
         layout = recognise(root) or layout
     if annotations:
         layout = "entityS" if layout == "entityS" else "coco"
-        own: IndexedSource = Annotated(Path(annotations).expanduser(), root)
+        own: IndexedSource = Annotated(Path(annotations).expanduser(), root, request)
     elif layout not in ("auto", "coco", "imagenet"):
         own = open_layout(layout, root, request, masks=masks)
     else:
@@ -107,9 +107,7 @@ def _open(
                 "coco" if source.kind == "COCO" and "annotations" in source.fields else "imagenet"
             )
         return layout, source
-    assert own.inventory is not None
-    own.inventory.splits = request.inventory.splits
-    return layout, IndexedSelection(own, data, options, ("image",))
+    return layout, IndexedSelection(own, data, options)
 
 
 def _is_sa1b(source: Source) -> bool:

@@ -73,7 +73,7 @@ def list_rows(
     options, inventory = choice.options, choice.inventory
     for path in related:
         inventory.watch(path)
-    table = ArrowTable(kind, Path(os.path.commonpath([*map(os.path.dirname, paths)])), options)
+    table = ArrowTable(kind, Path(os.path.commonpath([*map(os.path.dirname, paths)])), choice)
     table.containers = [os.path.relpath(path, table.root) for path in paths]
     _add_rows(table, choice)
     table.fingerprint = digest([*map(file_digest, map(Path, paths)), *filter(None, [table.split])])

@@ -68,7 +68,7 @@ def _list_split(root: Path, split: str, folder: Path, choice: SplitChoice) -> "C
     for path in (root, folder, file.parent, file):
         inventory.watch(path)
     images, by_image = read_annotations(file)
-    table = Coco("COCO", root, choice.options)
+    table = Coco("COCO", root, choice)
     table.details = {"folder": str(folder.relative_to(root)), "instances": instances}
     table.split, table.fields = split, frozenset({"image", *filter(has.get, has)})
     for image in images:

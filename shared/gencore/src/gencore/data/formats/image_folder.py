@@ -45,7 +45,7 @@ def list_images(
     """
     is_packed = tree.extents is not None
     kind = "archive of images" if is_packed else "image folder"
-    table, fields = SampleTable(kind, tree.folder, choice.options), set[str]()
+    table, fields = SampleTable(kind, tree.folder, choice), set[str]()
     table.containers, table.classes = [tree.root.name] if is_packed else [], classes
     table.labels = np.array([-1 if label is None else label for label in labels.values()], np.int64)
 

@@ -66,7 +66,7 @@ class _Selection(_View):
         source: Source,
         name: str,
         options: DataOptions,
-        need: Sequence[str],
+        need: Sequence[str] = ("image",),
         blank_captions: bool = False,
     ):
         _View.__init__(self, source, name)

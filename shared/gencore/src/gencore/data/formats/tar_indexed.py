@@ -83,7 +83,7 @@ def list_members(
 ) -> tuple[SampleTable, list[int]]:
     """The samples of all shards, and how many each shard has."""
     root = Path(os.path.commonpath([*map(os.path.dirname, paths)]))
-    table = SampleTable("WebDataset shards", root, choice.options)
+    table = SampleTable("WebDataset shards", root, choice)
     table.containers = [os.path.relpath(path, root) for path in paths]
     numbers: dict[str, int] = {}
     layouts, counts, keyless, probes = [], [], list[str](), []
