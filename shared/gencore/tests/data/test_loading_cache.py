@@ -18,7 +18,7 @@ from loading_fakes import (
     stopping_after,
 )
 
-from gencore.data.cache import Cache, is_cache, write_cache
+from gencore.data import Cache, is_cache, write_cache
 from gencore.data.cache.columns import NpyColumn
 from gencore.data.cache.writer import Layout, write_parts
 from gencore.errors import RunError, Stopped, UserError

@@ -15,8 +15,8 @@ import torch
 import torch.distributed as dist
 from loading_fakes import Numbers, Shards, describe, drop_odd, encode, files_of
 
+from gencore.data import write_cache
 from gencore.data.batches import Batches
-from gencore.data.cache import write_cache
 from gencore.data.loader import workers
 from gencore.errors import Stopped, UserError
 from gencore.locks import folder_lock

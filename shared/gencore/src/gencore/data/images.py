@@ -91,18 +91,15 @@ def square_image(
     size: int,
     *,
     rng: np.random.Generator | None = None,
-    flip: bool = False,
     resample: str = "bicubic",
     crop_step: int = 1,
     fast: bool = False,
 ) -> np.ndarray:
     """Scale the short side to `size` and crop, to uint8 (3, size, size).
 
-    The crop is central without `rng`, and with it at a random multiple of `crop_step`. `flip`
-    mirrors half of the images. `fast` allows torch's resize, which rounds a little differently.
+    The crop is central without `rng`, and with it at a random multiple of `crop_step`.
+    `fast` allows torch's resize, which rounds a little differently.
     """
-    if flip and rng is None:
-        raise ValueError("a random flip needs rng")
     short = min(image.size)
     width, height = (side * size // short for side in image.size)
     # Sizes and the centre are rounded as by torchvision's Resize and CenterCrop.
@@ -118,10 +115,7 @@ def square_image(
         right, bottom = min((left + size) * x, image.width), min((top + size) * y, image.height)
         box = (left * x, top * y, right, bottom)
         pixels = np.asarray(to_rgb(image.resize((size, size), _resampling(resample), box)))
-    pixels = pixels.transpose(2, 0, 1)
-    if flip and rng is not None and rng.random() < 0.5:
-        pixels = pixels[:, :, ::-1]
-    return pixels.copy()
+    return pixels.transpose(2, 0, 1).copy()
 
 
 def _resized(image: Image.Image, width: int, height: int, resample: str, fast: bool) -> np.ndarray:

@@ -10,7 +10,6 @@ from typing import Literal
 from gencore.data.cache.cache import Cache
 from gencore.data.cache.manifest import is_cache
 from gencore.data.formats import python_dataset
-from gencore.data.formats.addresses import shown_address
 from gencore.data.formats.hugging_face import is_downloaded, open_hub, open_hub_files
 from gencore.data.formats.local_paths import KINDS, open_file, open_files, open_folder
 from gencore.data.formats.selection import IndexedSelection, StreamSelection
@@ -23,7 +22,7 @@ from gencore.data.source import IndexedSource, Source, StreamSource
 from gencore.data.summary import announce
 from gencore.errors import UserError
 from gencore.hub import is_repository
-from gencore.secrets import REMOTE, TOKEN_WITHHELD, WITHHELD
+from gencore.secrets import REMOTE, TOKEN_WITHHELD, WITHHELD, shown_address
 from gencore.settings.data_options import DataOptions
 
 

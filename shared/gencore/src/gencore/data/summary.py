@@ -13,12 +13,12 @@ import numpy as np
 from PIL import Image
 
 from gencore.console import is_heard, say
-from gencore.data.formats.addresses import shown_address
 from gencore.data.formats.file_lists import extension, is_image, list_names
 from gencore.data.images import open_image, to_rgb
 from gencore.data.loader.records import records
 from gencore.data.order import visit
 from gencore.data.source import IndexedSource, Sample, Source
+from gencore.secrets import shown_address
 
 _FEWEST_SAMPLES, _MOST_SAMPLES, _SECONDS = 64, 1000, 2.0
 _READ = ("txt", "caption", "json", "cls")

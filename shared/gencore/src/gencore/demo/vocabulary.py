@@ -2,7 +2,6 @@
 
 import itertools
 import re
-from typing import NamedTuple
 
 COLOURS = {
     "red": (230, 25, 25),
@@ -27,18 +26,9 @@ BACKGROUNDS = {"black": (16, 16, 16), "grey": (128, 128, 128), "white": (240, 24
 
 _SPELLINGS = {"gray": "grey", "center": "centre"}
 
-
-class Attributes(NamedTuple):
-    colour: str
-    shape: str
-    size: str
-    place: str
-    background: str
-
-
 VALUES = (tuple(COLOURS), SHAPES, tuple(SIZES), tuple(PLACES), tuple(BACKGROUNDS))
-"""The values of each attribute, in the order of `Attributes`."""
-SCENES = tuple(Attributes(*values) for values in itertools.product(*VALUES))
+"""The values of each attribute: colour, shape, size, place and background."""
+SCENES = tuple(itertools.product(*VALUES))
 CAPTIONS = tuple(
     f"a {size} {colour} {shape} in the {place} on a {background} background"
     for colour, shape, size, place, background in SCENES

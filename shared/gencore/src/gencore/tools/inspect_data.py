@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import statistics
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -25,15 +26,14 @@ from gencore.tools.commands import Inspect
 
 _STREAM_LIMIT = 10_000
 _EXAMPLES = 5
+_UNITS = {"width": "px", "height": "px", "caption_length": "characters"}
 
 
 @dataclass
 class _Findings:
     usable: int = 0
     skips: list[Skip] = field(default_factory=list)
-    widths: Counter[int] = field(default_factory=Counter)
-    heights: Counter[int] = field(default_factory=Counter)
-    caption_lengths: Counter[int] = field(default_factory=Counter)
+    sizes: dict[str, list[int]] = field(default_factory=lambda: {name: [] for name in _UNITS})
     labels: Counter[int] = field(default_factory=Counter)
     captioned: int = 0
     examples: dict[str, str] = field(default_factory=dict)
@@ -41,12 +41,12 @@ class _Findings:
     def add(self, sample: Sample, image: Image.Image | None) -> None:
         self.usable += 1
         if image is not None:
-            self.widths[image.width] += 1
-            self.heights[image.height] += 1
+            self.sizes["width"].append(image.width)
+            self.sizes["height"].append(image.height)
         if sample.label is not None:
             self.labels[sample.label] += 1
         self.captioned += bool(sample.captions)
-        self.caption_lengths.update(map(len, sample.captions))
+        self.sizes["caption_length"] += map(len, sample.captions)
         if sample.captions and len(self.examples) < _EXAMPLES:
             self.examples[sample.key] = sample.captions[0]
 
@@ -103,30 +103,22 @@ def _summarise(source: Source, found: _Findings, limit: int | None) -> dict[str,
         "usable": found.usable,
         "skipped": len(bad),
         "broken_shards": sum(skip.kind == BROKEN for skip in found.skips),
-        "width": _range(found.widths),
-        "height": _range(found.heights),
+        **{name: _range(values) if values else None for name, values in found.sizes.items()},
         "captioned": found.captioned,
-        "caption_length": _range(found.caption_lengths),
         "caption_examples": found.examples,
         "classes": {names.get(k, str(k)): count for k, count in sorted(found.labels.items())},
         "problems": [{"name": skip.key, "reason": skip.reason} for skip in found.skips],
     }
 
 
-def _range(counts: Counter[int]) -> dict[str, int] | None:
-    if not counts:
-        return None
-    values = sorted(counts)
-    totals = itertools.accumulate(counts[value] for value in values)
-    half = counts.total() / 2
-    median = next(value for value, total in zip(values, totals, strict=True) if total >= half)
-    return {"min": values[0], "median": median, "max": values[-1]}
+def _range(values: list[int]) -> dict[str, int]:
+    return {"min": min(values), "median": statistics.median_low(values), "max": max(values)}
 
 
 def _lines(summary: dict[str, Any]) -> Iterator[str]:
     part = "" if summary["read_all"] else " (of those read; --limit sets how many)"
     yield f"{summary['usable']:,} usable, {summary['skipped']:,} skipped{part}"
-    for name, unit in (("width", "px"), ("height", "px"), ("caption_length", "characters")):
+    for name, unit in _UNITS.items():
         if values := summary[name]:
             label = name.replace("_", " ")
             yield f"{label}: {values['min']} to {values['max']} {unit}, median {values['median']}"

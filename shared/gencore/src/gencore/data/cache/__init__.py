@@ -1,5 +1,1 @@
 """Encoding a dataset once, and reading the stored rows."""
-
-import lazy_loader
-
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -23,7 +23,7 @@ class EveryCaption:
         """With as many slots as a few of the samples need. A stream's samples get one."""
         if not isinstance(source, IndexedSource):
             return cls(inner, 1)
-        batches = scan(source, _count, batch_size=32, limit=32)
+        batches = scan(source, lambda one, _: {"count": len(one.captions)}, batch_size=32, limit=32)
         most = max((int(batch["count"].max()) for batch in batches), default=1)
         return cls(inner, min(max(most, 1), MAX_CAPTIONS))
 
@@ -35,7 +35,3 @@ class EveryCaption:
         """Each sample's captions; and all in one list, repeated to fill every sample's slots."""
         captions = [joined.split("\0") for joined in batch["captions"]]
         return captions, [own[slot % len(own)] for own in captions for slot in range(self.slots)]
-
-
-def _count(sample: Sample, _rng: np.random.Generator) -> dict[str, Any]:
-    return {"count": len(sample.captions)}

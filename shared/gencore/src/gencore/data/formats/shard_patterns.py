@@ -7,10 +7,10 @@ from pathlib import Path
 
 from braceexpand import braceexpand
 
-from gencore.data.formats.addresses import shown_address
 from gencore.data.formats.file_lists import is_hidden
 from gencore.data.inventory import Inventory
 from gencore.errors import UserError
+from gencore.secrets import shown_address
 
 MAX_SHARDS = 2_000_000
 _MAX_BRACES = 64

@@ -15,18 +15,13 @@ from typing import Any
 
 from gencore.console import warn
 from gencore.data.formats import records
-from gencore.data.formats.addresses import (
-    shard_file_name,
-    shown_address,
-    without_secrets_of,
-)
 from gencore.data.formats.file_lists import digest, file_of
 from gencore.data.formats.splits import SplitChoice, split_in_name, split_word
 from gencore.data.formats.tar_files import key_and_field, open_tar, visible_files
 from gencore.data.formats.transports import open_shard, retry_after
 from gencore.data.source import BadSample, BrokenShard, Found, Sample, StreamSource
 from gencore.errors import UserError
-from gencore.secrets import REMOTE
+from gencore.secrets import REMOTE, shard_file_name, shown_address, without_secrets_of
 
 RETRY_DELAYS = (0.25, 1.0, 4.0)
 _PROBES = 64
