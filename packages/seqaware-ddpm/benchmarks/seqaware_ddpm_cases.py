@@ -32,7 +32,7 @@ _SIZES: dict[str, tuple[dict[str, Any], int]] = {
 
 def cases(scale: Scale) -> Iterator[Case]:
     config = settings(scale)
-    size, batch = config.model, config.global_batch_size
+    size, batch = config.design().model, config.global_batch_size
     about = f"CIFAR-10's UNet at width {size.ch}, {size.image_size} px, batch {batch}"
     yield Case(
         name="k2",

@@ -114,9 +114,9 @@ def test_grey_images_with_scores_in_the_loop(train, photos):
 
 
 def test_fine_tuning_lowers_the_rate_unless_one_is_given():
-    assert Config.create(init_from="a").optim.lr == 1e-4
-    assert Config.create(init_from="a", optim={"lr": 0.5}).optim.lr == 0.5
-    assert Config.create(init_from="a", preset="original").optim.lr == 2e-4
+    assert Config.create(init_from="a").lr == 1e-4
+    assert Config.create(init_from="a", optim={"lr": 0.5}).lr == 0.5
+    assert Config.create(init_from="a", preset="original").lr == 2e-4
 
 
 def test_fine_tuning_obeys_another_image_size_and_refuses_another_width(train, run_dir):

@@ -8,11 +8,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from gencore import UserError
+from gencore.console import muted
 from gencore.files import write_text
 from gencore.runs import SavedModel, read_torch_file
-from gencore.settings import dump_yaml, flatten, read_yaml, to_plain
+from gencore.settings import dump_yaml, read_settings_file, read_yaml, to_plain
 from seqaware_ddpm.config import Config, DDPMConfig
-from seqaware_ddpm.original.settings import DEAD_KEYS, find_config
+from seqaware_ddpm.original.settings import find_config
 
 CHECKPOINT_NAME = "ckpt.pth"
 TRAINING_ONLY = "augment_proj.weight"
@@ -91,12 +92,9 @@ def read_original(path: Path, config: str | None) -> SavedModel:
 
 
 def read_settings(file: Path) -> Config:
-    values = flatten({key: value for key, value in read_yaml(file).items() if key != "versions"})
-    try:
-        layer = Config.translate({key: values[key] for key in values if key not in DEAD_KEYS})
-        return Config.from_layers({"preset": "original"}, layer)
-    except UserError as error:
-        raise UserError(f"{file}: {error}") from None
+    with muted():  # nobody asked about the keys that have no effect
+        layer, _ = read_settings_file(Config, file)
+    return Config.from_layers({"preset": "original"}, layer)
 
 
 def _settings_beside(path: Path) -> Path | None:

@@ -1,6 +1,7 @@
 from .command_line import other_names as other_names
 from .command_line import parse_training as parse_training
 from .command_line import print_configs as print_configs
+from .command_line import read_settings_file as read_settings_file
 from .command_line import renamed as renamed
 from .common import FOR_OWN_DATA as FOR_OWN_DATA
 from .common import DataReading as DataReading

@@ -52,7 +52,9 @@ def parse_training(
     if not isinstance(own.get("config", ""), str):
         raise UserError("--config takes one file.")
     asked, flags = updated(_FileFlags(), own), _as_settings(cls, flags)
-    file, unchosen = _read_file(cls, cls.find_file(asked.config)) if asked.config else ({}, set())
+    file, unchosen = (
+        read_settings_file(cls, cls.find_file(asked.config)) if asked.config else ({}, set())
+    )
     if flags.keys() & _LENGTHS:  # a flag's length replaces the file's, of whatever kind
         file = {key: value for key, value in file.items() if key not in _LENGTHS}
     unchosen = unchosen.difference(flags, *layers)
@@ -128,7 +130,7 @@ def _as_settings(cls: type[RunConfig], flags: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def _read_file(cls: type[RunConfig], path: Path) -> tuple[dict[str, Any], set[str]]:
+def read_settings_file(cls: type[RunConfig], path: Path) -> tuple[dict[str, Any], set[str]]:
     """Its settings, and those of them that nobody chose: a file of ours lists every setting."""
     values = read_yaml(path, as_text=True)
     versions, given = values.pop("versions", None), values.pop("given", None)
