@@ -25,22 +25,32 @@ _WAYS_OUT = {
 
 
 class _View(Source):
-    def __init__(self, source: Source, name: str) -> None:
+    """The units of `source` at the indices `chosen`, under the same fingerprint."""
+
+    def __init__(self, source: Source, chosen: Sequence[int] | np.ndarray) -> None:
         self._source: Any = source
-        self.name, self.kind, self.fingerprint = name, source.kind, source.fingerprint
+        self._chosen: Any = chosen
+        self.kind, self.fingerprint = source.kind, source.fingerprint
         self.split, self.classes, self.fields = source.split, source.classes, source.fields
         self.first_digest, self.inventory = source.first_digest, source.inventory
+
+    def key(self, index: int) -> str:
+        return self._source.key(int(self._chosen[index]))
+
+    def files(self, indices: Iterable[int] | None = None) -> Iterable[Path]:
+        if indices is None:
+            is_whole = len(self._chosen) == self._source.unit_count()
+            return self._source.files(None if is_whole else self._chosen)
+        return self._source.files(self._chosen[index] for index in indices)
 
     def unchecked(self) -> Source:
         return self._source.unchecked()
 
 
 class Subset(_View, IndexedSource):
-    """The samples of `source` at the indices `chosen`, under the same fingerprint."""
-
     def __init__(self, source: IndexedSource, chosen: np.ndarray) -> None:
-        super().__init__(source, source.name)
-        self._chosen: Any = chosen
+        super().__init__(source, chosen)
+        self.name = source.name
 
     def __len__(self) -> int:
         return len(self._chosen)
@@ -50,14 +60,6 @@ class Subset(_View, IndexedSource):
 
     def draw(self, index: int, seed: int) -> Sample:
         return self._source.draw(int(self._chosen[index]), seed)
-
-    def key(self, index: int) -> str:
-        return self._source.key(int(self._chosen[index]))
-
-    def files(self, indices: Iterable[int] | None = None) -> Iterable[Path]:
-        if indices is None:
-            return self._source.files(None if len(self) == len(self._source) else self._chosen)
-        return self._source.files(self._chosen[index] for index in indices)
 
 
 class _Selection(_View):
@@ -69,7 +71,8 @@ class _Selection(_View):
         need: Sequence[str] = ("image",),
         blank_captions: bool = False,
     ):
-        _View.__init__(self, source, name)
+        _View.__init__(self, source, range(source.unit_count()))
+        self.name = name
         if (count := source.sample_count()) == 0:
             raise UserError(f"{name} ({source.kind}) holds no samples. Check that it is complete.")
         self.inventory = inventory = source.inventory or Inventory()
@@ -85,7 +88,6 @@ class _Selection(_View):
             inventory.captions_from = "the names of the classes"
         columns = options.image_column, options.caption_column, options.label_column
         self.fingerprint = digest([source.fingerprint, columns, self._class_caption])
-        self._chosen: Any = range(count or 0)
         if count and options.max_samples is not None and options.max_samples < count:
             self._chosen = _spread(options.max_samples, count)
             self.fingerprint = digest([self.fingerprint, options.max_samples])
@@ -142,12 +144,6 @@ class StreamSelection(_Selection, StreamSource):
     @property
     def shards(self) -> Sequence[str]:  # type: ignore[override]
         return self._source.shards
-
-    def key(self, shard: int) -> str:
-        return self._source.key(shard)
-
-    def files(self, indices: Iterable[int] | None = None) -> Iterable[Path]:
-        return self._source.files()
 
     def read(self, shard: int) -> Iterator[Found]:
         with closing(self._source.read(shard)) as records:
