@@ -84,10 +84,16 @@ def nightly(session: nox.Session) -> None:
     tools = ["pytest-xdist", "accelerate", "ipykernel"]
     session.install("--no-compile", *tools, *map(with_test_extras, PACKAGES))  # pip, as users do
     install_beside_torch(session, with_test_extras("gencore"))
-    for folder in (ROOT, *PROJECTS.values()):
-        command = [*PYTEST, "-m", "nightly", str(folder / "tests"), *session.posargs]
-        session.run(*command, env=TEST_ENV, success_codes=[0, NO_TESTS])
     session.notify("bare", posargs=[])
+    failed = []
+    for name, folder in {"contract": ROOT, **PROJECTS}.items():
+        command = [*PYTEST, "-m", "nightly", str(folder / "tests"), *session.posargs]
+        try:
+            session.run(*command, env=TEST_ENV, success_codes=[0, NO_TESTS])
+        except nox.command.CommandFailed:  # the others' results are still worth having
+            failed.append(name)
+    if failed:
+        session.error(f"Failed: {', '.join(failed)}")
 
 
 @nox.session

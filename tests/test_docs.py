@@ -109,7 +109,8 @@ def assert_draws_by_its_seed(command, out, call):
         return np.stack([np.load(f) if f.suffix == ".npy" else Image.open(f) for f in files])
 
     other = out.with_stem(f"another-{out.stem}")
-    call([*made_tiny(command), "--seed", 12345, "--out", other])
+    seeds = ["--seeds", "11,12"] if "--seeds" in command else ["--seed", 12345]
+    call([*made_tiny(command), *seeds, "--out", other])
     first, second = drawn(out), drawn(other)
     assert first.shape == second.shape and np.isfinite(first).all() and (first != second).any()
 

@@ -9,7 +9,7 @@ import torch
 import yaml
 from PIL import Image
 from store import sampling
-from trainers import ENV, metrics, same_bits, weights
+from trainers import ENV, checkpoint_steps, metrics, same_bits, weights
 
 from gencore import UserError
 from gencore.settings import parse_training
@@ -87,7 +87,7 @@ def train(**more):
     seqaware_ddpm.train(seqaware_ddpm.Config.create(run_dir="run", **tiny, **more), data=Mine())
 train(max_steps=100_000)
 """)
-        step, text = metrics(tmp_path / "run")[-1]["step"], "".join(shown)
+        step, text = checkpoint_steps(tmp_path / "run")[-1], "".join(shown)
         assert status == "error" and f"saved at step {step}" in text
         assert "\r" in text and "%|" in text and "step 2/" not in text
         assert cell(f"train(max_steps={step + 2}, nproc=2)") == "ok", shown
