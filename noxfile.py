@@ -73,7 +73,7 @@ def tests(session: nox.Session, name: str) -> None:
 def contract(session: nox.Session) -> None:
     """What every package must do, through its real commands. One: `-- --project prior`."""
     extras = f"{PROJECTS['gencore']}[datasets,tensorboard,wandb]"
-    install_beside_torch(session, "pytest", "pytest-xdist", extras, *map(str, PACKAGES.values()))
+    install_beside_torch(session, "pytest-xdist", extras, *map(with_test_extras, PACKAGES))
     session.run(*PYTEST, "-m", "not nightly", "tests", *session.posargs, env=TEST_ENV)
 
 
@@ -137,7 +137,16 @@ def quality(session: nox.Session) -> None:
 @nox.session(venv_params=WITHOUT_PIP)
 def bare(session: nox.Session) -> None:
     """Every benchmark at a tiny size, from the tree, with none of our packages installed."""
-    small = ["braceexpand", "lazy_loader", "pydantic", "pyyaml", "safetensors", "tqdm", "tyro"]
+    small = [
+        "braceexpand",
+        "lazy_loader",
+        "pydantic",
+        "pymupdf-fonts",
+        "pyyaml",
+        "safetensors",
+        "tqdm",
+        "tyro",
+    ]
     install_beside_torch(session, *small)
     flags = ["--scale", "tiny", "--rounds", "1", "--no-compile", *session.posargs]
     session.run("python", "benchmarks/run.py", *flags, env=TEST_ENV, silent=True)
