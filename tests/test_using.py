@@ -1,7 +1,9 @@
 """A trained model serves others: from Python, as a folder of samples, by its card, as ONNX."""
 
+import errno
 import importlib
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -118,6 +120,17 @@ def test_drawing_a_walk_passes_its_stops_and_loops(
 def test_too_many_samples_are_refused_by_name(trainer, finished, call, tmp_path):
     command = trainer.command(trainer.sampler, finished, "--out", tmp_path, "--num", 10**9)
     assert "num" in call(command, status=2).err
+
+
+def test_a_full_disk_is_named(trainer, finished, call, tmp_path, monkeypatch):
+    def fail(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(os, "fsync", fail)
+    command = trainer.command(
+        trainer.sampler, finished, "--out", tmp_path, *trainer.flags("sample")
+    )
+    assert f"{tmp_path}: No space left" in call(command, status=1).err
 
 
 def python_in(card, number=1):

@@ -3,6 +3,7 @@
 A `target` is written as in pyproject.toml, `module:function`.
 """
 
+import errno
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -19,10 +20,15 @@ def entry_point(flags: type[Flags], target: str) -> Callable[[], None]:
     @command
     def main() -> None:
         args = parse_flags(flags, Path(sys.argv[0]).name, flags.in_our_words(sys.argv[1:]))
-        if isinstance(args, EvalFlags):
-            print_scores(lambda: resolve_name(target)(args))
-        else:
-            resolve_name(target)(args)
+        try:
+            if isinstance(args, EvalFlags):
+                print_scores(lambda: resolve_name(target)(args))
+            else:
+                resolve_name(target)(args)
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):  # a failed write names no file
+                error.filename = error.filename or getattr(args, "out", None)
+            raise
 
     return main
 
