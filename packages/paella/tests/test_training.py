@@ -118,8 +118,8 @@ def test_awkward_captions_train_with_two_real_encoders(train, photos):
     assert (pooled.shape, sequence.shape) == ((3, 384 + 512), (3, 12, 384 + 512))
     assert np.isfinite(losses(run_dir)).all()
     # A heading, then a caption and three pictures in each of six rows; and the four fixed prompts.
-    assert Image.open(run_dir / "samples/step-00000003-examples.png").size == (420, 14 + 6 * 66 + 2)
-    assert Image.open(run_dir / "samples/step-00000003-prompts.png").size == (288, 14 + 4 * 66 + 2)
+    assert Image.open(run_dir / "samples/step-00000003-examples.png").size == (200, 15 + 6 * 81 + 2)
+    assert Image.open(run_dir / "samples/step-00000003-prompts.png").size == (194, 15 + 4 * 81 + 2)
 
 
 def test_clip_is_joined_with_t5_and_scores_the_samples(train, photos, tmp_path):

@@ -124,3 +124,12 @@ def test_resume_is_exact_on_a_gpu(train, precision):
     train("resumed", max_steps=4, **settings)
     runs = [train(name, max_steps=8, **settings) for name in ("resumed", "steady")]
     assert all(map(torch.equal, *(prior.load(run).state_dict().values() for run in runs)))
+
+
+def test_an_export_that_would_drop_the_normalisation_must_be_allowed(train, tmp_path):
+    flags = {"model": str(train(normalize=True)), "out": str(tmp_path / "x"), "format": "original"}
+    with pytest.raises(UserError, match=r"normalised.*--allow-loss"):
+        export(arguments.Export(**flags))
+    assert not (tmp_path / "x").exists()
+    export(arguments.Export(**flags, allow_loss=True))
+    assert torch.load(tmp_path / "x").keys() == prior.load(flags["model"]).state_dict().keys()
