@@ -12,11 +12,9 @@ import mdt_latent
 from gencore import UserError
 from gencore.embedding_files import write_record
 from gencore.encoders import load_image_encoder
+from mdt_latent.commands import export, prepare, sample
 from mdt_latent.evaluate import evaluate
-from mdt_latent.export import export
 from mdt_latent.flags import Evaluate, Export, Prepare, Sample
-from mdt_latent.prepare import prepare
-from mdt_latent.sample import sample
 
 ENCODER = {"caption": {"text_encoder": "demo"}, "image-embedding": {"image_encoder": "demo"}}
 LEARNING = {"preset": "modern", "image_size": 16, "max_steps": 60, "global_batch_size": 16}

@@ -12,12 +12,11 @@ import mdt_latent
 from gencore import UserError
 from gencore.settings import read_yaml, updated
 from mdt_latent import Config
+from mdt_latent.commands import export, sample
 from mdt_latent.data import open as opening
 from mdt_latent.evaluate import evaluate
-from mdt_latent.export import export
 from mdt_latent.flags import Evaluate, Export, Sample
 from mdt_latent.method.conv_dit import ConvDiT
-from mdt_latent.sample import sample
 
 SHARDS = Path(__file__).parent / "shards"
 

@@ -11,11 +11,11 @@ import torch.nn.functional as F
 import paella
 from gencore import UserError
 from gencore.settings import read_yaml, updated
+from paella.commands import prepare
 from paella.data.patches import PatchCodebook, SmoothPatchCodebook
 from paella.evaluate import evaluate
 from paella.flags import Evaluate, Prepare
 from paella.migrations import upgraded_model_config
-from paella.prepare import prepare
 
 
 def test_smooth_patches_are_the_same_tokens_and_nearer_to_unseen_images():

@@ -20,12 +20,12 @@ from gencore.demo import Scenes
 from gencore.processes import World
 from gencore_testing import relative_error
 from paella import flags as arguments
+from paella.commands import prepare
 from paella.data.examples import metadata_rule, open_captioned, pixels
 from paella.data.patches import PatchCodebook
 from paella.data.text import TextReader, TextRecipe
 from paella.data.tokenizer import open_tokenizer
 from paella.evaluate import evaluate
-from paella.prepare import prepare
 
 CHECKPOINTS = Path(__file__).parent / "checkpoints"
 VQGAN = CHECKPOINTS / "vqgan.model.ckpt"

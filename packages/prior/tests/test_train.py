@@ -15,10 +15,10 @@ from gencore.processes import World
 from gencore.runs import SavedModel, write_model
 from gencore_testing import relative_error
 from prior import flags as arguments
+from prior.commands import export
 from prior.data.embedding_space import EmbeddingSpace
 from prior.data.pairs import open_pairs
 from prior.evaluate import evaluate
-from prior.export import export
 from prior.pipeline import describe
 
 CHECKPOINT = Path(__file__).parent / "checkpoints" / "prior_v1.pt"

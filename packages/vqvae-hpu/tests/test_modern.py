@@ -16,7 +16,7 @@ from gencore.settings import read_yaml, updated
 from gencore_testing import assert_plain_torch, relative_error
 from vqvae_hpu import Config
 from vqvae_hpu.build import describe
-from vqvae_hpu.export import export
+from vqvae_hpu.commands import export
 from vqvae_hpu.flags import Export
 from vqvae_hpu.method.fsq import ScalarQuantizer
 

@@ -6,8 +6,7 @@ from torch import nn
 
 from gencore import UserError
 from gencore.commands import Output, SampleFlags, Writing, parse_seeds, sample_images
-from gencore.fonts import drawable
-from gencore.pictures import grid
+from gencore.pictures import drawable, grid
 from gencore.processes import World
 from gencore.runs import BasePipeline
 

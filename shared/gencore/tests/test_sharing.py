@@ -1,6 +1,6 @@
 import pytest
 
-from gencore.sharing import shareable
+from gencore.secrets import shareable
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,10 @@ from gencore.commands import entry_point
 from mdt_latent import flags
 from mdt_latent.original.command_line import parse_jobs, run_jobs
 
-sample = entry_point(flags.Sample, "mdt_latent.sample:sample")
+sample = entry_point(flags.Sample, "mdt_latent.commands:sample")
 evaluate = entry_point(flags.Evaluate, "mdt_latent.evaluate:evaluate")
-export = entry_point(flags.Export, "mdt_latent.export:export")
-prepare = entry_point(flags.Prepare, "mdt_latent.prepare:prepare")
+export = entry_point(flags.Export, "mdt_latent.commands:export")
+prepare = entry_point(flags.Prepare, "mdt_latent.commands:prepare")
 
 
 @command

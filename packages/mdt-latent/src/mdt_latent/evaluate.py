@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from PIL import Image
@@ -20,22 +20,50 @@ from gencore.commands import (
     recorded_options,
     score_images,
 )
-from gencore.data import DataOptions, Source, open_source
+from gencore.data import DataOptions, Source, open_source, scan
 from gencore.demo import Scenes, judge, oracle_accuracy
 from gencore.evaluation import CopySearch, ImageScorer, open_reference, reference_size
 from gencore.evaluation import frechet_distance as frechet_distance  # published by this package
 from gencore.pictures import grid, save_image, save_picture
 from gencore.processes import World, on_every_rank
+from mdt_latent.data.conditions import Conditioner
 from mdt_latent.data.open import DEMO_SCENES
 from mdt_latent.data.transforms import CentreCrop
 from mdt_latent.flags import Evaluate
 from mdt_latent.linear_probe import LinearProbe
 from mdt_latent.pipeline import Pipeline, load
-from mdt_latent.prompts import Prompts, demo_prompts, read_prompts
 
 _GRID_IMAGES = 16
 # These settings of an evaluation make its scores no less comparable.
 _INCIDENTAL = ("every", "seeds", "batch_size", "feature_batch_size", "save_images", "subdirs")
+
+
+class Prompts(NamedTuple):
+    vectors: Tensor
+    """(N, width), on the CPU."""
+    captions: list[str]
+    """A sample's name where it has no caption."""
+
+    def cycled(self, places: range) -> "Prompts":
+        rows = [place % len(self.captions) for place in places]
+        return Prompts(self.vectors[rows], [self.captions[row] for row in rows])
+
+
+def read_prompts(source: Source, conditioner: Conditioner, limit: int) -> Prompts:
+    """Of samples from all over `source`. Every rank gets the same ones."""
+    vectors, captions = [], []
+    for batch in scan(source, conditioner.condition.row, batch_size=32, limit=limit):
+        vectors.append(conditioner(batch).cpu())  # type: ignore[union-attr]
+        captions += [text or key for text, key in zip(batch["caption"], batch["key"], strict=True)]
+    if not captions:
+        raise UserError(f"{source.name} has no usable sample to take conditions from.")
+    return Prompts(torch.cat(vectors), captions)
+
+
+def demo_prompts(conditioner: Conditioner, count: int) -> tuple[Prompts, Prompts]:
+    """Of fresh scenes, and of scenes whose captions training never saw."""
+    held_out, unseen = Scenes(split="held_out", count=count), Scenes(split="unseen", count=72)
+    return read_prompts(held_out, conditioner, count), read_prompts(unseen, conditioner, count)
 
 
 class Evaluator:

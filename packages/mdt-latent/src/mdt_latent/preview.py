@@ -17,9 +17,8 @@ from gencore.runs import Log
 from mdt_latent.config import Config
 from mdt_latent.data.codecs import Codec, load_codec
 from mdt_latent.data.open import TrainingData
-from mdt_latent.evaluate import Evaluator, real_images, scale_name
+from mdt_latent.evaluate import Evaluator, demo_prompts, read_prompts, real_images, scale_name
 from mdt_latent.pipeline import Network, Pipeline
-from mdt_latent.prompts import demo_prompts, read_prompts
 
 _ROWS, _COLUMNS = 10, 6
 

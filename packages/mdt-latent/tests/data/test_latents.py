@@ -17,12 +17,12 @@ from gencore import UserError
 from gencore.data import BadSample, Sample, open_source
 from gencore.errors import Stopped
 from gencore.processes import World
+from mdt_latent.commands import prepare
 from mdt_latent.data.codecs import Codec, load_codec
 from mdt_latent.data.latent_shards import read_latent
 from mdt_latent.data.open import open_data
 from mdt_latent.data.transforms import CentreCrop
 from mdt_latent.flags import Prepare
-from mdt_latent.prepare import prepare
 
 SHARDS = Path(__file__).parents[1] / "shards"
 MOMENTS = np.random.default_rng(0).normal(size=(8, 8, 8)).astype(np.float32)

@@ -12,7 +12,7 @@ import mdt_latent
 from gencore import UserError
 from gencore.runs import read_torch_file
 from gencore_testing import relative_error, replay_case
-from mdt_latent.export import export
+from mdt_latent.commands import export
 from mdt_latent.flags import Export
 from mdt_latent.original.checkpoints import read_checkpoint
 

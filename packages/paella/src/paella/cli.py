@@ -5,7 +5,7 @@ from paella import flags
 from paella.config import Config
 
 train = training_entry_point(Config, "paella.train:train")
-sample = entry_point(flags.Sample, "paella.sample:sample")
+sample = entry_point(flags.Sample, "paella.commands:sample")
 evaluate = entry_point(flags.Evaluate, "paella.evaluate:evaluate")
-export = entry_point(flags.Export, "paella.export:export")
-prepare = entry_point(flags.Prepare, "paella.prepare:prepare")
+export = entry_point(flags.Export, "paella.commands:export")
+prepare = entry_point(flags.Prepare, "paella.commands:prepare")

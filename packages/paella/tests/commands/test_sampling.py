@@ -9,8 +9,8 @@ import paella
 from gencore import UserError
 from gencore.demo import Scenes
 from gencore.editing import Edit
+from paella.commands import sample
 from paella.flags import Sample
-from paella.sample import sample
 
 
 @pytest.fixture

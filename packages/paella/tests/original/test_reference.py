@@ -9,7 +9,7 @@ import torch
 import paella
 from gencore import UserError
 from gencore_testing import relative_error, replay_case
-from paella.export import export
+from paella.commands import export
 from paella.flags import Export
 
 HERE = Path(__file__).parents[1]

@@ -5,7 +5,7 @@ from prior import flags
 from prior.config import Config
 
 train = training_entry_point(Config, "prior.train:train")
-sample = entry_point(flags.Sample, "prior.sample:sample")
+sample = entry_point(flags.Sample, "prior.commands:sample")
 evaluate = entry_point(flags.Evaluate, "prior.evaluate:evaluate")
-export = entry_point(flags.Export, "prior.export:export")
-prepare = entry_point(flags.Prepare, "prior.prepare:prepare")
+export = entry_point(flags.Export, "prior.commands:export")
+prepare = entry_point(flags.Prepare, "prior.commands:prepare")

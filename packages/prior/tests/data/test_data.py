@@ -17,13 +17,12 @@ from gencore.demo import Scenes
 from gencore.processes import World
 from gencore.settings import parse_flags
 from prior import flags as arguments
+from prior.commands import prepare, sample
 from prior.data.embedding_space import EmbeddingSpace
 from prior.data.filters import Filter
 from prior.data.pairs import open_pairs
 from prior.evaluate import evaluate
 from prior.gallery import Gallery
-from prior.prepare import prepare
-from prior.sample import sample
 
 DEMO = EmbeddingSpace("demo", "demo")
 

@@ -9,7 +9,7 @@ import torch
 import prior
 from gencore import UserError
 from gencore_testing import relative_error, replay_case
-from prior.export import export
+from prior.commands import export
 from prior.flags import Export
 
 HERE = Path(__file__).parents[1]

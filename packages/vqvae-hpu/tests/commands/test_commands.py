@@ -9,9 +9,9 @@ from tiny import TINY, save_image
 import vqvae_hpu
 from gencore import UserError
 from gencore.data import Cache, decode_image, square_image
+from vqvae_hpu.commands import prepare
 from vqvae_hpu.evaluate import evaluate
 from vqvae_hpu.flags import Evaluate, Prepare, Reconstruct
-from vqvae_hpu.prepare import prepare
 from vqvae_hpu.reconstruct import reconstruct
 
 

@@ -9,7 +9,7 @@ import vqvae_hpu
 from gencore import UserError
 from gencore.runs import SavedModel, write_model
 from gencore_testing import relative_error
-from vqvae_hpu.export import export
+from vqvae_hpu.commands import export
 from vqvae_hpu.flags import Export
 
 SINGLE = {**SHAPE, "v_patch_nums": (4,), "ch_mult": (1, 3, 2), "num_res_blocks": 2}

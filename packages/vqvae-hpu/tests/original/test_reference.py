@@ -10,8 +10,8 @@ from tiny import SHAPE, assert_same, weights
 import vqvae_hpu
 from gencore import UserError
 from gencore_testing import relative_error, replay_case
+from vqvae_hpu.commands import export
 from vqvae_hpu.data.palette import PALETTE
-from vqvae_hpu.export import export
 from vqvae_hpu.flags import Export
 
 HERE = Path(__file__).parents[1]

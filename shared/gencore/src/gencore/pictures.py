@@ -1,22 +1,52 @@
 """Image tensors as pictures for people: grids, with a line of text above each row."""
 
+import io
 import json
 import math
+import shutil
+import subprocess
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 
+import pymupdf_fonts
 import torch
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFont
 
 from gencore.files import write_text
-from gencore.fonts import drawable
 from gencore.picture_files import CAPTIONS, save_picture
 
+Font = ImageFont.FreeTypeFont
 __all__ = ["grid", "save_grid", "save_image", "save_picture", "to_picture", "to_uint8"]
 
 _GAP = 2
 _MIN_TILE = 64
 _LINE_HEIGHT, _LEAST_TEXT_WIDTH = 15, 192
+
+
+def drawable(text: str, size: int) -> tuple[str, Font]:
+    """The text on one line, and a font for it: FiraGO, or for Chinese, say, one of this machine's.
+
+    A letter that neither has is spelt as its code, so that no two captions look alike.
+    """
+    text, font = " ".join(text.split()), _font(None, size)
+    if (missing := _missing(text, font)) and (finder := shutil.which("fc-match")):
+        pattern = ":charset=" + " ".join(f"{ord(letter):x}" for letter in set(text))
+        path = subprocess.run([finder, "-f", "%{file}", pattern], capture_output=True).stdout
+        if path.lower().endswith((b".ttf", b".otf", b".ttc")) and b"emoji" not in path.lower():
+            font = min(font, _font(path, size), key=lambda one: len(_missing(text, one)))
+            missing = _missing(text, font)
+    return "".join(ascii(letter)[1:-1] if letter in missing else letter for letter in text), font
+
+
+@cache
+def _font(path: bytes | None, size: int) -> Font:
+    return ImageFont.truetype(path or io.BytesIO(pymupdf_fonts.myfont("figo")), size)
+
+
+def _missing(text: str, font: Font) -> set[str]:
+    box = bytes(font.getmask("\U0010ffff"))  # what a font draws for a letter that it lacks
+    return {one for one in set(text) if not one.isascii() and bytes(font.getmask(one)) == box}
 
 
 def to_uint8(images: torch.Tensor) -> torch.Tensor:

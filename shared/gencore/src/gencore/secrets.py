@@ -1,5 +1,6 @@
-"""Keeping the tokens in addresses and commands out of what people share."""
+"""Keeping tokens out of a run's files, and paths, hosts and accounts out of what people share."""
 
+import os
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -15,6 +16,11 @@ _QUERY = re.compile(r"(https?://[^?\s]*)\?(?:(?!::)\S)*", re.IGNORECASE)
 _TAR_NAME = re.compile(r"(?<![^/\s'\"])[\w.,{}-]+\.(?:tar(?:\.[a-z2]+)?|tgz)\b")
 _BETWEEN_WORDS = re.compile(r"[\s'\"=&?:;@/|]+")
 _VALUE = re.compile(r"(?:[=:]|(?:bearer|token|password|key) )['\"]?([^\s'\"=&?:;@/|]+)", re.I)
+__all__ = ["shareable"]
+
+_OF_THIS_PLACE = ("run_dir", "wandb_entity", "master_address")
+# From a URL's scheme, or from the start of a rooted path, to the last slash.
+_PLACE = re.compile(r"(?:\w+://[^/\s]*/?|(?<![^\s'\"`=:,(/])(?:~\w*|\.+)?/(?=\S))(?:.*/)?")
 
 
 def without_secrets(value: Any) -> Any:
@@ -73,3 +79,17 @@ def _each_text(change: Callable[[str], str], value: Any) -> Any:
 def may_run_command(data: str) -> bool:
     """After `::`, braces can spell `pipe:` too."""
     return "pipe:" in data or ("://" in data and "::" in data)
+
+
+def shareable(value: Any) -> Any:
+    """A text, or nested settings, with only the last part of each path and address."""
+    if isinstance(value, Mapping):
+        return {key: shareable(item) for key, item in value.items() if key not in _OF_THIS_PLACE}
+    if isinstance(value, list | tuple):
+        return list(map(shareable, value))
+    value = without_secrets(value)
+    if not isinstance(value, str) or value.startswith("hf:"):
+        return value
+    # Only the disk tells a relative path from the name of a model on the Hub.
+    is_local = "/" in value and os.path.exists(value)
+    return _PLACE.sub(".../", os.path.abspath(value) if is_local else value.rstrip("/"))

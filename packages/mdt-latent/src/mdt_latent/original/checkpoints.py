@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gencore import UserError
 from gencore.runs import SavedModel, read_torch_file
-from gencore.sharing import shareable
+from gencore.secrets import shareable
 from mdt_latent.data.latent_space import LatentSpace
 from mdt_latent.method.sizes import SIZES
 from mdt_latent.migrations import upgraded_description

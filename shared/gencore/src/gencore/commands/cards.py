@@ -14,8 +14,8 @@ from gencore import installed
 from gencore.run_folder import BEST_NAME
 from gencore.runs.history import SPEEDS, History
 from gencore.runs.models.saved_model import SavedModel, run_around
+from gencore.secrets import shareable
 from gencore.settings import dump_yaml
-from gencore.sharing import shareable
 
 MARK = "<!-- Written by gencore. Remove this line to keep your changes from a later export. -->"
 _LOADING = """import {0}

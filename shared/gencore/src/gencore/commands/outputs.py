@@ -25,7 +25,7 @@ from gencore.overwriting import ARRAY_MARK, METADATA_MARK, claim_samples, claim_
 from gencore.pictures import save_grid, save_image, to_picture
 from gencore.processes import World
 from gencore.runs import in_batches
-from gencore.sharing import shareable
+from gencore.secrets import shareable
 
 T = TypeVar("T")
 

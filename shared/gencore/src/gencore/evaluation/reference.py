@@ -20,7 +20,7 @@ from gencore.errors import UserError
 from gencore.evaluation.features import Features
 from gencore.evaluation.statistics import Statistics, summarise
 from gencore.files import replacing
-from gencore.migrations.models import content_of_statistics
+from gencore.migrations.records import content_of_statistics
 from gencore.processes.world import World
 
 _VERSION = 1

@@ -28,7 +28,7 @@ from gencore.data.formats.tar_streamed import TarStreams
 from gencore.data.open import list_samples
 from gencore.data.source import Source
 from gencore.errors import UserError
-from gencore.migrations.caches import FIRST_RULES_NOTE, has_first_rules
+from gencore.migrations.records import FIRST_RULES_NOTE, has_first_rules
 from gencore.secrets import REMOTE
 from gencore.settings.data_options import DataOptions
 

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from gencore.console import warn
 from gencore.errors import RunError
-from gencore.migrations.checkpoints import upgraded_moments
+from gencore.migrations.records import upgraded_moments
 from gencore.processes import World, gaudi
 from gencore.settings import TrainingConfig
 from gencore.training.parallel import full_tensor, gradient_sync, shard_like

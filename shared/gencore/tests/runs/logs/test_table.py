@@ -10,8 +10,7 @@ from gencore.commands import record_evaluation
 from gencore.processes import World
 from gencore.runs import read_model
 from gencore.runs.history import History
-from gencore.runs.logs.next_step import next_step
-from gencore.runs.logs.verdict import verdict
+from gencore.runs.logs.verdict import next_step, verdict
 from gencore.tools.cli import main
 
 

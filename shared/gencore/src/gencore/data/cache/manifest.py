@@ -13,7 +13,7 @@ from gencore.data.inventory import Inventory
 from gencore.data.source import Source
 from gencore.errors import UserError
 from gencore.files import write_text
-from gencore.migrations import caches
+from gencore.migrations import records
 from gencore.secrets import WITHHELD
 
 Manifest = dict[str, Any]
@@ -81,7 +81,7 @@ def load_manifest(path: Path) -> Manifest:
         needed = {"finished", "recipe", "seed", "copies", "source"}
         if missing := (needed | {"parts"} if manifest.get("finished") else needed) - set(manifest):
             raise ValueError(f"it lacks {', '.join(sorted(missing))}")
-        return caches.upgraded(manifest)
+        return records.upgraded(manifest)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(
             f"{path} is damaged or was not written by a -prepare command ({error}). "

@@ -11,8 +11,8 @@ from PIL import Image
 
 from gencore.console import warn
 from gencore.files import write_text
+from gencore.secrets import shareable
 from gencore.settings import RunConfig, to_plain
-from gencore.sharing import shareable
 
 _WANDB_SETTINGS: dict[str, Any] = {"init_timeout": 30, "login_timeout": 30, "finish_timeout": 20}
 # Otherwise it uploads the terminal's text, the command line, paths, the host and the git remote.

@@ -17,11 +17,10 @@ from gencore.files import write_text
 from gencore.picture_files import is_shareable, read_captions
 from gencore.runs.history import SPEEDS, History
 from gencore.runs.logs.charts import Chart
-from gencore.runs.logs.next_step import next_step, resuming
 from gencore.runs.logs.table import differing_keys, score_table, shown
-from gencore.runs.logs.verdict import verdict
+from gencore.runs.logs.verdict import next_step, resuming, verdict
+from gencore.secrets import shareable
 from gencore.settings import dump_yaml, flatten
-from gencore.sharing import shareable
 
 REFRESH_SECONDS = 30
 # Drawn in a section of their own, or no measure of the model.

@@ -11,8 +11,8 @@ from statistics import fmean, stdev
 from typing import Any
 
 from gencore.runs.history import History
+from gencore.secrets import shareable
 from gencore.settings import flatten
-from gencore.sharing import shareable
 
 Table = list[list[str | float]]
 """A header, then the rows. Text stays `str`, and only what is a number is one."""

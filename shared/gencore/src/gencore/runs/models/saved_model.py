@@ -19,9 +19,8 @@ from gencore.runs.checkpoints import format as disk
 from gencore.runs.checkpoints.ema_snapshots import mix
 from gencore.runs.checkpoints.rotation import list_checkpoints, newest_whole
 from gencore.runs.tensor_files import is_safetensors, write_tensors
-from gencore.secrets import WITHHELD, may_run_command
+from gencore.secrets import WITHHELD, may_run_command, shareable
 from gencore.settings import read_yaml
-from gencore.sharing import shareable
 
 M = TypeVar("M", bound=nn.Module)
 

@@ -1,4 +1,4 @@
-"""`prior-sample`: embeddings for prompts, and a picture of the nearest real images."""
+"""What `-sample`, `-export` and `-prepare` add to gencore's shared commands."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -7,12 +7,25 @@ import torch
 from torch import Tensor
 
 from gencore import UserError
-from gencore.commands import Output, opened, require_few, save_array
+from gencore.commands import (
+    Card,
+    Output,
+    load_model,
+    opened,
+    preparing,
+    require_few,
+    save_array,
+    write_export,
+)
 from gencore.console import say, warn
 from gencore.embedding_files import read_rows, write_record
 from gencore.overwriting import claim_chosen, claim_typed
 from gencore.pictures import save_picture
-from prior.flags import Sample
+from gencore.processes import on_every_rank
+from prior.config import Config
+from prior.data.embedding_space import EmbeddingSpace
+from prior.data.pairs import EncodedPairs, open_pairs
+from prior.flags import Export, Prepare, Sample
 from prior.gallery import Gallery, gallery_for
 from prior.pipeline import Pipeline, load
 
@@ -76,3 +89,43 @@ def _show_nearest(
         say(f"Wrote {path}: the nearest of {len(gallery.keys):,} images.")
     else:
         warn(f"{args.data} holds no pictures. Give the images themselves as --data to see them.")
+
+
+def export(args: Export) -> None:
+    prior, is_original = load_model(args, load), args.format == "original"
+    if is_original and prior.network.text_dim != prior.network.image_dim:
+        raise UserError(
+            "The original's class has one width for text and images; this model has "
+            f"{prior.network.text_dim} and {prior.network.image_dim}. Use --format safetensors."
+        )
+    if is_original and (prior.space.normalize or prior.space.embedding_scale):
+        args.refuse_loss("that the model's embeddings are normalised or scaled")
+    has_encoder = prior.space.text_encoder is not None
+    asked = '["a pier at dusk"]' if has_encoder else "text_embeddings"
+    card = Card(example=f"embeddings = model.generate({asked}, num=4)")
+    write_export(args, prior.saved, prior.state_dict() if is_original else None, card)
+
+
+@on_every_rank
+def prepare(args: Prepare) -> None:
+    preset = Config.from_layers({"preset": args.preset})
+    space = EmbeddingSpace(
+        args.text_encoder or preset.text_encoder,
+        args.image_encoder or preset.image_encoder,
+        args.image_size or preset.image_size,
+        normalize=True,  # a cache holds raw embeddings, whatever this says
+    )
+    with preparing(args) as (args, world):
+        pairs = open_pairs(
+            args.data,
+            args.source,
+            space,
+            world,
+            keep=args.filter,
+            demo_encoders=preset.demo_encoders,
+        )
+        if not isinstance(pairs, EncodedPairs):
+            raise UserError(f"{args.data} holds embeddings already. Give it to prior-train --data.")
+        encoding = args.given("batch_size", "workers", "crops", "thumbnail_size", "seed")
+        pairs.cached(Path(args.out).expanduser(), **encoding)
+    say(f"Train on it with: prior-train --data {args.out}")

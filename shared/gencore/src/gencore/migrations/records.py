@@ -1,5 +1,7 @@
-"""The manifests of caches and prepared shards that earlier releases wrote."""
+"""Caches' manifests, optimizers' states and model files as earlier releases stored them."""
 
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 FIRST_RULES_NOTE = (
@@ -19,3 +21,15 @@ def has_first_rules(manifest: dict[str, Any]) -> bool:
     """Whether the first release's rules listed the data of this upgraded manifest."""
     notes = manifest["source"]["inventory"]["notes"]
     return any(note.startswith("The data is listed as version 0.1") for note in notes)
+
+
+def upgraded_moments(moments: dict[str, Any]) -> dict[str, Any]:
+    """One parameter's optimizer state. The first Muon called its mean gradient momentum."""
+    return {"exp_avg" if name == "momentum" else name: value for name, value in moments.items()}
+
+
+def content_of_statistics(path: Path, images: Iterable[Path], current: str) -> str | None:
+    """The first release kept no hash of the images. If none is newer, it is the `current` one."""
+    written = path.stat().st_mtime_ns
+    changes = (max(stat.st_mtime_ns, stat.st_ctime_ns) for stat in map(Path.stat, images))
+    return current if all(change <= written for change in changes) else None

@@ -1,22 +1,27 @@
-"""`vqvae-hpu-export`: the weights as one file, or as a folder for diffusers."""
+"""What `-export` and `-prepare` add to gencore's shared commands."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 from PIL import Image
 
 from gencore import UserError
-from gencore.commands import Card, DiffusersFolder, load_model, write_export
+from gencore.commands import Card, DiffusersFolder, load_model, preparing, write_export
 from gencore.console import say
-from gencore.data import ImageTransform, scan
+from gencore.data import ImageTransform, scan, write_cache
+from gencore.data.formats import digest
 from gencore.demo import Scenes
 from gencore.pictures import grid
+from gencore.processes import on_every_rank
 from vqvae_hpu.config import beyond_single_scale
-from vqvae_hpu.flags import Export
+from vqvae_hpu.data.transforms import images_and_masks
+from vqvae_hpu.flags import Export, Prepare
+from vqvae_hpu.inputs import dataset_for
 from vqvae_hpu.method.scales import PUBLISHED
 from vqvae_hpu.original.diffusers import for_diffusers
-from vqvae_hpu.pipeline import AS_IN_VAR, Pipeline, load
+from vqvae_hpu.pipeline import AS_IN_VAR, PACKAGE, Pipeline, load
 
 # What VAR's class has no argument for.
 _FIXED_IN_VAR = {"ch_mult": [1, 1, 2, 2, 4], "num_res_blocks": 2, "mask_mode": "none"}
@@ -108,3 +113,35 @@ def _scenes(model: Pipeline) -> Image.Image:
 
 def _differences(shape: Mapping[str, Any], usual: Mapping[str, Any]) -> str:
     return ", ".join(f"{key} {shape[key]}" for key in usual if shape[key] != usual[key])
+
+
+@on_every_rank
+def prepare(args: Prepare) -> None:
+    model = load_model(args, load)
+    vqvae, saved = model.network, model.saved
+    if saved.description.get("continuous"):
+        raise UserError(
+            f"{args.model} is continuous, so it gives no tokens. For its latents, export it with "
+            "--format diffusers and give that folder to mdt-latent-prepare as --codec."
+        )
+    weights = digest(tensor.numpy().tobytes() for tensor in vqvae.state_dict().values())
+    dtype = torch.int16 if vqvae.quantize.vocab_size <= 2**15 else torch.int32
+
+    with preparing(args) as (args, world):
+        dataset = dataset_for(model, args, held_out=False)
+        vqvae.to(world.device)
+
+        def encode(batch: dict[str, Any]) -> dict[str, Any]:
+            with world.autocast():
+                tokens = vqvae.encode(*images_and_masks(batch))
+            sets = zip(("tokens", "mask_tokens"), tokens, strict=True)
+            columns = {name: torch.cat(maps, 1).cpu().to(dtype) for name, maps in sets if maps}
+            return {**columns, "label": batch["label"], "captions": batch["captions"]}
+
+        reading = {"image_size": vqvae.image_size, "layout": dataset.transform.layout}
+        recipe = {"package": PACKAGE, "weights": weights, "precision": world.precision, **reading}
+        options = args.given("batch_size", "workers")
+        options["recipe"] = recipe | saved.description
+        out = Path(args.out).expanduser()
+        cache = write_cache(out, dataset.source, dataset.transform, encode, world, **options)
+    say(f"{args.out} holds the tokens of {len(cache):,} images. Read them with gencore.data.Cache.")

@@ -1,0 +1,116 @@
+"""What `-sample`, `-export` and `-prepare` add to gencore's shared commands."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+
+from torch import Tensor
+
+from gencore import UserError
+from gencore.commands import (
+    Card,
+    Output,
+    checked_samples,
+    load_model,
+    opened,
+    preparing,
+    write_export,
+)
+from gencore.console import say
+from gencore.data import Cache, Source, scan
+from gencore.files import decode_text
+from gencore.processes import on_every_rank
+from gencore.runs import in_batches
+from paella.config import Config
+from paella.data.examples import Examples, for_uncaptioned, new_tokenizer, open_captioned, pixels
+from paella.data.text import TextReader
+from paella.evaluate import training_images
+from paella.flags import Export, Prepare, Sample
+from paella.pipeline import Pipeline, load, seeded, text_recipe
+
+
+def sample(args: Sample) -> None:
+    prompts = _prompts(args)
+    num, seeds = args.choose_seeds(len(prompts), 1)
+    output = Output(args, len(seeds), [args.prompts_file])
+    each = [prompt for prompt in prompts for _ in range(num)]
+    if len(args.size) > 2:
+        raise UserError("--size takes a side, or a height and a width.")
+    if len(each) != len(seeds) and not args.frames:
+        raise UserError(f"--seeds must list as many seeds for each of {len(prompts)} prompts.")
+    is_alone = bool(args.seeds or args.frames)
+    with opened(args, load) as (paella, world):
+        options = args.sampling() | args.given("batch_size", "offset", "frames")
+        options |= {"size": (args.size[0], args.size[-1])} if args.size else {}
+        generator = seeded(args.seed, paella.device)
+
+        def batches() -> Iterator[Tensor]:
+            if is_alone:
+                yield paella.generate(each, seed=seeds, init_image=output.edit, **options)
+            for some in () if is_alone else in_batches(each, args.batch_size):
+                yield paella.generate(some, seed=generator, init_image=output.edit, **options)
+
+        rows = (
+            {"file_name": f"{n:06d}.png", "seed": seeds[n % len(seeds)] if is_alone else args.seed}
+            | {"prompt": each[n % len(each)] or ""}
+            for n in range(max(len(each), len(seeds)))
+        )
+        names, settings = [prompt or "" for prompt in prompts], asdict(paella.sampling) | options
+        output.write(
+            batches(), rows, world, settings=settings, labels=names, framed=False, text_files=True
+        )
+
+
+def _prompts(args: Sample) -> Sequence[str | None]:
+    prompts = list(args.prompt)
+    if args.prompts_file is not None:
+        lines = decode_text(Path(args.prompts_file).expanduser().read_bytes()).splitlines()
+        if not any(map(str.strip, lines)):
+            raise UserError(f"{args.prompts_file} holds no prompt. Put one on each line.")
+        prompts += filter(None, map(str.strip, lines))
+    return prompts or [None]
+
+
+def export(args: Export) -> None:
+    paella, is_original = load_model(args, load), args.format == "original"
+    if paella.saved.description["tokenizer"] is not None:
+        paella.tokenizer()  # refuses one of another vocabulary
+    sizes = paella.network.sizes
+    if is_original and (sizes["c_r"], sizes["num_heads"]) != (64, 8):
+        args.refuse_loss(
+            f"`c_r` {sizes['c_r']} and `num_heads` {sizes['num_heads']}, only 64 and 8"
+        )
+    prompt = "" if paella.is_unconditional else '["a pier at dusk"], '
+    card = Card(
+        f"A U-Net that denoises a grid of tokens, out of {sizes['num_labels']:,}. It draws a "
+        f"picture for {'a prompt' if prompt else 'no condition'}.",
+        example=f'model.generate({prompt}num=4, pil=True)[0].save("sample.png")',
+        draw=partial(checked_samples, args, load, training_images, _draw),
+    )
+    write_export(args, paella.saved, paella.state_dict() if is_original else None, card)
+
+
+def _draw(paella: Pipeline, count: int, source: Source | None) -> Tensor:
+    if source is None or paella.is_unconditional:
+        return paella.generate(num=count)
+    captions = next(scan(source, pixels(paella.side()), batch_size=count, limit=count))["caption"]
+    return paella.generate([captions[n % len(captions)] for n in range(count)])
+
+
+@on_every_rank
+def prepare(args: Prepare) -> None:
+    out = Path(args.out).expanduser()
+    with preparing(args) as (args, world):
+        names = (*Config.ENCODING, "preset", "data", "seed", "workers")
+        config = replace(Config.create(**args.given(*names)), source=args.source).resolved()
+        source = open_captioned(args.data, config.source, config.image_size)
+        if isinstance(source, Cache):
+            raise UserError(f"{args.data} holds tokens already. Give it to paella-train --data.")
+        config = for_uncaptioned(config, source)
+        read_text = TextReader(text_recipe(config), world.device)
+        tokenizer = new_tokenizer(config, source).to(world.device)
+        examples = Examples(source, tokenizer, read_text, config)
+        examples.cached(out, world, **args.given("batch_size", "crops", "max_text_gb"))
+        world.on_main(lambda: examples.save_tokenizer(out))
+    say(f"Train on it with: paella-train --data {args.out}")
