@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from gencore.sharing import shareable
 from torch import Tensor
 
 from gencore import UserError
@@ -30,6 +29,7 @@ from gencore.data import IndexedSource, Source, Subset, write_parts
 from gencore.editing import as_tensor, open_picture
 from gencore.embedding_files import read_record, read_rows
 from gencore.processes import on_every_rank
+from gencore.secrets import shareable
 from mdt_latent.config import Config
 from mdt_latent.data.codecs import PIXELS, Autoencoder, Codec
 from mdt_latent.data.conditions import CAPTION, EMBEDDING, Condition, encoder_name
@@ -37,12 +37,11 @@ from mdt_latent.data.encode_once import encoding
 from mdt_latent.data.latent_shards import MANIFEST, layout
 from mdt_latent.data.latent_space import STATISTICS
 from mdt_latent.data.open import check_image_size, open_data
-from mdt_latent.evaluate import training_images
+from mdt_latent.evaluate import read_prompts, training_images
 from mdt_latent.flags import Export, Prepare, Sample
 from mdt_latent.method.conv_dit import ConvDiT
 from mdt_latent.original.checkpoints import as_checkpoint, latest_in
 from mdt_latent.pipeline import Pipeline, load
-from mdt_latent.prompts import read_prompts
 
 # Each field of `Sample` that names conditions, with its flag and the kind of model that takes it.
 _FLAGS = {
