@@ -15,14 +15,7 @@ from gencore import UserError
 from gencore.drawing import Batch, Callback, plan_batches
 from gencore.editing import Edit, Picture, finished
 from gencore.processes import World
-from gencore.runs import (
-    BasePipeline,
-    SavedModel,
-    in_batches,
-    load_into,
-    reachable,
-    read_model,
-)
+from gencore.runs import BasePipeline, SavedModel, in_batches, load_into, reachable, read_model
 from gencore.sampling import ipndm_sample
 from gencore.settings import updated
 from mdt_latent.config import Config, EvalConfig

@@ -14,13 +14,7 @@ from gencore.runs import Job, Run, SavedModel, Validation, ValidationData, load_
 from gencore.settings import updated
 from gencore.training import EMA, Updater, distribute, make_optimizer, may_overfit
 from paella.config import Config
-from paella.data.examples import (
-    Batch,
-    Examples,
-    for_uncaptioned,
-    new_tokenizer,
-    open_captioned,
-)
+from paella.data.examples import Batch, Examples, for_uncaptioned, new_tokenizer, open_captioned
 from paella.data.text import NO_TEXT, TextReader
 from paella.data.tokenizer import FITTED, PREFIX, Tokenizer
 from paella.init_from import as_in_cache, as_in_model

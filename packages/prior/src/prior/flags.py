@@ -5,21 +5,8 @@ from typing import Annotated, Literal
 
 import tyro
 
-from gencore.commands import (
-    Converting,
-    EvalFlags,
-    Guiding,
-    PrepareFlags,
-    Writing,
-)
-from gencore.settings import (
-    Count,
-    DataReading,
-    DeviceChoice,
-    SampleCount,
-    Side,
-    parse_flags,
-)
+from gencore.commands import Converting, EvalFlags, Guiding, PrepareFlags, Writing
+from gencore.settings import Count, DataReading, DeviceChoice, SampleCount, Side, parse_flags
 from prior.data.filters import Filter
 from prior.presets import PRESETS
 

@@ -11,14 +11,7 @@ from gencore.commands import (
     PrepareFlags,
     Writing,
 )
-from gencore.settings import (
-    Count,
-    DataReading,
-    DeviceChoice,
-    MachineConfig,
-    SampleCount,
-    Side,
-)
+from gencore.settings import Count, DataReading, DeviceChoice, MachineConfig, SampleCount, Side
 from vqvae_hpu.config import DatasetName
 
 
