@@ -18,8 +18,7 @@ from seqaware_ddpm import Config, antithetic_timesteps, beta_schedule, sample_im
 from seqaware_ddpm.build import make_average, optimizer_for
 from seqaware_ddpm.method.noise_schedule import alpha_bars
 from seqaware_ddpm.method.objective import sequence_losses
-from seqaware_ddpm.pipeline import new_network
-from seqaware_ddpm.process import Process
+from seqaware_ddpm.pipeline import Process, new_network
 
 _DDIM_STEPS = 5
 # Changes to the CIFAR-10 model, and the batch. cpu has a quarter of the widths and of the groups.

@@ -1,11 +1,13 @@
 """From settings to what the loop works on: the data, the frozen parts, a U-Net and an optimizer."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict, fields, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from gencore import UserError
 from gencore.console import say, warn
 from gencore.data import Cache, DataOptions, IndexedSource, Source
 from gencore.layers import swap_in_cpu_kernels
@@ -13,15 +15,21 @@ from gencore.processes import World, mark_each_call
 from gencore.runs import Job, Run, SavedModel, Validation, ValidationData, load_weights
 from gencore.settings import updated
 from gencore.training import EMA, Updater, distribute, make_optimizer, may_overfit
-from paella.config import Config
-from paella.data.examples import Batch, Examples, for_uncaptioned, new_tokenizer, open_captioned
+from paella.config import Config, UNetConfig
+from paella.data.examples import (
+    CACHED_TOKENIZER,
+    Batch,
+    Examples,
+    for_uncaptioned,
+    new_tokenizer,
+    open_captioned,
+)
 from paella.data.text import NO_TEXT, TextReader
-from paella.data.tokenizer import FITTED, PREFIX, Tokenizer
-from paella.init_from import as_in_cache, as_in_model
+from paella.data.tokenizer import FITTED, PREFIX, Tokenizer, open_tokenizer
+from paella.evaluate import Preview
 from paella.method.objective import denoising_loss
 from paella.method.unet import DenoiseUNet
 from paella.pipeline import describe, read_paella, require_text_widths, text_recipe, unet_weights
-from paella.preview import Preview
 
 
 class Inputs(NamedTuple):
@@ -186,3 +194,54 @@ def _warn_of_unused(config: Config, source: Source) -> None:
     ):
         if is_unused and config.is_typed(key):
             warn(f"`{key}` has no effect with {reason}.")
+
+
+def as_in_model(config: Config, start: SavedModel, tokenizer: Tokenizer | None) -> Config:
+    """Typed text settings and image sizes are obeyed. The weights decide the rest."""
+    origin, sizes, text = (
+        str(config.init_from),
+        start.description["sizes"],
+        start.description["text"],
+    )
+    values = {f"unet.{field.name}": sizes[field.name] for field in fields(UNetConfig)}
+    values |= {"num_codebook_vectors": sizes["num_labels"], "drop_levels": False}
+    if not start.config and config.is_typed("unet.num_heads"):  # the original's files cannot tell
+        del values["unet.num_heads"]
+    if text["text_encoders"]:
+        config = config.with_untyped(text)
+    if tokenizer is not None:
+        values["tokenizer"] = start.config.get("tokenizer", origin)
+        if values["tokenizer"] in FITTED:
+            values["patch_size"] = tokenizer.stride
+        if (
+            config.is_typed("tokenizer")
+            and config.tokenizer not in (*FITTED, values["tokenizer"])
+            and open_tokenizer(config.tokenizer).fingerprint() == tokenizer.fingerprint()
+        ):
+            del values["tokenizer"]  # the same one under another name
+    elif config.tokenizer in FITTED:
+        raise UserError(
+            f"{origin} does not hold its tokenizer, and a new codebook would not match "
+            "its tokens. Give --tokenizer rudalle, or the tokenizer's file."
+        )
+    config = config.adopt(values, origin)
+    config.unet.check()
+    say(f"Starting from {origin}, with its sizes and the frozen parts that it records.")
+    return config
+
+
+def as_in_cache(
+    config: Config, cache: Cache, tokenizer: Tokenizer | None, start: SavedModel | None
+) -> tuple[Config, Tokenizer]:
+    """A cache brings its own encoding. What was typed, and a model's own, must agree with it."""
+    text = start.description["text"] if start else {}
+    wanted = [*config.typed_keys(), *(text if text.get("text_encoders") else ())]
+    settings = {key: value for key, value in config.flat().items() if value is not None}
+    cache.require(**{k: settings[k] for k in wanted if k in Config.ENCODING and k in settings})
+    if tokenizer is None:
+        file = Path(cache.name, CACHED_TOKENIZER)
+        if not file.exists():
+            raise UserError(f"{cache.name} lacks its tokenizer. Run its paella-prepare again.")
+        tokenizer = open_tokenizer(str(file))
+    cache.require(tokenizer_weights=tokenizer.fingerprint())
+    return updated(config, {key: cache.recipe[key] for key in Config.ENCODING}), tokenizer

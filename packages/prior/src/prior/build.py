@@ -13,10 +13,10 @@ from gencore.training import EMA, Updater, distribute, make_optimizer
 from prior.config import Config, ModelConfig
 from prior.data.embedding_space import EmbeddingSpace
 from prior.data.pairs import ENCODER_KEYS, Batch, EncodedPairs, Pairs, open_pairs
+from prior.evaluate import Preview
 from prior.method.model import PriorModel
 from prior.method.objective import prior_loss
 from prior.pipeline import describe, read_prior
-from prior.preview import Preview
 
 
 class Inputs(NamedTuple):

@@ -27,16 +27,22 @@ from gencore.training import (
 )
 from seqaware_ddpm.config import Config
 from seqaware_ddpm.data.images import Squares, open_images
-from seqaware_ddpm.method.autoguidance import Guide
+from seqaware_ddpm.evaluate import Monitor
+from seqaware_ddpm.method.guidance import Guide
 from seqaware_ddpm.method.light_unet import LightUNet
 from seqaware_ddpm.method.noise_schedule import alpha_bars
 from seqaware_ddpm.method.objective import SequenceObjective, min_snr_weights
 from seqaware_ddpm.method.unet import UNet
 from seqaware_ddpm.original import log_folder
 from seqaware_ddpm.original.settings import data_folder
-from seqaware_ddpm.pipeline import Network, design_of, new_network, read_ddpm, split_weights
-from seqaware_ddpm.preview import Monitor
-from seqaware_ddpm.process import Process
+from seqaware_ddpm.pipeline import (
+    Network,
+    Process,
+    design_of,
+    new_network,
+    read_ddpm,
+    split_weights,
+)
 
 _MAX_IMAGE_CHANNELS = 3
 _NOT_HIDDEN = "temb|modulation|augment_proj|linear_out"

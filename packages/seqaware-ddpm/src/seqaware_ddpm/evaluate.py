@@ -1,4 +1,4 @@
-"""Judging samples: by their distance from real images, or by the demo's oracle."""
+"""Judging samples, in `-eval` and in training: by their distance from real images, or the oracle."""
 
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 from tqdm import tqdm
 
 from gencore import UserError
 from gencore.commands import (
     TrainingImages,
     copy_scores,
+    gathered,
     opened,
     record_evaluation,
     recorded_options,
@@ -25,15 +26,18 @@ from gencore.data import DataOptions, Source, cache_folder
 from gencore.demo import judge
 from gencore.editing import Edit
 from gencore.evaluation import CopySearch, ImageScorer, open_reference, reference_size
+from gencore.pictures import grid
 from gencore.processes import World, on_every_rank
-from gencore.runs import SavedModel, in_batches
+from gencore.runs import Log, SavedModel, in_batches
 from gencore.settings import updated
-from seqaware_ddpm.config import Architecture, Evaluation, Sampling
+from seqaware_ddpm.config import Architecture, Config, Evaluation, Sampling
 from seqaware_ddpm.data.images import Squares, open_images
 from seqaware_ddpm.flags import Evaluate, checked_seeds
-from seqaware_ddpm.original.pickled_statistics import read_pickled_statistics
-from seqaware_ddpm.pipeline import Pipeline, load
+from seqaware_ddpm.original.checkpoints import read_pickled_statistics
+from seqaware_ddpm.pipeline import Network, Pipeline, load
 from seqaware_ddpm.presets import PRESETS
+
+_LARGE_FOR_A_CPU = 5_000_000  # parameters; at 35 million, 64 samples take a core three minutes
 
 
 def own_batches(
@@ -137,3 +141,38 @@ def _reference(
     if args.given("features", "feature_size", "reference_count"):
         raise UserError("The demo is scored by its oracle. For a distance, give --data.")
     return None
+
+
+class Monitor:
+    """Make it, and call its methods, on every rank."""
+
+    def __init__(
+        self, model: Network, source: Source, config: Config, world: World, guide: nn.Module | None
+    ) -> None:
+        self._config, self._world, self._guide = config, world, guide
+        design, settings = config.design(), config.evaluation
+        if config.sample_every or settings.every:
+            Pipeline(model, design).check_sampler(design.sampler())
+        if settings.every:
+            other = settings.reference
+            reference = real_images(other, DataOptions(), model.image_size) if other else source
+            self._scorer = make_scorer(reference, settings, design.model, world)
+        is_large = sum(weight.numel() for weight in model.parameters()) > _LARGE_FOR_A_CPU
+        is_slow = model.image_size > 64 or (is_large and world.device.type == "cpu")
+        self._shown = 16 if is_slow else 64
+
+    def show(self, network: Network, step: int, log: Log) -> None:
+        """A grid of the same seeds each time. The demo's last score counts more of them."""
+        config, is_demo = self._config, self._config.data is None
+        count = config.evaluation.num if is_demo and step == config.max_steps else self._shown
+        images = gathered([batch.cpu() for batch in self._draw(network, count)], self._world)
+        log.picture(step, grid(images[: self._shown]))
+        if is_demo:
+            log.scores(score_images(judged([images]), self._world.alone()))
+
+    def score(self, network: Network, step: int, log: Log) -> None:
+        log.scores(self._scorer.score(self._draw(network, self._config.evaluation.num)))
+
+    def _draw(self, network: Network, count: int) -> Iterator[Tensor]:
+        model = Pipeline(network, self._config.design(), self._guide)
+        return own_batches(model, range(count), model.design.sampler(), self._world)

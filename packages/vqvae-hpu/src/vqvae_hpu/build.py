@@ -16,6 +16,7 @@ from gencore.training import EMA, Updater, distribute, make_optimizer, may_overf
 from vqvae_hpu.config import Config, ModelConfig
 from vqvae_hpu.data.open import Dataset, open_data, steps_per_epoch
 from vqvae_hpu.data.transforms import images_and_masks
+from vqvae_hpu.evaluate import Monitor
 from vqvae_hpu.method.code_revival import Codebooks
 from vqvae_hpu.method.discriminator import DiscriminatorPass
 from vqvae_hpu.method.init import as_identity, initialise
@@ -23,7 +24,6 @@ from vqvae_hpu.method.layers import blocks_of
 from vqvae_hpu.method.vqvae import VQVAE
 from vqvae_hpu.original.checkpoints import DISCRIMINATOR
 from vqvae_hpu.pipeline import AS_IN_VAR, read_tokenizer, with_scales
-from vqvae_hpu.preview import Monitor
 from vqvae_hpu.vqgan import VQGAN
 
 _LOSS_SETTINGS = (

@@ -18,10 +18,10 @@ from gencore.processes import on_every_rank
 from vqvae_hpu.config import beyond_single_scale
 from vqvae_hpu.data.transforms import images_and_masks
 from vqvae_hpu.flags import Export, Prepare
-from vqvae_hpu.inputs import dataset_for
 from vqvae_hpu.method.scales import PUBLISHED
 from vqvae_hpu.original.diffusers import for_diffusers
 from vqvae_hpu.pipeline import AS_IN_VAR, PACKAGE, Pipeline, load
+from vqvae_hpu.reconstruct import dataset_for
 
 # What VAR's class has no argument for.
 _FIXED_IN_VAR = {"ch_mult": [1, 1, 2, 2, 4], "num_res_blocks": 2, "mask_mode": "none"}

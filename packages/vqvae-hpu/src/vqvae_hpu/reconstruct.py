@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,19 +13,32 @@ from PIL import Image
 from torch import Tensor
 
 from gencore import UserError
-from gencore.commands import Output, opened
+from gencore.commands import Output, evaluation_data, opened
 from gencore.console import say, warn
 from gencore.data import BadSample, Sample, decode_image, draw_samples
 from gencore.data.formats import is_image
 from gencore.pictures import grid, save_picture
+from vqvae_hpu.data.open import Dataset, open_dataset
 from vqvae_hpu.data.transforms import PairTransform
-from vqvae_hpu.flags import Reconstruct
-from vqvae_hpu.inputs import dataset_for
+from vqvae_hpu.flags import Reconstruct, UsingData
 from vqvae_hpu.pipeline import Pipeline, load
 
 _NAME = "reconstructions.png"
 _MAX_PIXELS = 250_000_000
 _SPARE_SAMPLES = 256  # tried in place of bad ones; on a stream, also what the seed chooses among
+
+
+def dataset_for(model: Pipeline, args: UsingData, *, held_out: bool) -> Dataset:
+    """Masks are read only if encoding needs them."""
+    config, vqvae = model.saved.config, model.network
+    data, options = evaluation_data(model.saved, args.data, args.source)
+    layout: dict[str, Any] = {"dataset_name": args.dataset_name, "annotations": args.annotations}
+    if args.data is None:
+        data = config["val_data"] or data
+        if data == config["data"]:
+            layout = {k: config[k] if v in (None, "auto") else v for k, v in layout.items()}
+    masks = vqvae.mask_mode == "residual"
+    return open_dataset(data, options, vqvae.image_size, masks=masks, held_out=held_out, **layout)
 
 
 def reconstruct(args: Reconstruct) -> None:

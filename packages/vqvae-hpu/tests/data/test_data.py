@@ -13,8 +13,8 @@ from tiny import metrics, save_image
 from gencore import UserError
 from gencore.data import BadSample, DataOptions
 from vqvae_hpu import instance_colors
+from vqvae_hpu.data.masks import PALETTE
 from vqvae_hpu.data.open import open_dataset
-from vqvae_hpu.data.palette import PALETTE
 
 COCO = Path(__file__).parents[4] / "shared" / "data" / "coco"
 SIDE = 200

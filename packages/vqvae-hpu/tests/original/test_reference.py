@@ -11,7 +11,7 @@ import vqvae_hpu
 from gencore import UserError
 from gencore_testing import relative_error, replay_case
 from vqvae_hpu.commands import export
-from vqvae_hpu.data.palette import PALETTE
+from vqvae_hpu.data.masks import PALETTE
 from vqvae_hpu.flags import Export
 
 HERE = Path(__file__).parents[1]

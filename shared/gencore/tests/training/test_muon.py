@@ -5,7 +5,7 @@ import torch
 
 from gencore.processes import World
 from gencore.training import Updater
-from gencore.training.muon import Muon, orthogonalise
+from gencore.training.optimizers import Muon, orthogonalise
 
 
 @pytest.fixture(autouse=True)

@@ -14,10 +14,9 @@ from gencore.demo import Scenes
 from gencore.processes import World
 from gencore.training import augment
 from mdt_latent.config import Config
-from mdt_latent.data.choose_condition import choose_conditioner, classes_for
 from mdt_latent.data.codecs import PIXELS, Codec, codec_name, load_codec
 from mdt_latent.data.conditions import Condition, Conditioner
-from mdt_latent.data.infer_shapes import usual_shape
+from mdt_latent.data.infer import choose_conditioner, classes_for, usual_shape
 from mdt_latent.data.latent_shards import PLAIN, find_manifest
 from mdt_latent.data.latent_space import LatentSpace
 from mdt_latent.data.teacher import Teacher

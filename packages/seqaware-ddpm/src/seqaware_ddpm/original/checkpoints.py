@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from gencore import UserError
 from gencore.console import muted
+from gencore.data.pickled_arrays import NotArrays, float_array, unpickle
 from gencore.files import write_text
 from gencore.runs import SavedModel, read_torch_file
 from gencore.settings import dump_yaml, read_settings_file, read_yaml, to_plain
@@ -128,3 +130,18 @@ def write_settings(design: DDPMConfig, dataset: str | None, path: Path) -> None:
     values["data"] = data | values.pop("pixels")
     sizes |= {"in_channels": channels, "out_ch": channels}
     write_text(path, dump_yaml(values))
+
+
+def read_pickled_statistics(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            np.lib.format.read_magic(file)
+            np.lib.format.read_array_header_1_0(file)
+            (content,) = unpickle(file.read()).state[-1]
+        return {name: float_array(content[name]).astype(np.float64) for name in ("mu", "sigma")}
+    except Exception as error:  # a foreign pickle can fail in any way
+        reason = f"it holds {error}" if isinstance(error, NotArrays) else error
+        raise UserError(
+            f"Cannot read reference statistics from {path}: {reason}. Give an .npz or .npy file "
+            "with the arrays mu and sigma, or a dataset."
+        ) from None

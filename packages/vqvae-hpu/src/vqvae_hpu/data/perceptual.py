@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from gencore import UserError
 from gencore.hub import fetching, require
-from vqvae_hpu.method.precision import no_autocast
+from vqvae_hpu.method.layers import no_autocast
 
 _VGG_WAY_OUT = "Download torchvision's vgg16-397923af.pth elsewhere and name it as vgg:PATH."
 _TRAINING_WAYS_OUT = (

@@ -16,6 +16,7 @@ from gencore import UserError
 from gencore.data import BadSample, ImageTransform, Sample, decode_image
 from gencore.files import decode_text
 from vqvae_hpu.data.masks import (
+    PALETTE,
     Annotations,
     Size,
     draw_by_cell,
@@ -25,7 +26,6 @@ from vqvae_hpu.data.masks import (
     require_size,
     run_length_size,
 )
-from vqvae_hpu.data.palette import PALETTE
 
 _MARGIN = 1.125
 _MAX_ASPECT = 100

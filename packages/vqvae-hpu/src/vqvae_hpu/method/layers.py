@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -147,3 +148,8 @@ class Decoder(nn.Module):
 def blocks_of(model: nn.Module) -> list[nn.Module]:
     """What FSDP gathers, and activation checkpointing repeats, one at a time."""
     return [module for module in model.modules() if isinstance(module, Block | Attention)]
+
+
+def no_autocast(like: Tensor) -> torch.autocast:
+    """On that tensor's device. The meta device, where arithmetic is counted, has no autocast."""
+    return torch.autocast("cpu" if like.is_meta else like.device.type, enabled=False)

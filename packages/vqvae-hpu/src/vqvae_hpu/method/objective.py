@@ -10,7 +10,7 @@ from torch.nn.grad import conv2d_weight
 
 from gencore import UserError
 from vqvae_hpu.method.discriminator import DiscriminatorPass, PatchDiscriminator
-from vqvae_hpu.method.precision import no_autocast
+from vqvae_hpu.method.layers import no_autocast
 from vqvae_hpu.method.vqvae import VQVAE, Output
 
 _PENALTIES = {"hinge": lambda logits: F.relu(1 + logits), "vanilla": F.softplus}

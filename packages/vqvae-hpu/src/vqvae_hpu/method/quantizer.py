@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gencore import UserError
-from vqvae_hpu.method.precision import no_autocast
+from vqvae_hpu.method.layers import no_autocast
 from vqvae_hpu.method.scales import PUBLISHED, require_rising
 
 _ENTROPY_TEMPERATURE = 0.01

@@ -17,8 +17,7 @@ from gencore.overwriting import Kind, claim_chosen, claim_typed
 from gencore.picture_files import save_picture
 from gencore.run_folder import MODEL_NAME, is_run
 from gencore.runs.models.saved_model import SavedModel, is_export, write_model
-from gencore.runs.models.torch_files import write_torch_file
-from gencore.runs.tensor_files import write_tensors
+from gencore.runs.tensor_files import write_tensors, write_torch_file
 
 
 @dataclass(frozen=True)

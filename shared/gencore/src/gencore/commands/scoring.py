@@ -13,8 +13,7 @@ from torch import Tensor
 
 from gencore.command import to_json
 from gencore.commands.flags import CopyChecking
-from gencore.commands.opening import opened
-from gencore.commands.recorded_data import recorded_options
+from gencore.commands.opening import opened, recorded_options
 from gencore.console import muted, say, warn
 from gencore.data import (
     Cache,
@@ -34,7 +33,7 @@ from gencore.pictures import grid
 from gencore.processes import World
 from gencore.run_folder import BEST_NAME, EVALUATIONS_NAME
 from gencore.runs.history import append_lines
-from gencore.runs.logs.live_report import update_report
+from gencore.runs.logs.report import update_report
 from gencore.runs.models.saved_model import SavedModel, run_around
 from gencore.secrets import without_secrets
 

@@ -10,10 +10,9 @@ from gencore.console import warn
 from gencore.data.images import ImageTransform
 from gencore.data.source import Source
 from gencore.errors import UserError
-from gencore.evaluation.distances import compare
 from gencore.evaluation.features import load_features
 from gencore.evaluation.reference import from_npz, from_source
-from gencore.evaluation.statistics import Statistics, summarise
+from gencore.evaluation.statistics import Statistics, compare, summarise
 from gencore.hub import require
 from gencore.processes.world import World
 

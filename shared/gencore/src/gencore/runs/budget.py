@@ -9,10 +9,9 @@ from typing import Any, Protocol, TypeVar
 
 from gencore.command import is_out_of_memory
 from gencore.console import muted, say, warn
-from gencore.runs.jobs import Job
+from gencore.runs.dry_run import seconds_of, time_steps
 from gencore.runs.plan import Plan
-from gencore.runs.run import Run
-from gencore.runs.timing import seconds_of, time_steps
+from gencore.runs.run import Job, Run
 from gencore.settings import RunConfig, flatten
 
 

@@ -1,10 +1,12 @@
-"""`--dry-run`: what a run would take, judged from a few steps."""
+"""Timing some steps, which the time budget does too, and what `--dry-run` judges from them."""
 
 import math
 import shutil
+import time
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -16,9 +18,33 @@ from gencore.runs.checkpoints.format import split_tensors
 from gencore.runs.checkpoints.rotation import Stateful
 from gencore.runs.claiming import nearest_existing
 from gencore.runs.run import Run
-from gencore.runs.timing import time_steps
 
 _TIMED_SECONDS, _TIMED_STEPS = 2, 20
+
+
+def seconds_of(work: Callable[[int], object], step: int, run: Run[Any]) -> float:
+    start = time.perf_counter()
+    work(step)
+    torch.zeros((), device=run.world.device).item()  # waits for an accelerator
+    return time.perf_counter() - start
+
+
+def time_steps(
+    run: Run[Any], take_step: Callable[[int], None], is_enough: Callable[[int, float], bool]
+) -> tuple[float, float]:
+    """The seconds of a first step, which pays for compiling and allocating, and of a usual one.
+
+    Steps are taken until `is_enough(count, seconds)` holds for those after the first. They come
+    from all over the run, since a step's cost may change as it goes on.
+    """
+    left = range(run.done + 1, max(run.config.max_steps, run.done + 1) + 1)
+    laps: list[float] = []
+    while not (laps and run.world.any(is_enough(len(laps) - 1, sum(laps[1:])))):
+        step = left[-1 - int(0.618 * len(laps) % 1 * len(left))]
+        laps.append(seconds_of(take_step, step, run))
+        run.check_health()
+    # Allocators and caches settle during the first steps.
+    return laps[0], fmean(laps[1 + (len(laps) - 1) // 5 :] or laps)
 
 
 def dry_run(run: Run[Any], take_step: Callable[[int], None]) -> Path:

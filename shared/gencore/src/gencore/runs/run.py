@@ -3,11 +3,11 @@
 import copy
 import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 from torch import Tensor, nn
 
@@ -35,9 +35,8 @@ from gencore.runs.checkpoints.format import read_part, read_state, withhold_toke
 from gencore.runs.checkpoints.rotation import Checkpoints, Stateful, list_checkpoints
 from gencore.runs.claiming import claim
 from gencore.runs.history import end_of_step
-from gencore.runs.jobs import Job
-from gencore.runs.logs.live_report import LiveReport
 from gencore.runs.logs.log import Log
+from gencore.runs.logs.report import LiveReport
 from gencore.runs.models.best import Best
 from gencore.runs.models.saved_model import SavedModel, from_checkpoint, write_model
 from gencore.runs.plan import Plan
@@ -53,6 +52,16 @@ from gencore.training.updates import Updater, require_an_update
 C = TypeVar("C", bound=RunConfig)
 
 _SAMPLES_OF_A_DRY_CACHE = 64
+
+
+class Job(NamedTuple):
+    """A preview or a score. `do(step)` is called on every rank, and must change no weights."""
+
+    every: int
+    """Steps between calls, of which there is one at the last step too; 0 for never."""
+    do: Callable[[int], None]
+    also_at: int = 0
+    """One more step at which it is due."""
 
 
 class Run(Generic[C]):

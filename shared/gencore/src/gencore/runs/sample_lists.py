@@ -8,6 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from gencore.data.cache.manifest import CACHE_MANIFEST, SAMPLE_LIST, load_manifest
 from gencore.migrations import first_listing
 from gencore.run_folder import SAMPLE_LIST_NAME
@@ -47,7 +49,7 @@ def way_forward(config: RunConfig, folder: Path) -> str:
     values |= {"init_from": folder, "run_dir": next(n for n in names if not os.path.exists(n))}
     words = [f"{config.PACKAGE}-train"]
     for key, value in values.items():
-        words += [f"--{key.replace('_', '-')}", *(value if isinstance(value, list) else [value])]
+        words += [f"--{key.replace('_', '-')}", *np.array(value, object).flat]
     return (
         "Restore the data to resume, or go on from the trained weights in a new run:\n"
         f"  {shlex.join(map(str, words))}"

@@ -16,8 +16,7 @@ from gencore.data.loader.collate import Batch, to_device
 from gencore.data.order import ShareFilter
 from gencore.errors import UserError
 from gencore.evaluation import Means
-from gencore.runs.jobs import Job
-from gencore.runs.run import Run
+from gencore.runs.run import Job, Run
 from gencore.settings import RunConfig
 from gencore.training import EMA
 

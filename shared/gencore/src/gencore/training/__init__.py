@@ -2,8 +2,7 @@
 
 from gencore.training.augmentation import AUGMENT_LABEL_COUNT, augment, may_overfit
 from gencore.training.ema import EMA
-from gencore.training.muon import Muon
-from gencore.training.optimizers import fast_optimizer, make_optimizer
+from gencore.training.optimizers import Muon, fast_optimizer, make_optimizer
 from gencore.training.parallel import distribute, full_tensor, shard_like
 from gencore.training.updates import Updater
 

@@ -13,7 +13,6 @@ from gencore.commands import record_evaluation
 from gencore.processes import World
 from gencore.runs import read_model
 from gencore.runs.history import History, note_skipped
-from gencore.runs.logs import live_report
 from gencore.runs.logs.report import write_report
 
 TEXT = "<img src=x onerror=\"document.title='run'\"><script>alert(1)< {x} & $(y) 猫"
@@ -103,8 +102,8 @@ def test_scores_appear_with_their_meaning(visit, tmp_path):
 
 
 def test_the_page_follows_the_training(visit, tmp_path, monkeypatch):
-    monkeypatch.setattr(live_report, "REFRESH_SECONDS", 0)
-    monkeypatch.setattr(live_report.time, "monotonic", lambda: 0)
+    monkeypatch.setattr("gencore.runs.logs.report.REFRESH_SECONDS", 0)
+    monkeypatch.setattr("time.monotonic", lambda: 0)
     copies = []
 
     def during(run, step):

@@ -1,6 +1,10 @@
-"""Autoguidance (Karras et al., 2024): sampling steers away from the same model, less trained."""
+"""Steering the sampler: autoguidance (Karras et al., 2024) and SDEdit (Meng et al., 2022).
+
+The first steers away from the same model, less trained. The second redraws a known image.
+"""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
@@ -39,3 +43,27 @@ class Guide:
             weights = average().state_dict()
             for name, weight in self.network.named_parameters():
                 weight.copy_(weights[name])
+
+
+@dataclass(frozen=True)
+class KnownImage:
+    x0: Tensor
+    """(1, C, S, S)."""
+    free: Tensor
+    """bool (1, 1, S, S): where to draw."""
+    from_scratch: bool
+    """Whether the free part starts as noise alone."""
+
+    def start(self, noise: Tensor, alpha_bar: float) -> Tensor:
+        noisy = alpha_bar**0.5 * self.x0 + (1 - alpha_bar) ** 0.5 * noise
+        return torch.where(self.free, noise, noisy) if self.from_scratch else noisy
+
+    def guide(self, model: NoisePredictor, alphas_cumprod: Tensor) -> NoisePredictor:
+        """Outside the mask, the noise is not predicted but known. Any sampler then keeps x0."""
+
+        def predict(x: Tensor, t: Tensor) -> Tensor:
+            alpha_bar = alphas_cumprod[t][:, None, None, None]
+            known = (x - alpha_bar.sqrt() * self.x0) / (1 - alpha_bar).sqrt()
+            return torch.where(self.free, model(x, t), known)
+
+        return predict
