@@ -1,4 +1,4 @@
-"""Judging samples, in `-eval` and in training: by their distance from real images, or the oracle."""
+"""Judging samples in `-eval` and in training, by the oracle or against real images."""
 
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence

@@ -9,8 +9,7 @@ from torch import Tensor, nn
 from gencore import UserError
 from vqvae_hpu.method.fsq import ScalarQuantizer
 from vqvae_hpu.method.gaussian import GaussianBottleneck
-from vqvae_hpu.method.layers import GROUPS, Decoder, Encoder, conv3x3
-from vqvae_hpu.method.light import lighten
+from vqvae_hpu.method.layers import GROUPS, Decoder, Encoder, conv3x3, lighten
 from vqvae_hpu.method.quantizer import MultiScaleQuantizer, Quantized
 from vqvae_hpu.method.scales import PUBLISHED
 

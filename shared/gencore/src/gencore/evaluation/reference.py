@@ -13,7 +13,7 @@ import torch
 
 from gencore.console import say, warn
 from gencore.data import DataOptions, ImageTransform, open_source, scan
-from gencore.data.cache.freshness import content_digest
+from gencore.data.cache.manifest import content_digest
 from gencore.data.order import spread
 from gencore.data.source import IndexedSource, Source
 from gencore.errors import UserError
