@@ -60,6 +60,8 @@ def test_the_folder_holds_what_scripts_expect(trainer, finished):
     config = yaml.safe_load((finished / "config.yaml").read_text())
     assert config.pop("versions").keys() >= {trainer.name, "gencore", "torch"}
     config.pop("given", None)  # how the settings were arrived at, and not one of them
+    for private in ("run_dir", "master_address", "wandb_entity"):  # a model file is passed on
+        del config[private]
     with safe_open(finished / "model.safetensors", "np") as stored:
         assert json.loads(stored.metadata()["config"]) == config
     suffixes = {path.suffix for path in finished.glob("checkpoints/*/*")}
