@@ -11,7 +11,7 @@ from source_files import level, notes, pairs, picture, samples, tar, write
 
 from gencore.data import DataOptions, ImageTransform, open_source, write_cache
 from gencore.data import open as opening
-from gencore.data.cache import freshness
+from gencore.data.cache import manifest
 from gencore.data.formats import image_folder, table_files
 from gencore.errors import UserError
 from gencore.evaluation import ImageScorer
@@ -22,7 +22,7 @@ from gencore.processes import World
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("GENCORE_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(table_files, "FEWEST_SAMPLES", 1)
-    monkeypatch.setattr(freshness, "_FEWEST_REMEMBERED_BYTES", 0)
+    monkeypatch.setattr(manifest, "_FEWEST_REMEMBERED_BYTES", 0)
     return tmp_path / "cache"
 
 
