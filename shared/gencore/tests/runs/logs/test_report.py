@@ -13,7 +13,7 @@ from gencore.commands import record_evaluation
 from gencore.processes import World
 from gencore.runs import read_model
 from gencore.runs.history import History, note_skipped
-from gencore.runs.logs.report import write_report
+from gencore.runs.logs.report import REFRESH_SECONDS, write_report
 
 TEXT = "<img src=x onerror=\"document.title='run'\"><script>alert(1)< {x} & $(y) 猫"
 BROWSERS = (os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome")
@@ -102,9 +102,9 @@ def test_scores_appear_with_their_meaning(visit, tmp_path):
 
 
 def test_the_page_follows_the_training(visit, tmp_path, monkeypatch):
-    monkeypatch.setattr("gencore.runs.logs.report.REFRESH_SECONDS", 0)
-    monkeypatch.setattr("time.monotonic", lambda: 0)
     copies = []
+    # Each step takes one interval. With an interval of 0, Chromium would reload as we read.
+    monkeypatch.setattr("time.monotonic", lambda: len(copies) * REFRESH_SECONDS)
 
     def during(run, step):
         copies.append(shutil.copy(run.folder / "report.html", tmp_path / f"{step}.html"))
