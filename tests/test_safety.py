@@ -143,7 +143,8 @@ def test_a_token_stays_out_of_every_file(trainer, call, kind, tmp_path, monkeypa
                 said = call(command).err
         finally:
             server.shutdown()
-    assert "after step 1" in said and "val_loss" in metrics(tmp_path / "out/run")[-1]
+    assert "after step 1" in said
+    assert ("val_loss" in metrics(tmp_path / "out/run")[-1]) == ("validation" in trainer.declared)
     call(trainer.command("export", tmp_path / "out/run", "--out", f"{tmp_path}/out/export/"))
     call(["gencore", "report", tmp_path / "out/run", "--out", tmp_path / "out/page.html"])
     holders = {name.name for name, held in snapshot(tmp_path / "out").items() if b"s3cr3t" in held}
