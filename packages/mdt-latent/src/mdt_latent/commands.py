@@ -90,7 +90,7 @@ def sample(args: Sample) -> None:
         batches = (model.generate(seed=some, labels=theirs, **options) for some, theirs in parts)
         settings = {key: getattr(model.options, key) for key in ("sampler", "churn")}
         settings |= {"steps": model.options.num_steps, "guidance": guidance}
-        internal = 1 if args.guidance == 1 else model.options.internal_guidance
+        internal = model.options.internal_scale(args.guidance)
         settings |= {"internal_guidance": internal} | args.given("internal_guidance")
         rows = _rows(model, seeds, labels, [name for name in names for _ in range(each)])
         output.write(batches, rows, world, settings=settings, labels=names)

@@ -114,6 +114,10 @@ class EvalConfig:
             )
         return seeds
 
+    def internal_scale(self, guidance: float | None) -> float:
+        """The internal guidance beside a given `guidance`, where 1 is none of any kind."""
+        return 1.0 if guidance == 1 else self.internal_guidance
+
     def scales(self) -> list[float]:
         """Each once, with 1 for unguided."""
         scales = [1.0 if scale is None else scale for scale in self.cfg_scales]

@@ -189,8 +189,8 @@ def evaluate(args: Evaluate) -> dict[str, Any]:
         evaluator, scores = _evaluator(args, data, model, world), dict[str, Any]()
         is_guided = model.condition.kind != "none" or args.guidance
         for scale in model.options.scales() if is_guided else [1.0]:
-            if args.guidance and args.internal_guidance is None:  # a typed 1 is none of any kind
-                internal = 1.0 if scale == 1 else options.internal_guidance
+            if args.guidance and args.internal_guidance is None:
+                internal = options.internal_scale(scale)
                 model.options = replace(model.options, internal_guidance=internal)
             search = CopySearch(world)  # the last scale's counts, which sampling uses
             found, picture = evaluator.score(model, scale, out and out / scale_name(scale), search)

@@ -161,7 +161,7 @@ class Pipeline(BasePipeline[Network]):
     ) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
         """The estimate of clean latents, from noisy ones, their noise level and their labels."""
         if internal is None:
-            internal = 1 if guidance == 1 else self.options.internal_guidance
+            internal = self.options.internal_scale(guidance)
         if guidance is None:
             guidance = self.options.scales()[-1]
         elif not math.isfinite(guidance):
