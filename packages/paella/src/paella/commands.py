@@ -48,7 +48,8 @@ def sample(args: Sample) -> None:
         def batches() -> Iterator[Tensor]:
             if is_alone:
                 yield paella.generate(each, seed=seeds, init_image=output.edit, **options)
-            for some in () if is_alone else in_batches(each, args.batch_size):
+                return
+            for some in in_batches(each, args.batch_size):
                 yield paella.generate(some, seed=generator, init_image=output.edit, **options)
 
         rows = (

@@ -49,9 +49,8 @@ def take_step(setup: Setup, step: int) -> None:
 
     # An update that loss scaling skips moves neither the warm-up nor the average.
     warmup = config.in_steps(config.warmup_steps)
-    lr = learning_rate(updater.applied + 1, lr=config.lr, warmup_steps=warmup) * config.cooling(
-        step
-    )
+    lr = learning_rate(updater.applied + 1, lr=config.lr, warmup_steps=warmup)
+    lr *= config.cooling(step)
     if updater.step(lr=lr):
         setup.ema.update()
         setup.post_hoc.update()
