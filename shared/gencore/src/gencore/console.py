@@ -3,14 +3,16 @@
 import io
 import re
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr
 
 from gencore.errors import UserError
 from gencore.ranks import find_placement
 
-__all__ = ["muted", "say", "warn"]
+__all__ = ["muted", "progress", "say", "warn"]
 
+_SECONDS_BETWEEN_LINES = 15
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -44,6 +46,26 @@ def say(message: str, *, every_rank: bool = False) -> None:
 
 def warn(message: str, *, every_rank: bool = False) -> None:
     say(f"warning: {message}", every_rank=every_rank)
+
+
+@contextmanager
+def progress(title: str, total: int, unit: str) -> Iterator[Callable[[int], None]]:
+    """Gives a function that counts work done. Slow work shows a bar, or lines for a log file."""
+    from tqdm import tqdm
+
+    done, started, unit = 0, (last_line := time.monotonic()), f" {unit}"
+    hidden = None if is_heard() else True  # None hides it where there is no terminal
+
+    def advance(count: int) -> None:
+        nonlocal done, last_line
+        done += count
+        bar.update(count)
+        if bar.disable and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
+            elapsed = (last_line := time.monotonic()) - started
+            say(tqdm.format_meter(done, total, elapsed, ncols=0, prefix=title, unit=unit))
+
+    with tqdm(total=total, desc=title, unit=unit, delay=2, leave=False, disable=hidden) as bar:
+        yield advance
 
 
 def size_text(size: float) -> str:

@@ -8,9 +8,9 @@ from gencore.command import command
 from gencore.console import say
 from gencore.files import write_text
 from gencore.settings import parse_flags
-from gencore.tools.commands import Doctor, Inspect, Report
+from gencore.tools.commands import Cache, Doctor, Inspect, Report
 
-SUBCOMMANDS = {"inspect": Inspect, "report": Report, "doctor": Doctor}
+SUBCOMMANDS = {"inspect": Inspect, "report": Report, "cache": Cache, "doctor": Doctor}
 
 
 @command
@@ -27,6 +27,10 @@ def main() -> None:
             inspect(args)
         case Report() as args:
             report(args)
+        case Cache() as args:
+            from gencore.tools.cache import show_or_clear
+
+            show_or_clear(args)
         case Doctor() as args:
             from gencore.tools.doctor import doctor
 

@@ -34,6 +34,14 @@ class Report:
     """Also replace a file that is not a report."""
 
 
+@dataclass(frozen=True)
+class Cache:
+    """Show the size of the cache in $GENCORE_CACHE, which runs share, or clear it."""
+
+    clear: bool = False
+    """Delete it. A run that needs it again rebuilds it."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Doctor(MachineConfig):
     """Show the versions, devices and launcher, and try an all-reduce between ranks."""

@@ -3,8 +3,9 @@
 import json
 import os
 import resource
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,10 +30,12 @@ def _mapped(path: Path) -> np.ndarray:
 class NpyColumn:
     """The rows of several .npy files as one read-only array. `shape` is that of a row."""
 
-    def __init__(self, paths: Sequence[str | Path]) -> None:
-        self._paths = [Path(path) for path in paths]
+    def __init__(
+        self, paths: Sequence[str | Path], to_map: Callable[[Path], np.ndarray] = _mapped
+    ) -> None:
+        self._paths, self._to_map = [Path(path) for path in paths], to_map
         self._arrays: dict[int, np.ndarray] = {}
-        arrays = map(self._array, range(len(paths)))
+        arrays = map(self.mapped, range(len(paths)))
         shapes, dtypes = zip(*((array.shape, array.dtype) for array in arrays), strict=True)
         self.shape: tuple[int, ...] = shapes[0][1:]
         self.dtype: np.dtype = np.result_type(*{*dtypes})
@@ -54,7 +57,7 @@ class NpyColumn:
         indices = np.asarray(indices, np.int64)
         rows = np.empty((indices.size, *self.shape), self.dtype)
         for file, places, rows_in_file in self.by_file(indices.ravel()):
-            rows[places] = self._array(file)[rows_in_file]
+            rows[places] = self.mapped(file)[rows_in_file]
         return rows.reshape(indices.shape + self.shape)
 
     def by_file(self, indices: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
@@ -72,10 +75,11 @@ class NpyColumn:
             yield int(files[start]), places[start : last + 1], rows[start : last + 1]
             start = last + 1
 
-    def _array(self, file: int) -> np.ndarray:
+    def mapped(self, file: int) -> np.ndarray:
         if file in self._arrays:
             return self._arrays[file]
-        array, allowed = _mapped(self._paths[file]), resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        array = self._to_map(self._paths[file])
+        allowed = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         # Each map holds a file descriptor. Past an eighth of those allowed, it lasts for one read.
         if len(self._arrays) < (allowed if 0 < allowed < 65_536 else 65_536) // 8:
             self._arrays[file] = array
@@ -94,6 +98,8 @@ class JsonColumn:
 
     def __init__(self, paths: Sequence[Path]) -> None:
         self._paths = paths
+        # Mapped, a file stays readable if its cache is cleared during a run.
+        self._bytes = NpyColumn(paths, partial(np.memmap, mode="r"))
         self._spans = NpyColumn([_spans_path(path) for path in paths])
 
     def __getitem__(self, indices: Any) -> list[Any]:
@@ -101,13 +107,13 @@ class JsonColumn:
         spans = self._spans[indices].tolist()
         values: list[Any] = [None] * len(spans)
         for file, places, _ in self._spans.by_file(indices):
-            with self._paths[file].open("rb", buffering=0) as opened:
-                for place in places.tolist():
-                    start, length = spans[place]
-                    try:
-                        values[place] = json.loads(os.pread(opened.fileno(), length, start))
-                    except ValueError as error:
-                        raise UserError(f"{opened.name} is damaged. Copy it again.") from error
+            text = self._bytes.mapped(file).data
+            for place in places.tolist():
+                start, length = spans[place]
+                try:
+                    values[place] = json.loads(bytes(text[start : start + length]))
+                except ValueError as error:
+                    raise UserError(f"{self._paths[file]} is damaged. Copy it again.") from error
         return values
 
 

@@ -23,6 +23,8 @@ from gencore.secrets import WITHHELD
 Manifest = dict[str, Any]
 
 CACHE_MANIFEST = "cache.json"
+PREPARED = "prepared-v1"
+"""In `cache_folder()`, the folder of the caches that runs share."""
 SAMPLE_LIST = ".sample-list.npz"
 _FORMAT = "gencore-prepared"
 _VERSION = 1

@@ -7,7 +7,6 @@ It is written aside and renamed; then a report marks it as done.
 import json
 import os
 import shutil
-import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from dataclasses import dataclass, field
@@ -17,9 +16,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from tqdm import tqdm
 
-from gencore.console import say
+from gencore.console import progress, say
 from gencore.data.cache import manifest as manifests
 from gencore.data.cache.manifest import SAMPLE_LIST, Manifest
 from gencore.data.formats.table_files import save_table, what_changed
@@ -38,7 +36,6 @@ from gencore.processes.world import World
 _HALT = "halt"
 # Part of the stored format: an unfinished folder can only be resumed with the same parts.
 _PARTS_WANTED, _SMALLEST_PART, _LARGEST_PART = 64, 256, 32_768
-_SECONDS_BETWEEN_LINES = 30
 
 
 @dataclass(frozen=True)
@@ -94,19 +91,13 @@ def _read_parts(
 
 
 def _with_progress(chunks: Iterator[Chunk], total: int, unit: str, world: World) -> Iterator[Chunk]:
-    """The main rank shows how far it is with its share: in a bar, or in lines for a log file."""
+    """The main rank shows how far it is with its share."""
     title = "Preparing" + f" (rank 0 of {world.size})" * (world.size > 1)
-    done, started = 0, (last_line := time.monotonic())
-    hidden = None if world.is_main else True  # None hides it where there is no terminal
-    with tqdm(total=total, desc=title, unit=f" {unit}", disable=hidden) as bar:
+    with progress(title, total, unit) as advance:
         for chunk in chunks:
             yield chunk
             tally, (_, has_ended) = chunk.tally, chunk.cursor
-            done += has_ended if unit == "shards" else tally.usable + tally.counts.total()
-            bar.update(done - bar.n)
-            if bar.disable and time.monotonic() - last_line > _SECONDS_BETWEEN_LINES:
-                elapsed = (last_line := time.monotonic()) - started
-                say(tqdm.format_meter(done, total, elapsed, ncols=0, prefix=title, unit=f" {unit}"))
+            advance(has_ended if unit == "shards" else tally.usable + tally.counts.total())
 
 
 @dataclass
