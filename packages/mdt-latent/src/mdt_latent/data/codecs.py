@@ -1,10 +1,11 @@
-"""Between images and latents: plain pixels, or a diffusers AutoencoderKL or VQModel."""
+"""Between images and latents: plain pixels, or one of diffusers' image autoencoders."""
 
 import hashlib
 import json
 import os
-from collections.abc import Mapping
-from contextlib import suppress
+import re
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
 from functools import cached_property
 from typing import Any
 
@@ -12,14 +13,19 @@ import torch
 from torch import Tensor
 
 from gencore import UserError
+from gencore.console import progress
 from gencore.hub import fetching, require, split_revision
-from gencore.processes import without_fp16
+from gencore.layers import swap_in_winograd
+from gencore.processes import cpu_gains_by_bf16, without_fp16
 from gencore.runs import load_weights
+from gencore.training import counting_flops
 from mdt_latent.data.latent_space import LatentSpace
 
 PIXELS, PREFIX = "pixels", "codec."
-_KINDS = ("AutoencoderKL", "VQModel")
-_PIXELS_AT_ONCE = 16 * 256 * 256  # a VAE needs far more memory for an image than the transformer
+_KINDS = re.compile(r"(Asymmetric)?Autoencoder\w+|ConsistencyDecoderVAE|VQModel")
+# A VAE needs far more memory for an image than the transformer. A CPU gains nothing by more than
+# one picture of 128 px, and so gives each the same latents in any company.
+_PIXELS_AT_ONCE, _PIXELS_AT_ONCE_ON_A_CPU = 16 * 256 * 256, 128 * 128
 
 
 class Codec:
@@ -29,6 +35,8 @@ class Codec:
     is_own = False
     """Whether it came from a folder, and so is stored with the model."""
     trained_size: int | None = None
+    encode_flops = decode_flops = 0.0
+    """For each pixel."""
 
     def space(self) -> LatentSpace:
         """How its latents are scaled for the model."""
@@ -51,11 +59,18 @@ class Codec:
 class Autoencoder(Codec):
     def __init__(self, name: str, network: Any, *, is_own: bool) -> None:
         self.name, self.is_own = name, is_own
-        self.network = network.eval().requires_grad_(False)
-        config = network.config
-        self.channels = config.get("vq_embed_dim") or config.latent_channels
-        self.factor = 2 ** (len(config.block_out_channels) - 1)
-        self.trained_size = config.sample_size
+        self.network, self.trained_size = network.eval(), network.config.get("sample_size")
+        self._is_tuned = self.takes_bf16 = False
+        self._has_frames = any(isinstance(layer, torch.nn.Conv3d) for layer in network.modules())
+        # The classes state their strides in many ways, so a small picture shows them.
+        side = max(32, getattr(network, "spatial_compression_ratio", 0))
+        network.requires_grad_(False)
+        with torch.random.fork_rng(devices=[]), counting_flops() as counter:
+            moments = self._moments(torch.zeros(1, 3, side, side, device=network.device))
+            self.channels, self.factor = moments.shape[1] // 2, side // moments.shape[2]
+            self.encode_flops = counter.get_total_flops() / side**2
+            self.pictures(moments[:, : self.channels])
+            self.decode_flops = counter.get_total_flops() / side**2 - self.encode_flops
 
     def description(self) -> dict[str, Any]:
         """From which `stored_codec` builds the network again."""
@@ -64,11 +79,10 @@ class Autoencoder(Codec):
 
     def space(self) -> LatentSpace:
         config = self.network.config
-        space = LatentSpace(self.name, config.scaling_factor, config.shift_factor or 0.0)
+        scale, shift = config.get("scaling_factor") or 1.0, config.get("shift_factor") or 0.0
         # As in diffusers' pipelines, the statistics count only together.
-        return space.with_statistics_of(
-            config if config.latents_mean and config.latents_std else {}
-        )
+        has_both = config.get("latents_mean") and config.get("latents_std")
+        return LatentSpace(self.name, scale, shift).with_statistics_of(config if has_both else {})
 
     @cached_property
     def fingerprint(self) -> str:
@@ -79,17 +93,47 @@ class Autoencoder(Codec):
         return digest.hexdigest()[:16]
 
     def encode(self, images: Tensor) -> Tensor:
-        parts = images.split(max(1, _PIXELS_AT_ONCE // images.shape[2] ** 2))
         with without_fp16(images.device):
-            moments = [self._moments(x / 127.5 - 1) for x in parts]
-        return torch.cat(moments).float()
+            return self._in_parts(self._moments, images / 127.5 - 1, 1, "Encoding")
 
     def decode(self, latents: Tensor) -> Tensor:
-        parts = latents.split(max(1, _PIXELS_AT_ONCE // (latents.shape[2] * self.factor) ** 2))
-        return super().decode(torch.cat([self.network.decode(z).sample for z in parts]))
+        return super().decode(self._in_parts(self.pictures, latents, self.factor, "Decoding"))
+
+    def pictures(self, latents: Tensor) -> Tensor:
+        """The decoder's own output, in [−1, 1]."""
+        if self._has_frames:
+            return self.network.decode(latents[:, :, None]).sample[:, :, 0]
+        return self.network.decode(latents).sample
+
+    def tune(self, may_take_bf16: bool = True) -> None:
+        """On a CPU, compute in the faster of two ways: in bfloat16, or as Winograd does."""
+        if self.network.device.type == "cpu" and not self._is_tuned:
+            self._is_tuned, self.takes_bf16 = True, may_take_bf16 and cpu_gains_by_bf16()
+            swap_in_winograd(self.network)
+
+    def _in_parts(
+        self, network: Callable[[Tensor], Tensor], rows: Tensor, factor: int, title: str
+    ) -> Tensor:
+        pixels = _PIXELS_AT_ONCE_ON_A_CPU if self._is_tuned else _PIXELS_AT_ONCE
+        parts, results = rows.split(max(1, pixels // (rows[0, 0].numel() * factor**2))), []
+        with ExitStack() as stack:
+            if self._is_tuned:
+                parts = tuple(part.contiguous(memory_format=torch.channels_last) for part in parts)
+                if self.takes_bf16:
+                    stack.enter_context(torch.autocast("cpu", torch.bfloat16))
+            advance = stack.enter_context(progress(title, len(rows), "pictures"))
+            for part in parts:
+                results.append(network(part).float())
+                advance(len(part))
+        return torch.cat(results).contiguous()
 
     def _moments(self, pixels: Tensor) -> Tensor:
-        return self.network.encode(pixels).latent_dist.parameters
+        """The mean and the log-variance, which is −30 where the encoder draws nothing."""
+        pixels = pixels[:, :, None] if self._has_frames else pixels
+        encoded = self.network.encode(pixels, return_dict=False)[0]
+        if isinstance(encoded, Tensor):
+            return torch.cat([encoded, torch.full_like(encoded, -30)], dim=1)
+        return encoded.parameters[:, :, 0] if self._has_frames else encoded.parameters
 
 
 class VectorQuantized(Autoencoder):
@@ -99,10 +143,6 @@ class VectorQuantized(Autoencoder):
         """A VQModel's own scaling factor is seldom set, so the codebook's spread stands for it."""
         deviation, mean = torch.std_mean(self.network.quantize.embedding.weight.cpu().double())
         return LatentSpace(self.name, round(1 / float(deviation), 4), round(float(mean), 4))
-
-    def _moments(self, pixels: Tensor) -> Tensor:
-        latents = self.network.encode(pixels).latents
-        return torch.cat([latents, torch.full_like(latents, -30)], dim=1)  # without variance
 
 
 def codec_name(name: str) -> str:
@@ -117,7 +157,7 @@ def load_codec(name: str, device: torch.device | str, channels: int | None = Non
     name = codec_name(name)
     codec = Codec()
     if name != PIXELS:
-        codec = _wrapped(name, _load_vae(name).to(device), is_own=os.path.isdir(name))
+        codec = _load_autoencoder(name, device)
     if channels not in (None, codec.channels):
         raise UserError(
             f"The latents have {channels} channels, but those of the codec {name} have "
@@ -134,12 +174,10 @@ def stored_codec(
     if not own:
         return None
     config, name = description["codec"], description["space"]["codec"]
-    if config["_class_name"] not in _KINDS:
+    if (kind := _class_of(config)) is None:
         raise UserError(f"The model's codec is a {config['_class_name']}. Upgrade to use it.")
     with torch.random.fork_rng(devices=[]):
-        network = getattr(require("diffusers", "diffusers"), config["_class_name"]).from_config(
-            config
-        )
+        network = kind.from_config(config)
     load_weights(network, own, name)
     return _wrapped(name, network.to(device), is_own=True)
 
@@ -153,9 +191,13 @@ def _wrapped(name: str, network: Any, *, is_own: bool) -> Autoencoder:
     return kind(name, network, is_own=is_own)
 
 
-def _load_vae(name: str) -> Any:
-    diffusers = require("diffusers", "diffusers")
-    kind = diffusers.AutoencoderKL
+def _class_of(config: Mapping[str, Any]) -> Any:
+    name = str(config.get("_class_name"))
+    return _KINDS.fullmatch(name) and getattr(require("diffusers", "diffusers"), name, None)
+
+
+def _load_autoencoder(name: str, device: torch.device | str) -> Autoencoder:
+    kind = require("diffusers", "diffusers").AutoencoderKL
     (place, revision), config = split_revision(name), None
     if os.path.isfile(os.path.join(name, "model.safetensors")) or name.endswith(".safetensors"):
         raise UserError(
@@ -173,17 +215,15 @@ def _load_vae(name: str) -> Any:
                 )
             if config is None:
                 raise
-        if config.get("_class_name") not in _KINDS:
-            raise ValueError(
-                f"it is a {config.get('_class_name')}, not an AutoencoderKL or a VQModel"
-            )
+        if (kind := _class_of(config)) is None:
+            raise ValueError(f"it is a {config.get('_class_name')}, not an image autoencoder")
         if config.get("lookup_from_codebook"):
             raise ValueError("it is a VQModel that decodes tokens, not latents")
-        vae, report = getattr(diffusers, config["_class_name"]).from_pretrained(
+        vae, report = kind.from_pretrained(
             place, revision=revision, subfolder=subfolder, output_loading_info=True
         )
         if report["missing_keys"]:
             raise ValueError(f"its file lacks weights, such as {min(report['missing_keys'])}")
-        if (vae.config.in_channels, vae.config.out_channels) != (3, 3):
+        if (config.get("in_channels", 3), config.get("out_channels", 3)) != (3, 3):
             raise ValueError("it is not for RGB images")
-        return vae
+        return _wrapped(name, vae.to(device), is_own=os.path.isdir(name))

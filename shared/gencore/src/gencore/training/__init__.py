@@ -2,6 +2,7 @@
 
 from gencore.training.augmentation import AUGMENT_LABEL_COUNT, augment, may_overfit
 from gencore.training.ema import EMA
+from gencore.training.flops import counting_flops
 from gencore.training.optimizers import Muon, fast_optimizer, make_optimizer
 from gencore.training.parallel import distribute, full_tensor, shard_like
 from gencore.training.updates import Updater
@@ -12,6 +13,7 @@ __all__ = [
     "Muon",
     "Updater",
     "augment",
+    "counting_flops",
     "distribute",
     "fast_optimizer",
     "full_tensor",
