@@ -1,10 +1,13 @@
 import os
 import sys
+import time
 from importlib.metadata import entry_points
+from types import SimpleNamespace
 
 import pytest
 from trainers import ENV, STEPS, TRAINERS, run
 
+from gencore.training import Updater
 from gencore_pytest import SELECTION, is_listed
 
 os.environ.update(ENV)  # for the commands that run in this process
@@ -55,6 +58,21 @@ def finished(trainer, tmp_path_factory):
     run_dir = tmp_path_factory.mktemp("finished") / "a run $(x)"
     run(trainer.training(run_dir, "--sample-every", STEPS // 2, "--save-every", STEPS - 2))
     return run_dir
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """For a time budget: each optimizer update takes a second, and nothing else takes any."""
+    clock, step = SimpleNamespace(now=time.time()), Updater.step
+
+    def slow_step(updater, **hyperparameters):
+        clock.now += 1
+        return step(updater, **hyperparameters)
+
+    monkeypatch.setattr(Updater, "step", slow_step)
+    for name in ("time", "perf_counter"):
+        monkeypatch.setattr(time, name, lambda: clock.now)
+    return clock
 
 
 @pytest.fixture

@@ -116,10 +116,10 @@ def assert_draws_by_its_seed(command, out, call):
 
 
 @pytest.mark.projects("mdt-latent")
-def test_the_readmes_first_command_trains_as_written(call, at_home):
+def test_the_readmes_first_command_trains_as_written(call, at_home, clock):
     """Only the budget and the data are small. How many steps it gives is not asserted."""
     command = next(command for block in blocks(ROOT / "README.md") for command in block)
-    command[command.index("--time-budget") + 1] = "6s"
+    command[command.index("--time-budget") + 1] = "25s"
     call(command)
     run_dir = at_home / "runs" / SCRIPTS[command[0]].name
     settings = yaml.safe_load((run_dir / "config.yaml").read_text())

@@ -95,12 +95,19 @@ def test_load_takes_a_repository_of_the_hub(trainer, finished, monkeypatch):
     assert set(asked) == {"someone/model"} and same_bits(ours, theirs)
 
 
-def test_a_time_budget_is_planned_once_and_resumes(trainer, call, tmp_path):
-    flags = [*trainer.flags("train"), "--global-batch-size", 4, "--device", "cpu"]
-    # So short that starting uses it up: this tests the plan's use, and not the clock.
-    command = trainer.command("train", *flags, "--run-dir", tmp_path, "--time-budget", "0.1s")
-    assert "--max-steps" in call([*command, "--max-steps", 5], status=2).err
-    assert "Plan for 0.1s: 1 steps" in call(command).err
-    assert len(metrics(tmp_path)) == 1 and any(tmp_path.glob("samples/*.png"))
-    said = call([*command[:-1], "0.3s"]).err
-    assert "Timing" not in said and "after step 1" in said and metrics(tmp_path)[-1]["step"] == 3
+def test_a_time_budget_is_kept_extended_and_repeated(trainer, call, clock, tmp_path):
+    run_dir, flags = tmp_path / "run", ["--global-batch-size", 4, "--device", "cpu"]
+    flags += ["--cooldown-share", 0.5, "--eval-every", 0, "--run-dir", run_dir]
+    command = trainer.command("train", *trainer.flags("train"), *flags, "--time-budget")
+    assert "--max-steps" in call([*command, "1m", "--max-steps", 5], status=2).err
+    assert "5s is too short" in call([*command, "5s"], status=2).err and not run_dir.exists()
+    start = clock.now
+    assert "Plan for 32s" in call([*command, "32s"]).err and any(run_dir.glob("samples/*.png"))
+    assert clock.now - start == pytest.approx(32, abs=2)
+    assert "Timing" not in call([*command, "42s"]).err
+    assert clock.now - start == pytest.approx(42, abs=2)
+    rates = [row["lr"] for row in metrics(run_dir)]
+    assert rates[-1] <= 0.1 * max(rates)
+    again = ["--config", run_dir / "config.yaml", "--run-dir", tmp_path / "again"]
+    call(trainer.command("train", *again))
+    assert same_bits(weights(tmp_path / "again"), weights(run_dir))

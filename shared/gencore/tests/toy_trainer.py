@@ -37,6 +37,10 @@ class ToyConfig(RunConfig):
     FIXED: ClassVar = (*RunConfig.FIXED, "model")
     SIZES: ClassVar = ("model",)
 
+    def learning_rate(self, step):
+        """Only a run with a time budget has a schedule."""
+        return self.lr * (1.05 - step / self.length_at(step) if self.revisions else 1)
+
     @classmethod
     def translate(cls, values):
         names = {"updates": "max_steps", "bs": "per_device_batch_size"}
@@ -89,7 +93,7 @@ def take_step(setup, step):
             loss = toy_loss(setup.net, x)
         updater.backward(loss)
         run.log.record(loss=loss)
-    if updater.step():
+    if updater.step(lr=run.config.learning_rate(step)):
         setup.ema.update()
         setup.post_hoc.update()
     if setup.during:

@@ -273,8 +273,21 @@ class Config(TrainingConfig):
             check_routes(config.token_dropping()[1], config.model.depth)
         return config
 
+    def for_length(self, steps: int) -> dict[str, Any]:
+        settings = super().for_length(steps)
+        if self.cooldown and not self.is_typed("cooldown"):  # a preset's steps become a share
+            share = round(1 - self.cooldown[0] / self.cooldown[1], 6)
+            settings |= {"cooldown": None, "cooldown_share": share}
+        return settings
+
+    def most_steps(self, sample_count: int | None) -> int | None:
+        if self.max_epochs and sample_count:
+            return max(1, self.max_epochs * sample_count // self.global_batch_size)
+        return None
+
     def learning_rate(self, step: int) -> float:
-        first, last = self.cooldown or ((1 - self.cooldown_share) * self.max_steps, self.max_steps)
+        length = self.length_at(step)
+        first, last = self.cooldown or ((1 - self.cooldown_share) * length, length)
         cooled = min(max(step - first, 0) / (last - first), 1) if last > first else 0
         assert self.lr is not None, "`resolve` fills it in"
         return self.lr * self.warmup(step) * (1 - 0.95 * cooled)

@@ -61,7 +61,7 @@ def take_step(setup: Setup, step: int) -> None:
         run.log.record_exp(perplexity=loss)
 
     lr, beta1 = one_cycle(
-        updater.applied, config.max_steps, config.lr, config.finetune, config.warmup_steps
+        updater.applied, config.length_at(step), config.lr, config.finetune, config.warmup_steps
     )
     lr *= config.cooling(step)
     if updater.step(lr=lr, betas=(beta1, config.betas[1])):

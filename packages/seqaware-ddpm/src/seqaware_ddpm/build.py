@@ -1,6 +1,5 @@
 """From settings to what the loop works on: the data, a UNet, an optimizer and the averages."""
 
-import math
 import re
 import sys
 from dataclasses import replace
@@ -92,7 +91,7 @@ class Setup:
         self.ema = ema = make_average(model, config)
         is_guided = config.sampling.guidance != 1
         weak = new_network(config.design()).to(world.device) if is_guided else None
-        self.guide = guide = Guide(weak, step=math.ceil(config.max_steps / 10))
+        self.guide = guide = Guide(weak)
         monitor = Monitor(model, source, config, world, guide.network)
         self.post_hoc = run.post_hoc_ema(model)
         net = distribute(model, world, config, blocks=model.blocks(), half_blocks=model.blocks())
@@ -112,7 +111,7 @@ class Setup:
         )
 
         def show(step: int) -> None:
-            monitor.show(ema.module(), step, run.log)
+            monitor.show(ema.module(), step, run.log, is_last=step == run.config.max_steps)
 
         self.jobs = [
             Job(config.sample_every, show, config.first_sample),

@@ -161,10 +161,10 @@ class Monitor:
         is_slow = model.image_size > 64 or (is_large and world.device.type == "cpu")
         self._shown = 16 if is_slow else 64
 
-    def show(self, network: Network, step: int, log: Log) -> None:
+    def show(self, network: Network, step: int, log: Log, *, is_last: bool) -> None:
         """A grid of the same seeds each time. The demo's last score counts more of them."""
         config, is_demo = self._config, self._config.data is None
-        count = config.evaluation.num if is_demo and step == config.max_steps else self._shown
+        count = config.evaluation.num if is_demo and is_last else self._shown
         images = gathered([batch.cpu() for batch in self._draw(network, count)], self._world)
         log.picture(step, grid(images[: self._shown]))
         if is_demo:

@@ -48,7 +48,8 @@ def take_step(setup: Setup, step: int) -> None:
         ema.update()
         setup.post_hoc.update()
     run.log.record(lr=lr, grad_norm=updater.grad_norm)
-    setup.guide.update(step, ema.module)
+    if config.reaches(step, parts=10):  # a tenth of the run
+        setup.guide.keep(ema.module)
 
     if setup.epoch_steps and config.snapshot_freq and step % setup.epoch_steps == 0:
         epoch = step // setup.epoch_steps - 1  # the original counts from 0

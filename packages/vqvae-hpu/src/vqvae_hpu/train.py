@@ -41,7 +41,7 @@ def take_step(setup: Setup, step: int) -> None:
         world.seed(config.seed, step, world.rank)
     t = step - 1  # the schedule and `disc_start` count the steps before this one
     warmup = config.in_steps(config.warmup_steps)
-    lr = config.lr * lr_factor(config.lr_scheduler, t, warmup, config.max_steps, config.lr)
+    lr = config.lr * lr_factor(config.lr_scheduler, t, warmup, config.length_at(step), config.lr)
     lr *= config.cooling(step)
     pairs = []
     for batch in g_updater.accumulate(next(setup.batches)):

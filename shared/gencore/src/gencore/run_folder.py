@@ -6,7 +6,7 @@ from pathlib import Path
 CONFIG_NAME, METRICS_NAME, SKIPPED_NAME = "config.yaml", "metrics.jsonl", "skipped.jsonl"
 MODEL_NAME, REPORT_NAME, PLAN_NAME = "model.safetensors", "report.html", "plan.json"
 BEST_NAME, EVALUATIONS_NAME = "best.safetensors", "evaluations.jsonl"
-SAMPLE_LIST_NAME = "sample-list.npz"
+SAMPLE_LIST_NAME, CLOCK_NAME = "sample-list.npz", ".clock.json"
 FOLDERS = ("checkpoints", "averages", "samples", "cache")
 WRITTEN = (
     CONFIG_NAME,
@@ -30,7 +30,7 @@ def run_that_owns(path: Path) -> Path | None:
     path = Path(os.path.realpath(path.parent), path.name)
     for folder in filter(is_run, path.parents):
         inner = path.relative_to(folder)
-        if inner.parts[0] in (*WRITTEN, PLAN_NAME, "checkpoints", "cache"):
+        if inner.parts[0] in (*WRITTEN, PLAN_NAME, CLOCK_NAME, "checkpoints", "cache"):
             return folder
         if any(map(inner.match, WRITTEN_BY_STEP)):
             return folder

@@ -27,10 +27,10 @@ def guided(
 
 
 class Guide:
-    """Keeps a run's weights of one `step` in `network`, whose weights are all 0 until then."""
+    """Keeps a run's weights of one early step in `network`, whose weights are all 0 until then."""
 
-    def __init__(self, network: nn.Module | None, step: int) -> None:
-        self.network, self._step = network, step
+    def __init__(self, network: nn.Module | None) -> None:
+        self.network = network
         self.parts = {} if network is None else {"guide": network.requires_grad_(False).eval()}
         """What a checkpoint holds of it: nothing, in a run without guidance."""
         self.prefixes = dict.fromkeys(self.parts, PREFIX)
@@ -38,8 +38,8 @@ class Guide:
             nn.init.zeros_(weight)
 
     @torch.no_grad()
-    def update(self, step: int, average: Callable[[], nn.Module]) -> None:
-        if self.network is not None and step == self._step:
+    def keep(self, average: Callable[[], nn.Module]) -> None:
+        if self.network is not None:
             weights = average().state_dict()
             for name, weight in self.network.named_parameters():
                 weight.copy_(weights[name])

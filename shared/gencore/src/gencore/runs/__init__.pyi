@@ -1,5 +1,6 @@
 from .budget import plan_budget as plan_budget
 from .dry_run import dry_run as dry_run
+from .job import Job as Job
 from .logs.log import Log as Log
 from .models.pipeline import BasePipeline as BasePipeline
 from .models.pipeline import in_batches as in_batches
@@ -10,7 +11,6 @@ from .models.saved_model import load_weights as load_weights
 from .models.saved_model import reachable as reachable
 from .models.saved_model import read_model as read_model
 from .models.saved_model import write_model as write_model
-from .run import Job as Job
 from .run import Run as Run
 from .tensor_files import read_torch_file as read_torch_file
 from .tensor_files import write_torch_file as write_torch_file

@@ -50,7 +50,7 @@ def time_steps(
 def dry_run(run: Run[Any], take_step: Callable[[int], None]) -> Path:
     """Print the run's size, time and disk use. Call on every rank, after `run.resume`."""
     lines = {"time": _time_text(run, take_step)}
-    sizes = {name: _bytes_of(part) for name, part in run.parts.items()}
+    sizes = {name: bytes_of(part) for name, part in run.parts.items()}
     on_device = torch.cuda.max_memory_reserved() if run.world.kind == "cuda" else 0
     on_device, on_host = max(run.world.gather((on_device, peak_process_bytes())))
     if run.world.is_main:
@@ -102,6 +102,6 @@ def _parameters(parts: Mapping[str, Stateful]) -> str:
     return ", ".join(f"{count:,} ({name})" for name, count in counts.items() if count)
 
 
-def _bytes_of(part: Stateful) -> int:
+def bytes_of(part: Stateful) -> int:
     _, tensors = split_tensors(part.state_dict())
     return sum(tensor.numel() * tensor.element_size() for tensor in tensors.values())

@@ -1,7 +1,7 @@
-"""plan.json: the settings that `--time-budget` chose for a run."""
+"""plan.json: the settings that `--time-budget` chose for a run, and what its parts cost."""
 
 import json
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,9 +16,16 @@ FORMAT = 2
 @dataclass(frozen=True)
 class Plan:
     seconds: float
-    step_seconds: float
-    settings: dict[str, Any]
+    step_seconds: float = 0.0
+    """0 until steps have been timed."""
+    settings: dict[str, Any] = field(default_factory=dict)
     """By dotted key. Those that the user gave are not among them."""
+    request: str = ""
+    """A digest of the settings for which it was made."""
+    job_steps: list[float] = field(default_factory=list)
+    """What each of the trainer's jobs costs. In steps, since a busy machine slows both alike."""
+    closing_steps: float = 0.0
+    """Likewise the last checkpoint, the model file and the report."""
 
     @classmethod
     def read(cls, folder: Path) -> Self | None:
@@ -27,10 +34,10 @@ class Plan:
             return None
         try:
             plan = json.loads(path.read_bytes())
-            if plan["format"] > FORMAT:
-                raise UserError(f"{path} has plan format {plan['format']}. Upgrade to read it.")
-            settings = plan["settings"] if plan["format"] > 1 else upgraded_values(plan["settings"])
-            return cls(plan["seconds"], plan["step_seconds"], settings)
+            if (stated := plan.pop("format")) > FORMAT:
+                raise UserError(f"{path} has plan format {stated}. Upgrade to read it.")
+            settings = plan["settings"] if stated > 1 else upgraded_values(plan["settings"])
+            return cls(**plan | {"settings": settings})
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
             raise UserError(
                 f"{path} is not a run's plan. Move it, or choose another --run-dir."
@@ -40,12 +47,8 @@ class Plan:
         text = json.dumps({"format": FORMAT, **asdict(self)}, indent=1)
         write_text(folder / PLAN_NAME, text + "\n")
 
-    def rescaled(self, seconds: float) -> Self:
-        """Another budget changes the run's length in proportion, and nothing else."""
-        steps = max(round(self.settings["max_steps"] * seconds / self.seconds), 1)
-        return replace(self, seconds=seconds, settings=self.settings | {"max_steps": steps})
-
     def __str__(self) -> str:
         others = {key: value for key, value in self.settings.items() if key != "max_steps"}
         listed = ", ".join(f"{key} {value}" for key, value in others.items())
-        return f"{self.settings['max_steps']:,} steps of {self.step_seconds:.3g} s, with {listed}"
+        steps = f"about {self.settings['max_steps']:,} steps of {self.step_seconds:.3g} s"
+        return f"{steps}, with {listed}"

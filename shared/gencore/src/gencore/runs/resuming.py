@@ -1,5 +1,7 @@
 """Whether these settings may continue the run in a folder, and with which values."""
 
+import hashlib
+import json
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -54,6 +56,23 @@ def request(config: RunConfig) -> dict[str, Any]:
     }
 
 
+def digest(config: RunConfig, ranks: int) -> str:
+    """Tells the settings for which a plan was made from others, and holds no path or token."""
+    values = {k: v for k, v in withheld(config.flat()).items() if k not in ("run_dir", "dry_run")}
+    values["time_budget"] = config.budget_seconds()
+    return hashlib.sha256(json.dumps([values, ranks]).encode()).hexdigest()[:16]
+
+
+def with_own_revisions(config: C, *, has_plan: bool) -> C:
+    """A budget run's config.yaml goes on by the clock in its folder, and repeats it elsewhere."""
+    if not config.revisions:
+        return config
+    if has_plan:
+        return replace(config, revisions=()).with_typed({*config.typed_keys()} - {"revisions"})
+    say(f"These settings are of a run of {config.time_budget}, whose steps are now repeated.")
+    return replace(config, time_budget=None, max_steps=config.revisions[-1][2])
+
+
 def continued(
     config: C, state: Mapping[str, Any], folder: Path, world: World
 ) -> tuple[C, dict[str, Any]]:
@@ -78,7 +97,7 @@ def continued(
         kept = set()
     # Forgetting a flag must not delete checkpoints.
     opened_with = config.precision
-    config = config.with_untyped({key: used[key] for key in (*kept, "keep_last")})
+    config = config.with_untyped({key: used[key] for key in (*kept, "keep_last", "revisions")})
     if config.precision != opened_with:
         world.precision = choose_precision(config.precision, world.kind)
     now = config.flat()

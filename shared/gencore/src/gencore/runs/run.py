@@ -1,13 +1,15 @@
 """One job's hold on a run folder, which the training loop calls."""
 
 import copy
+import itertools
+import math
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Generic, NamedTuple, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 from torch import Tensor, nn
 
@@ -22,6 +24,7 @@ from gencore.files import write_text
 from gencore.locks import scratch_folder
 from gencore.processes import StopSignal, World
 from gencore.run_folder import (
+    CLOCK_NAME,
     CONFIG_NAME,
     METRICS_NAME,
     MODEL_NAME,
@@ -34,16 +37,19 @@ from gencore.runs.checkpoints.ema_snapshots import drop_snapshots_after, write_s
 from gencore.runs.checkpoints.format import read_part, read_state, withhold_tokens
 from gencore.runs.checkpoints.rotation import Checkpoints, Stateful, list_checkpoints
 from gencore.runs.claiming import claim
+from gencore.runs.clock import Clock
 from gencore.runs.history import end_of_step
+from gencore.runs.job import Job
 from gencore.runs.logs.log import Log
 from gencore.runs.logs.report import LiveReport
 from gencore.runs.models.best import Best
 from gencore.runs.models.saved_model import SavedModel, from_checkpoint, write_model
+from gencore.runs.pace import Pace, length_that_fits
 from gencore.runs.plan import Plan
 from gencore.secrets import withheld
 from gencore.settings import RunConfig
 from gencore.settings.data_options import DataOptions
-from gencore.settings.schema import to_plain
+from gencore.settings.schema import flatten, to_plain
 from gencore.training.ema import EMA
 from gencore.training.parallel import full_tensor
 from gencore.training.power_ema import WIDTHS, PostHocEMA
@@ -52,16 +58,6 @@ from gencore.training.updates import Updater, require_an_update
 C = TypeVar("C", bound=RunConfig)
 
 _SAMPLES_OF_A_DRY_CACHE = 64
-
-
-class Job(NamedTuple):
-    """A preview or a score. `do(step)` is called on every rank, and must change no weights."""
-
-    every: int
-    """Steps between calls, of which there is one at the last step too; 0 for never."""
-    do: Callable[[int], None]
-    also_at: int = 0
-    """One more step at which it is due."""
 
 
 class Run(Generic[C]):
@@ -97,6 +93,8 @@ class Run(Generic[C]):
         self.cache_seconds = self.cache_bytes = 0.0
         """In a dry run, the estimated cost of the cache that it left unwritten."""
         self._as_given, self._request = self.config, resuming.request(self.config)
+        self._clock = Clock(config.budget_seconds(), config.started, world)
+        self._pace: Pace | None = None
         self._exits = ExitStack()
         self._checkpoint: Path | None = None
         self._post_hoc: PostHocEMA | None = None
@@ -107,24 +105,32 @@ class Run(Generic[C]):
     def is_new(self) -> bool:
         return self._checkpoint is None
 
+    @property
+    def is_planned(self) -> bool:
+        return self.plan is not None and self.plan.step_seconds > 0
+
     def __enter__(self) -> Self:
         with ExitStack() as exits:
             name = self.world.on_main(lambda: claim(self.home, self.config, exits))
             if self.config.dry_run:
                 self.folder = exits.enter_context(scratch_folder())
-            if self.config.time_budget and (plan := Plan.read(self.home)):
-                self.follow(plan.rescaled(self.config.budget_seconds()))
+            if self.config.time_budget:
+                self.plan = Plan.read(self.home)
+                self.config = resuming.with_own_revisions(self.config, has_plan=bool(self.plan))
             state = None
             if name is not None:
                 self._checkpoint = self.home / "checkpoints" / name
                 state = read_state(self._checkpoint)
+                if self.plan and state["config"].get("time_budget"):
+                    self.config = self.config.with_untyped(self.plan.settings)
                 self.config, self._request = resuming.continued(
                     self.config, state, self.home, self.world
                 )
-                if self.plan:  # a larger budget extends the run
-                    length = {"max_steps": self.plan.settings["max_steps"]}
-                    self.config = self.config.with_untyped(length)
                 self.saved_description = state["description"]
+            if self.config.time_budget:
+                self._start_clock(state, exits)
+            elif self.config.revisions and self.config.revisions[-1][2] != self.config.max_steps:
+                self.config = self.config.stretched(state["step"] if state else 0)
             may_write = not self.config.dry_run
             options = sample_lists.options_of_run(self.home, self.config.source, state, may_write)
             self.config = replace(self.config, source=options)
@@ -134,11 +140,60 @@ class Run(Generic[C]):
     def __exit__(self, *error: Any) -> None:
         self._exits.__exit__(*error)
 
-    def follow(self, plan: Plan) -> None:
-        """Take a plan's settings. Only the first is stored, so that a budget keeps its length."""
-        self.plan, self.config = plan, self.config.with_untyped(plan.settings).resolved()
-        path = self.folder / PLAN_NAME
-        self.world.on_main(lambda: None if path.exists() else plan.write(self.folder))
+    def seconds_left(self) -> float:
+        """The time budget, less what this job and earlier ones have used. Call on every rank.
+
+        Downloads are not counted. Without a budget it is infinite.
+        """
+        return self._clock.seconds_left() if self.config.time_budget else math.inf
+
+    def require_time(self, seconds: float, what: str) -> None:
+        """Refuse a new run whose budget has not `seconds` left for `what`. Call on every rank."""
+        if not self.is_new:
+            return
+        seconds, left = self.world.gather(seconds)[0], self.seconds_left()
+        if seconds > left:
+            earlier = self._clock.earlier
+            least = 1.25 * (self._clock.budget - left - earlier + seconds)  # times vary
+            text = f"{math.ceil(least / 60)}m" if least > 90 else f"{5 * math.ceil(least / 5)}s"
+            lost = f" Jobs that saved nothing had used {earlier:.0f} s of it." * bool(earlier)
+            raise UserError(
+                f"--time-budget {self.config.time_budget} is too short: starting leaves "
+                f"{max(left, 0):.0f} s, and {what} would take {seconds:.1f} s.{lost} "
+                f"Give --time-budget {text} or more."
+            )
+
+    def choose(self, settings: Callable[[], Mapping[str, Any]]) -> None:
+        """Take `settings()` where the user gave none, before `plan_budget`. Call on every rank.
+
+        The main rank's result counts. With a time budget it is stored in the plan, so a later job
+        with the same settings takes it without a call. A resumed run keeps what it had.
+        """
+        if self.is_new and not (self.plan and self.plan.settings):
+            self.follow(self.world.gather(flatten(settings()))[0])
+
+    def follow(self, settings: Mapping[str, Any], **costs: Any) -> None:
+        """Take `settings` where the user gave none, and store them in the plan."""
+        free = {key: value for key, value in settings.items() if not self.config.is_typed(key)}
+        self.config = self.config.with_untyped(free).resolved()
+        if self.config.time_budget is None:
+            return
+        plan = self.plan or Plan(self._clock.budget, request=self._digest())
+        self.plan = plan = replace(plan, settings=plan.settings | free, **costs)
+        if self.is_planned:
+            done = read_state(self._checkpoint)["step"] if self._checkpoint else 0
+            self.config = self.config.stretched(done)
+        self.world.on_main(lambda: plan.write(self.folder))
+
+    def sample_count(self, enough: float) -> float:
+        """Of the training data. A stream's is estimated, and counted no further than `enough`."""
+        source: Any = self._source
+        return (source.sample_count() or source.rough_count(enough)) if source else math.inf
+
+    def capped(self, length: int) -> int:
+        """No more steps than the settings allow on the training data."""
+        count = self._source.sample_count() if self._source else None
+        return min(length, self.config.most_steps(count) or length)
 
     @contextmanager
     def rehearsal(self, config: C) -> Iterator[Self]:
@@ -147,6 +202,7 @@ class Run(Generic[C]):
         steps = 2 * read_state(self._checkpoint)["step"] if self._checkpoint else 0
         steps = max(steps, config.max_steps)
         twin.config = replace(config.resolved(), dry_run=True, time_budget=None, max_steps=steps)
+        twin.config = replace(twin.config, revisions=())
         with ExitStack() as twin._exits:
             twin.folder = twin._exits.enter_context(scratch_folder())
             yield twin
@@ -221,14 +277,13 @@ class Run(Generic[C]):
         takes over from a checkpoint of the original code, at a step below `max_steps`.
         """
         self.config = config or self.config
-        if self.config.time_budget and self.plan is None:
+        if self.config.time_budget and not self.is_planned:
             raise UserError("This trainer calls no `plan_budget`, so give it --max-steps instead.")
         self.parts = parts = {**parts, "post_hoc": self._post_hoc} if self._post_hoc else parts
         self.exported = export
         self._notes: dict[str, Any] = {
             "package": self.config.PACKAGE,
             **self._request,
-            "config": to_plain(self.config),
             "description": dict(description),
             "export": dict(export),
         }
@@ -243,6 +298,9 @@ class Run(Generic[C]):
             unfit = [name for name in parts if parts[name] is self._batches and self.cache_seconds]
             self._checkpoints.restore(self._checkpoint, leave=unfit)
             done = state["step"]
+        if self.config.time_budget:
+            self._take_up_the_pace(state, done)
+        self._notes["config"] = to_plain(self.config)
         self.stop = self._exits.enter_context(StopSignal(self.world))
         networks = (part.skeleton if isinstance(part, EMA) else part for part in parts.values())
         self.stop.watched += [network for network in networks if isinstance(network, nn.Module)]
@@ -273,11 +331,12 @@ class Run(Generic[C]):
         self.world.barrier()  # wandb may take long to start
         return done
 
-    def steps(self) -> range:
-        """The numbers of the steps that are left, counted from 1."""
+    def steps(self) -> Iterator[int]:
+        """The numbers of the steps that are left, counted from 1. A time budget moves the last."""
         if self.config.dry_run:
             raise UserError("This trainer calls no `dry_run`, so it cannot take --dry-run.")
-        return range(self.done + 1, self.config.max_steps + 1)
+        steps = itertools.count(self.done + 1)
+        return itertools.takewhile(lambda step: step <= self.config.max_steps, steps)
 
     def is_due(self, step: int, every: int, also_at: int = 0) -> bool:
         """Every so many steps, at the last and at `also_at`; never if `every` is 0."""
@@ -296,7 +355,7 @@ class Run(Generic[C]):
 
     def end_step(self, step: int, jobs: Sequence[Job] = ()) -> None:
         """Do the jobs that are due, log and save. After a signal, all ranks raise `Stopped`."""
-        config, owes_jobs = self.config, not self._finish_step(step, jobs)
+        owes_jobs, config = not self._finish_step(step, jobs), self.config
         stopping = owes_jobs or (self.world.any(self.stop.received()) and step < config.max_steps)
         is_kept = config.keep_every > 0 and step % config.keep_every == 0
         saving = stopping or is_kept or self.is_due(step, config.save_every)
@@ -311,6 +370,7 @@ class Run(Generic[C]):
             self.world.on_main(lambda: write_snapshot(self.folder, step, updates, tensors))
         if saving:
             notes = self._notes | {"owes_jobs": owes_jobs, "unwritten": self.log.unwritten()}
+            notes |= self._pace.notes() if self._pace else {}
             self._checkpoints.save(step, withheld(notes), keep=is_kept)
             self.world.barrier()  # a slow disk must not run down the next collective's timeout
         if stopping:
@@ -343,10 +403,74 @@ class Run(Generic[C]):
         self.world.on_main(export)
         self.log.close(failed=False)
         self._report.close(self._problems())
-        if self._report.verdict:
+        if self._pace and self._pace.early_end:
+            say(f"The run ended before its budget did. {self._pace.early_end}")
+        elif self._report.verdict:
             say(self._report.verdict)
         say(f"Done. Weights: {self.folder / MODEL_NAME}  Report: {self.folder / REPORT_NAME}")
         return self.folder
+
+    def _digest(self) -> str:
+        return resuming.digest(self._as_given, self.world.size)
+
+    def _start_clock(self, state: Mapping[str, Any] | None, exits: ExitStack) -> None:
+        """Goes on with the stored plan and the time used, unless they are of other settings."""
+        if self.plan and self.is_planned and state and state["config"].get("time_budget"):
+            done, length = state["step"], state["config"]["max_steps"]
+            self.config = self.config.with_untyped({"max_steps": length})
+            self._clock.go_on_from(self.home, self.plan.seconds * done / length)
+            if done >= length and not self._extends(state):
+                return
+        else:
+            if self.plan and self.plan.request == self._digest():
+                self._clock.go_on_from(self.home, 0)
+            else:
+                self.plan = None
+            self.world.barrier()  # all ranks have read both
+            if self.plan is None:
+                self._forget_plan()
+            exits.push(self._forget_if_refused)
+            self.follow(self.plan.settings if self.plan else {})
+        exits.enter_context(self._clock.running(self.folder))
+
+    def _forget_if_refused(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind and issubclass(kind, UserError) and not hasattr(self, "done"):
+            self._forget_plan()
+
+    def _forget_plan(self) -> None:
+        for name in (PLAN_NAME, CLOCK_NAME) if self.world.is_main else ():
+            (self.folder / name).unlink(missing_ok=True)
+
+    def _extends(self, state: Mapping[str, Any]) -> bool:
+        """Whether this job's budget is larger than that of the checkpoint, and can be used."""
+        before = replace(self.config, time_budget=state["config"].get("time_budget"))
+        return self._clock.budget > before.budget_seconds() and not state.get("early_end")
+
+    def _take_up_the_pace(self, state: Mapping[str, Any], done: int) -> None:
+        assert self.plan is not None
+        if state and self._extends(state):
+            steps = self.seconds_left() / self.plan.step_seconds - self.plan.closing_steps
+            length = self.capped(length_that_fits(done, steps - sum(self.plan.job_steps), ()))
+            self.config = self.config.with_untyped({"max_steps": length}).stretched(done)
+        if self.config.revisions:
+            self._pace = Pace(self.plan, self._clock, self.world, state)
+
+    def _keep_pace(self, pace: Pace, step: int, jobs: Sequence[Job]) -> None:
+        had_ended = pace.early_end
+        length, progress = pace.revision(step, self.config, jobs)
+        if (length := self.capped(length)) == self.config.max_steps:
+            return
+        if pace.early_end != had_ended:
+            say(f"Ending early, at step {length:,}. {pace.early_end}")
+        self.config = self.config.revised(step, progress, length)
+        self._notes["config"] = to_plain(self.config)
+        self.log.move_end(length)
+
+        def store() -> None:
+            write_text(self.folder / CONFIG_NAME, self.config.to_yaml(with_tokens=False))
+            pace.plan.write(self.folder)
+
+        self.world.on_main(store)
 
     def _way_forward(self) -> str:
         """What to do if the data is no longer the run's."""
@@ -357,7 +481,9 @@ class Run(Generic[C]):
     def _announce(self, done: int) -> None:
         world, config = self.world, self.config
         if done >= config.max_steps and not self._owes_jobs:
-            say(f"{self.home} has done {done} steps already. Raise --max-steps to extend it.")
+            flag = "--time-budget" if config.time_budget else "--max-steps"
+            advice = "" if self._pace and self._pace.early_end else f" Raise {flag} to extend it."
+            say(f"{self.home} has done {done} steps already.{advice}")
             return
         start = f"Resuming {self.home} after step {done}" if done else f"Starting {self.home}"
         start += ", as a dry run" * config.dry_run
@@ -368,15 +494,20 @@ class Run(Generic[C]):
 
     def _finish_step(self, step: int, jobs: Sequence[Job]) -> bool:
         """The step's jobs, best model and line of the log. False if a signal came in between."""
-        due = [job for job in jobs if self.is_due(step, job.every, job.also_at)]
-        for job in due:
+        due = [(i, job) for i, job in enumerate(jobs) if self.is_due(step, job.every, job.also_at)]
+        for index, job in due:
+            began = time.perf_counter()
             with self.stop.cutting_short():
                 job.do(step)
+            if self._pace:
+                self._pace.count_job(index, time.perf_counter() - began)
         is_whole = not (due and self.world.any(self.stop.received()))
         if is_whole:
-            self.best.consider(
-                step, self.log.score_of_this_step(self.config.best_by), self.model_at
-            )
+            scores, is_last = self.log.scores_of_this_step, step == self.config.max_steps
+            self.best.consider(step, scores.get(self.config.best_by), self.model_at, is_last)
+            if self._pace and not is_last:
+                self._pace.count_losses(step, scores)
+                self._keep_pace(self._pace, step, jobs)
         if self.log.end_step(step, write=step == self.config.max_steps) and is_whole:
             self._write_line(step)
         return is_whole

@@ -16,7 +16,8 @@ from gencore.data.loader.collate import Batch, to_device
 from gencore.data.order import ShareFilter
 from gencore.errors import UserError
 from gencore.evaluation import Means
-from gencore.runs.run import Job, Run
+from gencore.runs.job import Job
+from gencore.runs.run import Run
 from gencore.settings import RunConfig
 from gencore.training import EMA
 
@@ -72,7 +73,15 @@ class Validation:
                 self._measure(ema.module()) | ({"val_since": since} if since else {})
             )
 
-        return Job(self._interval(), measure)
+        if self._held_out is None:
+            return Job(0, measure)
+        config = self._run.config
+        # Two sets take a forward pass each, and a step costs three for each of its samples.
+        cost = 2 * self._count / (3 * config.global_batch_size)
+        every = self._interval(cost)
+        if every and config.time_budget and not config.dry_run:
+            _ = self._sets  # read now, since that is paid once and not at every interval
+        return Job(every, measure, steps=cost, setting="eval_every")
 
     def _divide(self, training: ValidationData, config: RunConfig) -> None:
         if not isinstance(training.source, IndexedSource):
@@ -92,16 +101,12 @@ class Validation:
         if flags.any():
             self._held_out, self._flags, self.share = training, flags, config.val_share
 
-    def _interval(self) -> int:
+    def _interval(self, cost: float) -> int:
         config = self._run.config
-        if self._held_out is None:
-            return 0
         if config.eval_every is not None:
             return config.eval_every
-        # Two sets take a forward pass each, and a step costs three for each of its samples.
-        cost = 2 * self._count / (3 * config.global_batch_size)
         every = math.ceil(cost / _SHARE_OF_TIME)
-        if config.data is None and every > config.max_steps:
+        if config.data is None and every > config.first_length():
             return 0
         # A line is logged anyway at such steps.
         return config.log_every * math.ceil(every / config.log_every)

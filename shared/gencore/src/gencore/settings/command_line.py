@@ -56,7 +56,7 @@ def parse_training(
         read_settings_file(cls, cls.find_file(asked.config)) if asked.config else ({}, set())
     )
     if flags.keys() & _LENGTHS:  # a flag's length replaces the file's, of whatever kind
-        file = {key: value for key, value in file.items() if key not in _LENGTHS}
+        file = {key: value for key, value in file.items() if key not in (*_LENGTHS, "revisions")}
     unchosen = unchosen.difference(flags, *layers)
     config = cls.from_layers(file, *layers, flags)
     config = config.with_typed({*config.typed_keys()} - unchosen).resolved()

@@ -22,6 +22,7 @@ from gencore.settings.schema import (
     MOST_SAMPLES,
     BelowOne,
     Count,
+    Fraction,
     Positive,
     PositiveCount,
     SampleCount,
@@ -101,6 +102,9 @@ class RunConfig(DataReading, MachineConfig):
     given."""
     time_budget: str | None = None
     """The run's length as a time, such as 10m, 8h or 2d, in place of --max-steps."""
+    revisions: tuple[tuple[Count, Fraction, PositiveCount], ...] = ()
+    """How --time-budget changed the length. Each has the step after which it held, the share of
+    the schedules that was behind the run then, and the length."""
     choose_size: bool = False
     """With --time-budget, take the largest model that gets enough steps, unless a size is given."""
     global_batch_size: Annotated[Count, Le(MOST_SAMPLES)] = 64
@@ -326,8 +330,40 @@ class RunConfig(DataReading, MachineConfig):
             settings["ema_decay"] = round(min(max(1 - (1 - decay) / ratio, 0.5), 0.9999), 6)
         return settings
 
+    def most_steps(self, sample_count: int | None) -> int | None:
+        """A length that no time budget may pass, in a package whose settings have such a cap."""
+        return None
+
+    def first_length(self) -> int:
+        """`max_steps` before any revision."""
+        return self.revisions[0][2] if self.revisions else self.max_steps
+
+    def length_at(self, step: int) -> int:
+        """The length for a schedule to assume at `step`, so that no revision makes it jump."""
+        for after, progress, last in reversed(self.revisions):
+            if after < step:
+                return round(step / (1 - (1 - progress) * (last - step) / (last - after)))
+        return self.max_steps
+
+    def reaches(self, step: int, parts: int) -> bool:
+        """Whether `step` ends the first of so many equal parts of the run."""
+        was_short = parts * (step - 1) < self.length_at(step - 1)
+        return was_short and parts * step >= self.length_at(step)
+
+    def revised(self, after: int, progress: float, length: int) -> Self:
+        """With schedules that go on from the share `progress` after a step, and end at `length`."""
+        earlier = [revision for revision in self.revisions if revision[0] < after]
+        revisions = (*earlier, (after, round(progress, 6), length))
+        return replace(self, revisions=revisions, max_steps=length).with_typed(self.typed_keys())
+
+    def stretched(self, done: int) -> Self:
+        """With the schedules of a run that had `max_steps` from its start, after step `done`."""
+        if done >= self.max_steps:
+            return self
+        return self.revised(done, done / self.max_steps, self.max_steps)
+
     def snapshot_interval(self) -> int:
-        return self.post_hoc_every or -(-self.max_steps // 32)
+        return self.post_hoc_every or -(-self.first_length() // 32)
 
     def to_yaml(self, *, with_tokens: bool = True) -> str:
         """Every setting and the versions in use, as a file that `--config` reads."""

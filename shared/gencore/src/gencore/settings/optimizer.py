@@ -51,7 +51,7 @@ class TrainingConfig(RunConfig):
 
     def in_steps(self, amount: float) -> int:
         """An amount below 1 is a share of the run."""
-        return int(amount * self.max_steps if amount < 1 else amount)
+        return int(amount * self.first_length() if amount < 1 else amount)
 
     def warmup(self, step: int) -> float:
         """The warm-up's factor on the learning rate at a step, counted from 1."""
@@ -60,7 +60,7 @@ class TrainingConfig(RunConfig):
     def cooling(self, step: int) -> float:
         """Likewise the cooldown's."""
         share = self.cooldown_share
-        return min(1, 0.05 + 0.95 * (1 - step / self.max_steps) / share) if share else 1
+        return min(1, 0.05 + 0.95 * (1 - step / self.length_at(step)) / share) if share else 1
 
     def learning_rate(self, step: int) -> float:
         return self.lr * self.warmup(step) * self.cooling(step)

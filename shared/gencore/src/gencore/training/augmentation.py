@@ -15,7 +15,7 @@ from gencore.console import say
 from gencore.settings import RunConfig
 
 AUGMENT_LABEL_COUNT = 9
-_MANY_EPOCHS = 100
+MANY_EPOCHS = 100
 
 
 def may_overfit(config: RunConfig, data: Any, remedy: str) -> bool:
@@ -23,12 +23,12 @@ def may_overfit(config: RunConfig, data: Any, remedy: str) -> bool:
 
     `data` is the number of samples, or a stream, whose number is then estimated.
     """
-    samples = config.max_steps * config.global_batch_size
-    count = data if isinstance(data, int) else data.rough_count(samples / _MANY_EPOCHS)
+    samples = config.first_length() * config.global_batch_size
+    count = data if isinstance(data, int) else data.rough_count(samples / MANY_EPOCHS)
     epochs = config.epochs or samples / count
-    if epochs > _MANY_EPOCHS:
+    if epochs > MANY_EPOCHS:
         say(f"The run has {epochs:,.0f} epochs, so {remedy} is on against overfitting.")
-    return epochs > _MANY_EPOCHS
+    return epochs > MANY_EPOCHS
 
 
 def augment(images: Tensor, probability: float = 0.12) -> tuple[Tensor, Tensor]:

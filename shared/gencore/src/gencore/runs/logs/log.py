@@ -67,8 +67,12 @@ class Log:
         """Add an evaluation's results to this step's line, which is then written in any case."""
         self._scores |= scores
 
-    def score_of_this_step(self, name: str) -> float | None:
-        return self._scores.get(name)
+    @property
+    def scores_of_this_step(self) -> Mapping[str, Any]:
+        return self._scores
+
+    def move_end(self, last_step: int) -> None:
+        self._bar.total = last_step
 
     def picture(
         self, step: int, picture: Image.Image, name: str = "samples", *, has_data: bool = False
@@ -130,7 +134,7 @@ class Log:
         if self._world.is_main:
             with (self._folder / METRICS_NAME).open("a") as file:
                 file.write(to_json(row) + "\n")
-            self._show(row, (self._config.max_steps - step) / steps_per_s)
+            self._show(row, (self._bar.total - step) / steps_per_s)
             self._dashboards.each(lambda board: board.row(row))
         self._sums, self._latest, self._scores = {}, {}, {}
         self._last_line, self._window_start, self._last_record = step, now, now
@@ -170,7 +174,7 @@ class Log:
         loss = _pairs({name: row[name] for name in ("loss", "lr") if name in row})
         if self._bar.disable:
             left = tqdm.format_interval(seconds_left)
-            say(f"step {step}/{self._config.max_steps}  {loss}  {speed}  {left} left")
+            say(f"step {step}/{self._bar.total}  {loss}  {speed}  {left} left")
         else:
             self._bar.set_postfix_str(f"{loss}  {speed}", refresh=False)
         if self._scores:

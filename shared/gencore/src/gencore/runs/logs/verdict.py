@@ -7,6 +7,7 @@ from pathlib import Path
 from gencore import installed
 from gencore.run_folder import BEST_NAME, CONFIG_NAME
 from gencore.runs.history import History
+from gencore.settings import RunConfig
 
 _FEWEST_SAMPLES = 16
 _CHANGE = 0.005  # a smaller share of the loss counts as none
@@ -61,7 +62,11 @@ def next_step(run: History, is_training: bool) -> tuple[str, str]:
         return "Go on from its last checkpoint with:", resuming(run)
     trend, _ = judge(run)
     if trend is Trend.IMPROVING:
-        longer = _command(run, "train", "--max-steps", str(2 * run.settings["max_steps"]))
+        length = ["--max-steps", str(2 * run.settings["max_steps"])]
+        if budget := run.settings.get("time_budget"):
+            minutes = 2 * RunConfig(time_budget=budget).budget_seconds() / 60
+            length = ["--time-budget", f"{minutes:.10g}m"]
+        longer = _command(run, "train", *length)
         return "It was still improving, so train it for as long again with:", longer
     if trend is Trend.WORSE and (run.folder / BEST_NAME).exists():
         best = _command(run, "export", "--out", "best/", model=BEST_NAME)

@@ -37,14 +37,14 @@ class Best:
         return {"held_out": held_out, "compared_since": self.since}
 
     def consider(
-        self, step: int, value: float | None, model_at: Callable[[int], SavedModel]
+        self, step: int, value: float | None, model_at: Callable[[int], SavedModel], is_last: bool
     ) -> None:
         """Call on every rank at each step, with the score if that step has one."""
         config, world = self._config, self._world
         if config.best_by != "val_loss":  # some scores are known to the main rank alone
             value = world.gather(value)[0]
             self._has_score |= value is not None
-            if step == config.max_steps and not self._has_score:
+            if is_last and not self._has_score:
                 warn(f"no score called {config.best_by} was logged, so --best-by kept no model.")
         if value is not None and world.on_main(lambda: self.is_beaten_by(value)):
             model = model_at(step)
