@@ -133,3 +133,11 @@ def test_an_export_that_would_drop_the_normalisation_must_be_allowed(train, tmp_
     assert not (tmp_path / "x").exists()
     export(arguments.Export(**flags, allow_loss=True))
     assert torch.load(tmp_path / "x").keys() == prior.load(flags["model"]).state_dict().keys()
+
+
+def test_a_seed_gives_one_embedding_in_any_batch(train):
+    model = prior.load(train())
+    five = model.generate("a circle", num=5, seed=3, steps=4)
+    assert not torch.allclose(five[0], five[1])
+    later = model.generate("a circle", num=4, seed=4, steps=4, batch_size=3)
+    torch.testing.assert_close(five[1:], later, rtol=1e-3, atol=1e-3)

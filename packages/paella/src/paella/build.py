@@ -20,6 +20,7 @@ from paella.data.examples import (
     CACHED_TOKENIZER,
     Batch,
     Examples,
+    fit_text,
     for_uncaptioned,
     new_tokenizer,
     open_captioned,
@@ -62,6 +63,8 @@ def open_inputs(run: Run[Config]) -> Inputs:
     if run.is_new:
         _warn_of_unused(config, source)
     read_text = TextReader(text_recipe(config), world.device)
+    if run.is_new:
+        config = fit_text(config, source, read_text)
     if start is not None:
         require_text_widths(start.description["sizes"], read_text)
     tokenizer = (tokenizer or new_tokenizer(config, source)).to(world.device)
@@ -208,7 +211,8 @@ def as_in_model(config: Config, start: SavedModel, tokenizer: Tokenizer | None) 
     if not start.config and config.is_typed("unet.num_heads"):  # the original's files cannot tell
         del values["unet.num_heads"]
     if text["text_encoders"]:
-        config = config.with_untyped(text)
+        follows_data = config.text_length is None and not text["attend_to_padding"]
+        config = config.with_untyped(text | ({"text_length": None} if follows_data else {}))
     if tokenizer is not None:
         values["tokenizer"] = start.config.get("tokenizer", origin)
         if values["tokenizer"] in FITTED:

@@ -1,9 +1,10 @@
 """What `-sample`, `-export` and `-prepare` add to gencore's shared commands."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
@@ -23,11 +24,18 @@ from gencore.files import decode_text
 from gencore.processes import on_every_rank
 from gencore.runs import in_batches
 from paella.config import Config
-from paella.data.examples import Examples, for_uncaptioned, new_tokenizer, open_captioned, pixels
+from paella.data.examples import (
+    Examples,
+    fit_text,
+    for_uncaptioned,
+    new_tokenizer,
+    open_captioned,
+    pixels,
+)
 from paella.data.text import TextReader
 from paella.evaluate import training_images
 from paella.flags import Export, Prepare, Sample
-from paella.pipeline import Pipeline, load, seeded, text_recipe
+from paella.pipeline import Pipeline, load, text_recipe
 
 
 def sample(args: Sample) -> None:
@@ -39,27 +47,23 @@ def sample(args: Sample) -> None:
         raise UserError("--size takes a side, or a height and a width.")
     if len(each) != len(seeds) and not args.frames:
         raise UserError(f"--seeds must list as many seeds for each of {len(prompts)} prompts.")
-    is_alone = bool(args.seeds or args.frames)
     with opened(args, load) as (paella, world):
         options = args.sampling() | args.given("batch_size", "offset", "frames")
         options |= {"size": (args.size[0], args.size[-1])} if args.size else {}
-        generator = seeded(args.seed, paella.device)
-
-        def batches() -> Iterator[Tensor]:
-            if is_alone:
-                yield paella.generate(each, seed=seeds, init_image=output.edit, **options)
-                return
-            for some in in_batches(each, args.batch_size):
-                yield paella.generate(some, seed=generator, init_image=output.edit, **options)
-
+        draw = partial(paella.generate, init_image=output.edit, **options)
+        paella.check(prompts)
+        parts: Iterable[tuple[Any, Any]] = [(each, seeds)]
+        if not args.frames:
+            parts = zip(*(in_batches(one, args.batch_size) for one in (each, seeds)), strict=True)
+        batches = (draw(some, seed=theirs, check=False) for some, theirs in parts)
         rows = (
-            {"file_name": f"{n:06d}.png", "seed": seeds[n % len(seeds)] if is_alone else args.seed}
+            {"file_name": f"{n:06d}.png", "seed": seeds[n % len(seeds)]}
             | {"prompt": each[n % len(each)] or ""}
             for n in range(max(len(each), len(seeds)))
         )
         names, settings = [prompt or "" for prompt in prompts], asdict(paella.sampling) | options
         output.write(
-            batches(), rows, world, settings=settings, labels=names, framed=False, text_files=True
+            batches, rows, world, settings=settings, labels=names, framed=False, text_files=True
         )
 
 
@@ -96,7 +100,7 @@ def _draw(paella: Pipeline, count: int, source: Source | None) -> Tensor:
     if source is None or paella.is_unconditional:
         return paella.generate(num=count)
     captions = next(scan(source, pixels(paella.side()), batch_size=count, limit=count))["caption"]
-    return paella.generate([captions[n % len(captions)] for n in range(count)])
+    return paella.generate([captions[n % len(captions)] for n in range(count)], check=False)
 
 
 @on_every_rank
@@ -110,6 +114,7 @@ def prepare(args: Prepare) -> None:
             raise UserError(f"{args.data} holds tokens already. Give it to paella-train --data.")
         config = for_uncaptioned(config, source)
         read_text = TextReader(text_recipe(config), world.device)
+        config = fit_text(config, source, read_text)
         tokenizer = new_tokenizer(config, source).to(world.device)
         examples = Examples(source, tokenizer, read_text, config)
         examples.cached(out, world, **args.given("batch_size", "crops", "max_text_gb"))

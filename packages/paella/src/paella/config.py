@@ -100,8 +100,8 @@ class Config(TrainingConfig):
     text_encoders: tuple[str, ...] = ("demo",)
     """One or two, each a transformers name or folder, open_clip:ARCHITECTURE/WEIGHTS, or demo.
     none trains an unconditional model, as data without captions does."""
-    text_length: Side = 77
-    """Captions are cut or padded to this many tokens."""
+    text_length: Side | None = 77
+    """Captions are cut or padded to this many tokens. None: as many as the longest needs."""
     attend_to_padding: bool = False
     """Give transformers encoders no mask, and pool over the padding too, as the original does."""
     filter_metadata: bool = False

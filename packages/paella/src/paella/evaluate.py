@@ -1,5 +1,6 @@
 """Judging a model's pictures, in training and in `-eval`."""
 
+import itertools
 import math
 import os
 from collections.abc import Iterable, Iterator
@@ -31,7 +32,7 @@ from paella.data.examples import Batch, Examples, open_captioned, pixels
 from paella.flags import Evaluate
 from paella.method.objective import denoising_loss
 from paella.method.unet import DenoiseUNet
-from paella.pipeline import Pipeline, describe, load, seeded
+from paella.pipeline import Pipeline, describe, load
 
 _ROWS = 10
 
@@ -63,7 +64,7 @@ class Preview:
 
         def table(name: str, captions: Any, **columns: Any) -> None:
             asked = [None] * len(captions) if paella.is_unconditional else captions
-            samples, is_data = paella.generate(asked) / 255, name == "examples"
+            samples, is_data = paella.generate(asked, check=False) / 255, name == "examples"
             log.table(step, name, captions, {"sample": samples, **columns}, has_data=is_data)
             if is_data and config.data is not None:  # these alone may be shared
                 log.picture(step, grid(samples))
@@ -158,7 +159,7 @@ def _judged(
     clip = None if name is None else load_encoder_pair(name, name, world.device)
     unet, smoothing = paella.network, paella.saved.config.get("label_smoothing", 0.1)
     world.seed(seed, world.rank)
-    generator = seeded(seed + world.rank, world.device)
+    seeds = itertools.count(seed + world.rank, world.size)
     for batch in batches:
         with world.autocast():
             captions, tokens = batch["caption"], paella.tokenizer().encode(batch["image"])
@@ -167,7 +168,10 @@ def _judged(
             uniform, text = torch.rand_like(tokens.float()), paella.conditions(captions)
             noise = torch.randint_like(tokens, unet.num_labels)
             loss = denoising_loss(unet, tokens, *text, r, uniform, noise, None, smoothing)
-            images = paella.generate(captions, seed=generator, batch_size=len(r), floats=True)
+            own = list(itertools.islice(seeds, len(r)))
+            images = paella.generate(
+                captions, seed=own, batch_size=len(r), floats=True, check=False
+            )
         scores = loss._asdict()
         if clip is not None:
             features = clip[0].pooled(captions), clip[1](images.to(world.device))

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from gencore.editing import Edit
 from gencore.pictures import to_picture
 from paella.data.tokenizer import Tokenizer
 from paella.method.objective import add_noise
+from paella.method.sampler import Generators, draw_rows
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Start:
     """True where to generate; None to redraw all of it."""
 
     def options(
-        self, count: int, steps: int, vocabulary: int, generator: torch.Generator
+        self, count: int, steps: int, vocabulary: int, generator: Generators
     ) -> dict[str, Any]:
         """For `sample_tokens`: join part of the way, with tokens as noisy as they are there."""
         tokens = self.tokens.expand(count, -1, -1)
@@ -33,9 +35,10 @@ class Start:
         if self.mask is not None and not first:
             return {"tokens": tokens, "mask": self.mask}
         r = torch.full((count,), first / steps, device=tokens.device)
-        drawing: dict[str, Any] = {"generator": generator, "device": generator.device}
-        uniform = torch.rand(tokens.shape, **drawing).to(tokens.device)
-        noise = torch.randint(vocabulary, tokens.shape, **drawing).to(tokens.device)
+        uniform, noise = (
+            draw_rows(function, tokens.shape, generator).to(tokens.device)
+            for function in (torch.rand, partial(torch.randint, vocabulary))
+        )
         noised = add_noise(tokens, r, uniform, noise).tokens
         joining = {"start_step": first, "renoise_mode": "prev"}
         if self.mask is None:

@@ -21,7 +21,7 @@ from paella.config import Config, Sampling
 from paella.data.text import NO_TEXT, TextReader, TextRecipe
 from paella.data.tokenizer import PREFIX, Tokenizer, open_tokenizer
 from paella.inpainting import starting_tokens
-from paella.method.sampler import sample_tokens
+from paella.method.sampler import Generators, sample_tokens
 from paella.method.unet import DenoiseUNet
 from paella.migrations import upgraded_model_config
 from paella.original.checkpoints import read_original
@@ -74,10 +74,16 @@ class Pipeline(BasePipeline[DenoiseUNet]):
         if any(prompts) and self.is_unconditional:
             raise UserError("This model was trained without captions. Leave out the prompt.")
         if any(prompt is not None for prompt in prompts):
-            return self.text_reader()([prompt or "" for prompt in prompts])
+            reader, texts = self.text_reader(), [prompt or "" for prompt in prompts]
+            return reader(texts, reader.length_for(texts))
         zeros = self.network.clf.weight.new_zeros
         count, sizes = len(prompts), self.network.sizes
         return TextFeatures(zeros(count, sizes["c_clip"]), zeros(count, 1, sizes["context_dim"]))
+
+    def check(self, prompts: Sequence[str | None]) -> None:
+        """Refuses prompts that the text encoders cannot read."""
+        if any(prompts) and not self.is_unconditional:
+            self.text_reader().check([prompt for prompt in prompts if prompt])
 
     def side(self) -> int:
         """The default side of a picture, in pixels."""
@@ -85,9 +91,9 @@ class Pipeline(BasePipeline[DenoiseUNet]):
 
     def sample(self, prompts: Sequence[str | None], *, seed: int = 0, **options: Any) -> Tensor:
         """An image (B, 3, H, W) in [0, 1] for each prompt; `options` go to `sample_tokens`."""
-        return self._draw(
-            self.conditions(prompts), {"generator": seeded(seed, self.device)} | options
-        )
+        self.check(prompts)
+        generators = [seeded(seed + place, self.device) for place in range(len(prompts))]
+        return self._draw(self.conditions(prompts), {"generator": generators} | options)
 
     def generate(
         self,
@@ -106,6 +112,7 @@ class Pipeline(BasePipeline[DenoiseUNet]):
         strength: float | None = None,
         offset: tuple[int, int] | None = None,
         callback: Callback | None = None,
+        check: bool = True,
         floats: bool = False,
         pil: bool = False,
         **options: Any,
@@ -113,6 +120,7 @@ class Pipeline(BasePipeline[DenoiseUNet]):
         """`num` images for each prompt, (N, 3, H, W) on the CPU: uint8, or `floats` in [0, 1].
 
         `noise` is the random tokens to start from, (N, H, W). `size` and `offset` are in pixels.
+        Without `check`, illegible prompts pass. A generator as `seed` serves all pictures in turn.
         Other `options` go to `sample_tokens`. docs/python.md explains the other keywords.
         """
         prompts = [prompts] if prompts is None or isinstance(prompts, str) else prompts
@@ -136,13 +144,17 @@ class Pipeline(BasePipeline[DenoiseUNet]):
         sizes = self.side(), self.network.grid_unit, size, offset
         start = edit and starting_tokens(edit, tokenizer, *sizes, self.device)
 
+        if check:
+            self.check(prompts)
+        if any(prompt is not None for prompt in prompts):
+            prompts = texts = [prompt or "" for prompt in prompts]
+            if self.text_reader().length_for(texts) > self.text_reader().length:
+                batch_size = 1  # A long prompt must not lengthen the others in its batch.
         each, results = [prompt for prompt in prompts for _ in range(num)], []
-        # One seed serves all pictures in turn. Where each has its own, it is drawn alone.
-        is_alone = isinstance(seed, Sequence) or bool(frames)
-        shared = seeded(seed, self.device) if isinstance(seed, int) else seed
         seeds = seed.initial_seed() if isinstance(seed, torch.Generator) else seed
-        for batch in plan_batches(len(each), seeds, noise, frames, 1 if is_alone else batch_size):
-            generator: Any = seeded(batch.pick(batch.seeds)[0], self.device) if is_alone else shared
+        for batch in plan_batches(len(each), seeds, noise, frames, 1 if frames else batch_size):
+            generator: Generators = [seeded(one, self.device) for one in batch.pick(batch.seeds)]
+            generator = seed if isinstance(seed, torch.Generator) and not frames else generator
             text, own = self._of_batch(batch, each, grid)
             if start:
                 total = options.get("steps", self.sampling.steps)

@@ -1,7 +1,7 @@
 """From settings to what the loop works on: the data, a model that fits it, and an optimizer."""
 
 from dataclasses import asdict, fields, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -43,7 +43,10 @@ def open_inputs(run: Run[Config]) -> Inputs:
         run.world,
         keep=config.filter,
         demo_encoders=config.demo_encoders,
+        text_length=config.text_length,
     )
+    if run.is_new and config.data and isinstance(pairs, EncodedPairs):
+        pairs.check_captions(config.source.max_bad_share)
     if start is not None:
         pairs.require_widths(start.description["sizes"])
     count = pairs.source.sample_count()
@@ -112,8 +115,8 @@ def _validation(run: Run[Config], pairs: Pairs) -> Validation:
         return ValidationData(pairs.source, pairs.scanning()[0], pairs.keep, encode)
 
     def open_held_out(data: str | None, options: DataOptions) -> ValidationData:
-        space, keep = pairs.space, run.config.filter
-        return examples(open_pairs(data, options, space, run.world, keep=keep, split="held_out"))
+        how: dict[str, Any] = {"keep": run.config.filter, "text_length": run.config.text_length}
+        return examples(open_pairs(data, options, pairs.space, run.world, split="held_out", **how))
 
     def loss(model: PriorModel, batch: Batch) -> Tensor:
         image = batch["image"]

@@ -123,9 +123,11 @@ def prepare(args: Prepare) -> None:
             world,
             keep=args.filter,
             demo_encoders=preset.demo_encoders,
+            text_length=preset.text_length,
         )
         if not isinstance(pairs, EncodedPairs):
             raise UserError(f"{args.data} holds embeddings already. Give it to prior-train --data.")
+        pairs.check_captions(args.source.max_bad_share)
         encoding = args.given("batch_size", "workers", "crops", "thumbnail_size", "seed")
         pairs.cached(Path(args.out).expanduser(), **encoding)
     say(f"Train on it with: prior-train --data {args.out}")

@@ -46,6 +46,8 @@ class Config(TrainingConfig):
     text_encoder: str | None = None
     """A transformers name or folder, open_clip:ARCHITECTURE/WEIGHTS, or demo. Unset: that of
     --init-from or of a prepared cache; else MiniLM."""
+    text_length: Side | None = 77
+    """Captions are cut to this many tokens. None: the text encoder's limit."""
     image_encoder: str | None = None
     """Likewise, with DINOv2-small as the last resort."""
     demo_encoders: bool = True
@@ -75,7 +77,7 @@ class Config(TrainingConfig):
     FIXED: ClassVar[tuple[str, ...]] = (
         *TrainingConfig.FIXED,
         *("model", "filter", "text_encoder", "image_encoder", "image_size"),
-        *("cache", "normalize", "embedding_scale"),
+        *("text_length", "cache", "normalize", "embedding_scale"),
     )
     EARLY_STEPS: ClassVar[tuple[str, ...]] = ("warmup_steps", "ema_start")
     EPILOGUE: ClassVar[str] = other_names(original.NAMES)

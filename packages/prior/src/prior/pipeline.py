@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from gencore import UserError
-from gencore.encoders import TextEncoder, load_text_encoder
-from gencore.runs import BasePipeline, SavedModel, load_into, read_model
+from gencore.encoders import TextEncoder, check_prompts, load_text_encoder
+from gencore.runs import BasePipeline, SavedModel, in_batches, load_into, read_model
 from prior.data.embedding_space import EmbeddingSpace
 from prior.method.model import PriorModel
 from prior.method.sampler import sample_embeddings
 from prior.original.checkpoints import read_original
+
+_BATCH_SIZE = 512
 
 
 class Pipeline(BasePipeline[PriorModel]):
@@ -35,7 +37,8 @@ class Pipeline(BasePipeline[PriorModel]):
                 "or give --text-embeddings."
             )
         if self.device not in self._encoders:
-            self._encoders = {self.device: load_text_encoder(name, self.device)}
+            self._encoders = {self.device: load_text_encoder(name, self.device, max_length=None)}
+        check_prompts([self._encoders[self.device]], prompts)
         return self._encoders[self.device].pooled(prompts)
 
     def generate(
@@ -52,16 +55,21 @@ class Pipeline(BasePipeline[PriorModel]):
     ) -> Tensor:
         """(prompts × num, image_dim) for prompts or text embeddings, each one's in adjacent rows.
 
-        Without a `batch_size`, all are drawn at once. Other `options` go to `sample_embeddings`.
+        Seeds count up from `seed`, row by row. Other `options` go to `sample_embeddings`.
         """
-        text, generator = self._scaled(prompts), torch.Generator().manual_seed(seed)
-        options |= {"steps": steps, "guidance": guidance, "generator": generator}
-        samples = []
-        for rows in text.repeat_interleave(num, dim=0).split(batch_size or len(text) * num):
-            if negative_prompt is not None:
-                options["negative_text"] = self._scaled(negative_prompt).expand_as(rows)
-            noise = torch.randn(len(rows), self.network.image_dim, generator=generator)
-            samples.append(sample_embeddings(self.network, rows, noise.to(self.device), **options))
+        text, samples = self._scaled(prompts).repeat_interleave(num, dim=0), []
+        negative = None if negative_prompt is None else self._scaled(negative_prompt)
+        options |= {"steps": steps, "guidance": guidance}
+        for places in in_batches(range(len(text)), batch_size or _BATCH_SIZE):
+            rows, width = text[places.start : places.stop], self.network.image_dim
+            generators = [torch.Generator().manual_seed((seed + n) % 2**64) for n in places]
+            noise = torch.stack(
+                [torch.randn(steps + 1, width, generator=g) for g in generators], dim=1
+            )
+            own = {"step_noise": noise[1:]} | options
+            if negative is not None:
+                own["negative_text"] = negative.expand_as(rows)
+            samples.append(sample_embeddings(self.network, rows, noise[0].to(self.device), **own))
         return self.space.from_model(torch.cat(samples))
 
     def _scaled(self, prompts: str | Sequence[str] | Tensor) -> Tensor:

@@ -14,6 +14,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         **FOR_OWN_DATA,
         "demo_encoders": False,
         "model": {"hidden_dim": 448, "time_dim": 64, "num_blocks": 2},
+        "text_length": None,
         "cache": True,
         "normalize": True,
         "max_steps": 3000,

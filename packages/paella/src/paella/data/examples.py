@@ -23,6 +23,7 @@ from gencore.data import (
     announce,
     open_source,
     scan,
+    some_captions,
     write_cache,
 )
 from gencore.demo import Scenes
@@ -81,6 +82,16 @@ def for_uncaptioned(config: Config, source: Source, *, keeps_encoders: bool = Fa
         return config
     sampling = replace(config.sampling, guidance=None)
     return replace(config, text_dropout=1.0, log_captions=False, sampling=sampling)
+
+
+def fit_text(config: Config, source: Source, read_text: TextReader) -> Config:
+    """The settings with a `text_length`, once the captions are seen to be legible."""
+    if isinstance(source, Cache | Scenes) and config.text_length:
+        return config
+    length = read_text.fit(some_captions(source), config.text_length, config.source.max_bad_share)
+    if config.text_length is None and config.text_encoders != NO_TEXT:
+        say(f"Captions are read up to {read_text.length} tokens.")
+    return replace(config, text_length=length)
 
 
 def pixels(image_size: int, *, random_crop: bool = False) -> ImageTransform:

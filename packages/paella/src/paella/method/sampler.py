@@ -10,6 +10,18 @@ from paella.method.objective import add_noise
 from paella.method.transformer import KeyCache
 from paella.method.unet import DenoiseUNet
 
+Generators = torch.Generator | Sequence[torch.Generator]
+"""One for a whole batch, or one for each picture, which no batch can then change."""
+
+
+def draw_rows(
+    function: Callable[..., Tensor], shape: Sequence[int], generator: Generators
+) -> Tensor:
+    """`function` is torch.rand or the like. The result is on the generators' device."""
+    if isinstance(generator, Sequence):
+        return torch.cat([draw_rows(function, (1, *shape[1:]), one) for one in generator])
+    return function(tuple(shape), generator=generator, device=generator.device)
+
 
 def typical_filter(logits: Tensor, mass: float = 0.2, min_tokens: int = 1) -> Tensor:
     """True for the labels whose surprise is nearest the entropy, up to `mass` (Meister et al.)."""
@@ -42,7 +54,7 @@ def sample_tokens(
     guidance_mode: str = "standard",
     renoise_steps: int | None = None,
     renoise_mode: str = "start",
-    generator: torch.Generator | None = None,
+    generator: Generators | None = None,
     blend: tuple[torch.Generator, Tensor] | None = None,
     callback: Callable[[int, Tensor], object] | None = None,
     start_tokens: Tensor | None = None,
@@ -64,13 +76,14 @@ def sample_tokens(
         raise ValueError("a mask needs the tokens that it keeps")
     device, labels = pooled.device, model.num_labels
     shape = (len(pooled), *size) if tokens is None else tuple(tokens.shape)
-    source = device if generator is None else generator.device
 
     def draw(function: Callable[..., Tensor], *more: int) -> Tensor:
-        drawn = function((*shape, *more), generator=generator, device=source)
+        if generator is None:
+            return function((*shape, *more), device=device)
+        drawn = draw_rows(function, (*shape, *more), generator)
         if blend:
-            other = function((*shape, *more), generator=blend[0], device=source)
-            drawn = other.where(blend[1].to(source).view(*shape[1:], *[1] * len(more)), drawn)
+            places = blend[1].to(drawn.device).view(*shape[1:], *[1] * len(more))
+            drawn = draw_rows(function, drawn.shape, blend[0]).where(places, drawn)
         return drawn.to(device)
 
     uniform, random_tokens = (

@@ -23,10 +23,11 @@ from gencore.data import (
     distinct,
     open_source,
     scan,
+    some_captions,
     write_cache,
 )
 from gencore.demo import Scenes
-from gencore.encoders import load_encoder_pair
+from gencore.encoders import check_captions, load_encoder_pair
 from gencore.processes import World, upload
 from gencore.settings import to_plain
 from prior.data.clip_retrieval import EmbeddingFolder, is_embedding_folder
@@ -93,11 +94,12 @@ def open_pairs(
     keep: Filter = _NO_FILTER,
     split: Literal["train", "held_out"] = "train",
     demo_encoders: bool = False,
+    text_length: int | None = None,
 ) -> Pairs:
     """`data` of None is the demo. Encoders that `space` leaves open are a cache's, or the usual."""
     if data is None:
         scenes = Scenes(split=split, count=options.max_samples or 20_000)
-        return EncodedPairs(scenes, space, keep, world, demo_encoders=True)
+        return EncodedPairs(scenes, space, keep, world, True, text_length)
     if is_embedding_folder(data):
         if not space.normalize:
             raise UserError(
@@ -107,7 +109,7 @@ def open_pairs(
         return Pairs(announce(EmbeddingFolder(data)), space, keep or None)
     source = open_source(data, options, need=("image", "caption"), split=split)
     if not isinstance(source, Cache):
-        return EncodedPairs(source, space, keep, world, demo_encoders)
+        return EncodedPairs(source, space, keep, world, demo_encoders, text_length)
     source.require(package="prior")
     asked = {key: getattr(space, key) for key in ENCODER_KEYS if getattr(space, key) is not None}
     source.require(**asked, **({"filter": to_plain(keep)} if keep else {}))
@@ -118,14 +120,26 @@ class EncodedPairs(Pairs):
     """Images and captions, which the frozen encoders turn into embeddings as they are needed."""
 
     def __init__(
-        self, source: Source, space: EmbeddingSpace, keep: Filter, world: World, demo_encoders: bool
+        self,
+        source: Source,
+        space: EmbeddingSpace,
+        keep: Filter,
+        world: World,
+        demo_encoders: bool,
+        text_length: int | None,
     ) -> None:
         text = space.text_encoder or ("demo" if demo_encoders else SMALL_TEXT_ENCODER)
         image = space.image_encoder or ("demo" if demo_encoders else SMALL_IMAGE_ENCODER)
-        encoders = load_encoder_pair(text, image, world.device, image_size=space.image_size)
+        encoders = load_encoder_pair(
+            text, image, world.device, image_size=space.image_size, max_length=text_length
+        )
         self._text_encoder, self._image_encoder = encoders
         space = replace(space, text_encoder=text, image_encoder=image, image_size=encoders[1].size)
         self.source, self.space, self.keep, self._world = source, space, keep or None, world
+
+    def check_captions(self, most_lost: float) -> None:
+        captions = some_captions(self.source)
+        check_captions([self._text_encoder], captions, most_lost, "--text-encoder")
 
     def widths(self) -> tuple[int, int]:
         return self._image_encoder.width, self._text_encoder.width
@@ -167,6 +181,8 @@ class EncodedPairs(Pairs):
 
         recipe = {key: getattr(self.space, key) for key in ENCODER_KEYS}
         recipe |= {"package": "prior", "filter": to_plain(self.keep or _NO_FILTER)}
+        if (length := self._text_encoder.length) > 77:  # which is the usual one
+            recipe["text_length"] = length
         cache = write_cache(
             out,
             part or self.source,

@@ -20,6 +20,7 @@ from .open import open_source as open_source
 from .order import is_held_out as is_held_out
 from .scan import draw_samples as draw_samples
 from .scan import scan as scan
+from .scan import some_captions as some_captions
 from .source import BadSample as BadSample
 from .source import BrokenShard as BrokenShard
 from .source import Filter as Filter

@@ -43,7 +43,7 @@ def scan(
     if limit is not None and limit < 1:
         raise UserError(f"The number of samples is limited to {limit}. Use 1 or more.")
     one_pass = Pass(source, transform, keep, seed, batch_size)
-    probe(one_pass)
+    probe(one_pass, 1.0)
     tally = Tally()
     read = partial(_read_stream, one_pass, limit, world.rank, world.size)
     if isinstance(source, IndexedSource):
@@ -64,6 +64,13 @@ def draw_samples(source: Source, count: int, seed: int) -> Iterator[Sample]:
             warn(f"skipped {sample.key}: {sample.reason}.")
         else:
             yield sample
+
+
+def some_captions(source: Source) -> list[str]:
+    """Those of up to 2,000 samples from all over `source`, or of a stream's first 500."""
+    count = 2000 if isinstance(source, IndexedSource) else 500
+    found = itertools.islice(records(source, visit(source.unit_count())), count)
+    return [text for *_, one in found if isinstance(one, Sample) for text in one.captions]
 
 
 def _filled(batches: Iterator[Batch], size: int) -> Iterator[Batch]:
@@ -96,7 +103,7 @@ def _batches(
             if chunk.batch:
                 yield to_device(chunk.batch, world.device)
     if whole:
-        tally.require_all_shards(source, f"{source.name} was not read whole")
+        tally.require_all_shards(source, f"{source.name} was not read whole", whole=world.size == 1)
     if losses := tally.losses():
         who = f"Rank {world.rank} read" if world.size > 1 else "Read"
         say(f"{who} {tally.usable:,} samples of {source.name}: {losses}.", every_rank=True)

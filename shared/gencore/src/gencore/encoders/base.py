@@ -1,6 +1,6 @@
 """What every encoder offers, whichever library made it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,6 +10,10 @@ from gencore.errors import UserError
 from gencore.files import is_unicode
 
 Device = torch.device | str
+Tokens = list[Hashable]
+"""A caption as an encoder reads it, uncut, with None for each piece that it does not know."""
+MARK = object()
+"""Stands among them for a token that marks the start or the end."""
 _MAX_CHARACTERS_PER_TOKEN = 100
 
 
@@ -23,36 +27,51 @@ class TextFeatures(NamedTuple):
 class TextEncoder:
     """Captions to float32 features on the encoder's device, never normalised.
 
-    `encode(captions, pad)` may return a shorter sequence when `pad` is false.
+    `encode(captions, length, pad)` may return a shorter sequence when `pad` is false.
     """
 
-    def __init__(self, name: str, encode: Callable[[list[str], bool], TextFeatures]) -> None:
-        self.name = name
-        self._encode = encode
+    def __init__(
+        self,
+        name: str,
+        encode: Callable[[list[str], int, bool], TextFeatures],
+        tokenize: Callable[[list[str]], list[Tokens]],
+        length: int | None,
+        limit: int,
+    ) -> None:
+        self.name, self._encode, self._tokenize = name, encode, tokenize
+        self.limit = limit
+        """The most tokens that the model can read."""
         with torch.no_grad():
-            self._probe = encode(["a"], True)
+            self._probe = encode(["a"], min(length or limit, limit), True)
         self.width: int = self._probe.pooled.shape[1]
         self.length: int = self._probe.sequence.shape[1]
         self.sequence_width: int = self._probe.sequence.shape[2]
 
-    def __call__(self, captions: Sequence[str]) -> TextFeatures:
-        """Both forms, with captions cut or padded to `length` tokens."""
-        return self._run(captions, pad=True)
+    def __call__(self, captions: Sequence[str], length: int | None = None) -> TextFeatures:
+        """Both forms, with captions cut or padded to `length` tokens, or to the encoder's own."""
+        return self._run(captions, min(length or self.length, self.limit), pad=True)
 
     def pooled(self, captions: Sequence[str]) -> torch.Tensor:
         """The pooled form alone, which is cheaper where padding does not affect it."""
-        return self._run(captions, pad=False).pooled
+        return self._run(captions, self.length, pad=False).pooled
+
+    def tokens(self, captions: Sequence[str]) -> list[Tokens]:
+        return self._tokenize(self._texts(captions)) if captions else []
 
     @torch.no_grad()
-    def _run(self, captions: Sequence[str], pad: bool) -> TextFeatures:
+    def _run(self, captions: Sequence[str], length: int, pad: bool) -> TextFeatures:
+        texts = self._texts(captions)
+        features = self._encode(texts, length, pad) if texts else (part[:0] for part in self._probe)
+        return TextFeatures(*(part.float() for part in features))
+
+    def _texts(self, captions: Sequence[str]) -> list[str]:
         if isinstance(captions, str):
             raise TypeError("Pass a list of captions, not one string.")
         # Tokenizers work through the whole text before they cut it.
-        texts = [text[: self.length * _MAX_CHARACTERS_PER_TOKEN] for text in captions]
+        texts = [text[: self.limit * _MAX_CHARACTERS_PER_TOKEN] for text in captions]
         if broken := [text for text in texts if not is_unicode(text)]:
             raise UserError(f"The caption {broken[0][:80]!r} is not valid Unicode. Type it again.")
-        features = self._encode(texts, pad) if texts else (part[:0] for part in self._probe)
-        return TextFeatures(*(part.float() for part in features))
+        return texts
 
 
 class ImageEncoder:

@@ -5,7 +5,14 @@ from typing import Any
 
 import torch
 
-from gencore.encoders.base import Device, ImageEncoder, TextEncoder, TextFeatures, check_size
+from gencore.encoders.base import (
+    Device,
+    ImageEncoder,
+    TextEncoder,
+    TextFeatures,
+    Tokens,
+    check_size,
+)
 from gencore.errors import UserError
 from gencore.hub import fetching, require, split_revision
 from gencore.processes import upload
@@ -60,23 +67,29 @@ def load_model(name: str, what: str, image_size: int | None = None) -> Any:
     return clip.eval().requires_grad_(False)
 
 
-def text_encoder(name: str, clip: Any, device: Device, max_length: int) -> TextEncoder:
+def text_encoder(name: str, clip: Any, device: Device, max_length: int | None) -> TextEncoder:
     """Takes `clip` over and drops its image tower."""
     del clip.visual
     clip.to(device)
     # Under a causal mask, what follows the end token cannot change the embedding.
     causal = getattr(clip, "attn_mask", None) is not None and clip.text_pool_type == "argmax"
-    length = min(max_length, clip.context_length) if causal else None
 
-    def encode(captions: list[str], pad: bool) -> TextFeatures:
-        ids = tokenizer(captions, context_length=length)
+    def tokenize(captions: list[str]) -> list[Tokens]:
+        unknown = getattr(getattr(tokenizer, "tokenizer", None), "unk_token_id", None)
+        rows = tokenizer(captions, context_length=2 * tokenizer.context_length).tolist()
+        unpadded = ([token for token in row if token != row[-1]] for row in rows)
+        return [[None if token == unknown else token for token in row] for row in unpadded]
+
+    def encode(captions: list[str], length: int, pad: bool) -> TextFeatures:
+        ids = tokenizer(captions, context_length=length if causal else None)
         if causal and not pad:
             ids = ids[:, : int(ids.argmax(1).max()) + 1]
         return encode_clip_text(clip, upload(ids, device))
 
     with fetching(name, "text encoder"):
         tokenizer = require("open_clip", "open_clip_torch").get_tokenizer(_split(name)[0])
-        return TextEncoder(name, encode)
+        limit = clip.context_length if causal else tokenizer.context_length
+        return TextEncoder(name, encode, tokenize, max_length, limit)
 
 
 def image_encoder(name: str, clip: Any, device: Device) -> ImageEncoder:

@@ -6,11 +6,20 @@ from typing import Any
 
 import torch
 
-from gencore.encoders.base import Device, ImageEncoder, TextEncoder, TextFeatures, check_size
+from gencore.encoders.base import (
+    MARK,
+    Device,
+    ImageEncoder,
+    TextEncoder,
+    TextFeatures,
+    Tokens,
+    check_size,
+)
 from gencore.errors import UserError
 from gencore.hub import fetching, require, split_revision
 from gencore.processes import upload
 
+_USUAL_LIMIT = 512  # tokens, for a model without a table of positions
 _T5_FAMILY = ("t5", "mt5", "umt5")
 _EXAMPLES = {"text": "sentence-transformers/all-MiniLM-L6-v2", "image": "facebook/dinov2-small"}
 _INPUTS = {"text": "input_ids", "image": "pixel_values"}
@@ -48,7 +57,7 @@ def load_model(name: str, modality: str) -> Any:
 
 
 def text_encoder(
-    name: str, model: Any, device: Device, max_length: int, attend_to_padding: bool
+    name: str, model: Any, device: Device, max_length: int | None, attend_to_padding: bool
 ) -> TextEncoder:
     """Holds on to the text tower alone."""
     kind = model.config.model_type
@@ -58,12 +67,19 @@ def text_encoder(
     projection = (getattr(model, "text_projection", None) or torch.nn.Identity()).to(device)
     with fetching(name, "text encoder"):
         tokenizer = _load_tokenizer(name)
-    positions = getattr(tower.config, "max_position_embeddings", max_length)
-    length = min(max_length, positions, tokenizer.model_max_length)
-    if kind.startswith("siglip"):  # It was trained on full, unmasked rows, and pools the last.
-        length, attend_to_padding = positions, True
+    positions = getattr(tower.config, "max_position_embeddings", max(max_length or 0, _USUAL_LIMIT))
+    limit = min(positions, tokenizer.model_max_length)
+    if is_siglip := kind.startswith("siglip"):  # It was trained on full, unmasked rows.
+        limit, attend_to_padding = positions, True
 
-    def encode(captions: list[str], pad: bool) -> TextFeatures:
+    def tokenize(captions: list[str]) -> list[Tokens]:
+        marks: Tokens = [MARK] * tokenizer.num_special_tokens_to_add()
+        rows = tokenizer(captions, add_special_tokens=False, verbose=False)["input_ids"]
+        unknown = tokenizer.unk_token_id
+        return [marks + [None if token == unknown else token for token in row] for row in rows]
+
+    def encode(captions: list[str], length: int, pad: bool) -> TextFeatures:
+        length = limit if is_siglip else length
         batch = tokenizer(
             captions, padding="max_length", truncation=True, max_length=length, return_tensors="pt"
         )
@@ -79,7 +95,7 @@ def text_encoder(
         return TextFeatures((sequence * mask[..., None]).sum(1) / mask.sum(1, True), sequence)
 
     with fetching(name, "text encoder"):
-        return TextEncoder(name, encode)
+        return TextEncoder(name, encode, tokenize, max_length, limit)
 
 
 def image_encoder(name: str, model: Any, device: Device, size: int | None) -> ImageEncoder:

@@ -13,14 +13,15 @@ def load_text_encoder(
     name: str,
     device: Device = "cpu",
     *,
-    max_length: int = _MAX_LENGTH,
+    max_length: int | None = _MAX_LENGTH,
     attend_to_padding: bool = False,
 ) -> TextEncoder:
     """Load "demo", "open_clip:ARCHITECTURE/WEIGHTS", or a transformers name or folder.
 
+    A `max_length` of None is the model's limit.
     With `attend_to_padding`, a transformers model gets no mask and its mean takes in every row.
     """
-    if max_length < 3:
+    if max_length is not None and max_length < 3:
         raise UserError(f"A text encoder needs a length of at least 3 tokens, not {max_length}.")
     if name == "demo":
         return weight_free.text_encoder(device, max_length)
@@ -46,19 +47,24 @@ def load_image_encoder(
 
 
 def load_encoder_pair(
-    text_name: str, image_name: str, device: Device = "cpu", *, image_size: int | None = None
+    text_name: str,
+    image_name: str,
+    device: Device = "cpu",
+    *,
+    image_size: int | None = None,
+    max_length: int | None = _MAX_LENGTH,
 ) -> tuple[TextEncoder, ImageEncoder]:
     """Both encoders. Two towers of one model come from one reading of its weights."""
     _check_size(image_name, image_size)
     if not share_space(text_name, image_name):
-        text = load_text_encoder(text_name, device)
+        text = load_text_encoder(text_name, device, max_length=max_length)
         return text, load_image_encoder(image_name, device, size=image_size)
     if text_name.startswith(from_open_clip.PREFIX):
         clip = from_open_clip.load_model(text_name, "encoder", image_size)
         image = from_open_clip.image_encoder(image_name, clip, device)
-        return from_open_clip.text_encoder(text_name, clip, device, _MAX_LENGTH), image
+        return from_open_clip.text_encoder(text_name, clip, device, max_length), image
     model = from_transformers.load_model(text_name, "text")
-    text = from_transformers.text_encoder(text_name, model, device, _MAX_LENGTH, False)
+    text = from_transformers.text_encoder(text_name, model, device, max_length, False)
     return text, from_transformers.image_encoder(image_name, model, device, image_size)
 
 

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from gencore.demo.grid import CELLS, separate, to_cells
 from gencore.demo.scenes import Scenes
 from gencore.demo.vocabulary import CAPTIONS, words
-from gencore.encoders.base import Device, ImageEncoder, TextEncoder, TextFeatures
+from gencore.encoders.base import Device, ImageEncoder, TextEncoder, TextFeatures, Tokens
 from gencore.processes import upload
 
 _TEXT_WIDTH = 64
@@ -20,19 +20,21 @@ _IMAGE_WIDTH = _TEXT_WIDTH  # as in CLIP
 _IMAGE_SIZE = 32
 
 
-def text_encoder(device: Device, max_length: int) -> TextEncoder:
-    length = min(max_length, _TEXT_LENGTH)
-    positions = np.stack([_signs(f"#{place}") for place in range(length)]) / 2
+def text_encoder(device: Device, max_length: int | None) -> TextEncoder:
+    positions = np.stack([_signs(f"#{place}") for place in range(_TEXT_LENGTH)]) / 2
 
-    def encode(captions: list[str], pad: bool) -> TextFeatures:
+    def tokenize(captions: list[str]) -> list[Tokens]:
+        return [[*words(caption)] for caption in captions]
+
+    def encode(captions: list[str], length: int, pad: bool) -> TextFeatures:
         tokens = np.zeros((len(captions), length, _TEXT_WIDTH), dtype=np.float32)
         for row, caption in zip(tokens, captions, strict=True):
             for place, word in enumerate(words(caption)[:length]):
                 row[place] = _signs(word)
-        parts = tokens.sum(1) / math.sqrt(_TEXT_LENGTH), tokens + positions
+        parts = tokens.sum(1) / math.sqrt(_TEXT_LENGTH), tokens + positions[:length]
         return TextFeatures(*(upload(torch.from_numpy(part), device) for part in parts))
 
-    return TextEncoder("demo", encode)
+    return TextEncoder("demo", encode, tokenize, max_length, _TEXT_LENGTH)
 
 
 @lru_cache(maxsize=4096)
