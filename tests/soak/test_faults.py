@@ -177,6 +177,7 @@ def server():
 def test_a_stream_that_drops_and_a_kill(trainer, server, tmp_path):
     data = f"http://127.0.0.1:{server.server_port}/{{0..2}}.tar"
     flags = ["--preset", "demo", "--data", data, *trainer.flags("stream")]
+    flags += ["--source.max-bad-share", "0.5"]
     steady, run_dir = tmp_path / "steady", tmp_path / "run"
     train(trainer, steady, *flags)
     assert metrics(steady)[-1]["skipped_samples"] > 0

@@ -92,7 +92,8 @@ def test_moments_are_sampled_and_finished_latents_are_not(write_shard):
 def test_single_bad_samples_are_skipped_and_named(train, write_shard, capsys):
     bad = [pickled(value=MOMENTS[:, :4, :4]), pickled(value=Path()), pickled(99), pickled("cat")]
     data = write_shard(bad + [pickled(index % 3) for index in range(28)])
-    assert last_line(train(data=data, num_classes=3, max_steps=8))["skipped_samples"] == 4
+    run = train(data=data, num_classes=3, max_steps=8, source={"max_bad_share": 0.2})
+    assert last_line(run)["skipped_samples"] == 4
     errors = capsys.readouterr().err
     assert all(f"a.tar/000000{index}" in errors for index in range(4))
 

@@ -33,7 +33,7 @@ def layout(kind, text="one", shade=1):
         arrow, writer = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
         sink = arrow.BufferOutputStream()
         writer.write_table(arrow.table({"image": [image] * 2, "text": [text, "two"]}), sink)
-        return {"0.parquet": sink.getvalue().to_pybytes(), "x.psd": ""}
+        return {"0.parquet": sink.getvalue().to_pybytes(), "x.pdf": ""}
     files = {"a.bmp": image, "b.bmp": image}
     texts = {"a.txt": text.encode(), "b.txt": b"two"}
     coco = {
@@ -44,7 +44,7 @@ def layout(kind, text="one", shade=1):
         ],
     }
     padding = [(f"{name}.npy", bytes(1 << 17)) for name in "ab"]  # past what a fingerprint reads
-    return {"x.psd": ""} | {
+    return {"x.pdf": ""} | {
         "folder": files | texts,
         "table": files | {"metadata.csv": f"file,text\na.bmp,{text}\nb.bmp,two"},
         "tar": {"0.tar": tar([padding[0], *(files | texts).items(), padding[1]])},
@@ -68,7 +68,7 @@ def test_a_second_start_lists_nothing_until_the_data_changes(tmp_path, monkeypat
     with monkeypatch.context() as patch:
         patch.setattr(opening, "open_folder", pytest.fail)
         assert facts(open_source(root)) == first
-    assert sorted((tmp_path / "data").rglob("*")) == names and "x.psd" in first[-1]
+    assert sorted((tmp_path / "data").rglob("*")) == names and "x.pdf" in first[-1]
 
     [file] = cache.glob("indexes/*.npz")
     file.write_bytes(file.read_bytes()[:-900] + bytes(900))

@@ -105,8 +105,9 @@ def test_a_login_goes_to_the_server_and_not_to_the_resolver(monkeypatch, login, 
         assert len(list(source.read(0))) == 5 and hosts == {"127.0.0.1"}
 
 
-def loader(data):
-    return Batches(open_source(data), ImageTransform(4), World(), global_batch_size=2, seed=0)
+def loader(data, **options):
+    source = open_source(data, DataOptions(**options))
+    return Batches(source, ImageTransform(4), World(), global_batch_size=2, seed=0)
 
 
 def test_the_same_shards_resume_at_any_address_and_others_do_not(tmp_path):
@@ -142,11 +143,12 @@ def test_no_token_reaches_messages_keys_state_or_a_cache(tmp_path, capsys, templ
     folder = write(tmp_path / "data", {"0.tar": shard})
     with serving(lambda r: (200, {}, shard) if "0.tar" in r.path else (403, {}, b"")) as server:
         data = template.format(server=server, folder=folder, shards="{0..1}.tar", secret=SECRET)
-        batches = loader(data)
+        lenient = {"skip_broken_shards": True, "max_bad_share": 0.5}
+        batches = loader(data, **lenient)
         for _ in range(4):
             next(batches)
         arguments = (
-            open_source(data, DataOptions(skip_broken_shards=True)),
+            open_source(data, DataOptions(**lenient)),
             ImageTransform(4),
             lambda b: {"x": b["image"]},
             World(),

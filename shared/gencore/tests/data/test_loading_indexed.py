@@ -18,7 +18,7 @@ examples = settings(derandomize=True, max_examples=30, deadline=None, database=N
 
 
 def make(source, transform=describe, rank=0, ranks=1, **options):
-    options = {"global_batch_size": 12, "seed": 0} | options
+    options = {"global_batch_size": 12, "seed": 0, "max_bad_share": 0.5} | options
     return Batches(source, transform, World(rank=rank, size=ranks), **options)
 
 

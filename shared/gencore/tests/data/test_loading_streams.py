@@ -60,7 +60,7 @@ def test_shards_and_samples_are_shuffled_anew(monkeypatch):
 def test_resume_is_exact(workers, done, monkeypatch):
     monkeypatch.setattr(streamed, "BUFFER_SAMPLES", 5)
     source = Shards([30, 0, 7, 18, 25, 11, 40], bad={4, 30_002}, broken={2})
-    options = {"keep": drop_odd, "workers": workers}
+    source.may_lack_shards, options = True, {"keep": drop_odd, "workers": workers}
     with make(source, **options) as whole, make(source, **options) as resumed:
         take(whole, done)
         resumed.load_state_dict(json.loads(json.dumps(whole.state_dict())))

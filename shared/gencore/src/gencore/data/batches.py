@@ -39,14 +39,15 @@ class Batches(Iterator[list[Batch]], AbstractContextManager["Batches"]):
         seed: int,
         workers: int = 0,
         keep: Filter | None = None,
-        max_bad_share: float = 0.5,
+        max_bad_share: float | None = None,
         val_share: float = 0,
     ) -> None:
         self._batch_size = _share_of_one_rank(global_batch_size, world.size)
         self.accumulation = _accumulation(self._batch_size, device_batch_size)
         self.samples_per_epoch: int | None = None
-        self.source, self._world, self._max_bad_share = source, world, max_bad_share
-        self._workers = workers
+        self.source, self._world, self._workers = source, world, workers
+        if max_bad_share is not None:
+            source.max_bad_share = max_bad_share
         self._chunks: Generator[Chunk, None, None] | None = None
         self._warnings = Warnings()
         self._up_front = Tally()  # by the filter on an indexed source; found anew at each start
@@ -58,7 +59,7 @@ class Batches(Iterator[list[Batch]], AbstractContextManager["Batches"]):
         if isinstance(source, StreamSource):
             keep = ShareFilter(val_share, False, keep) if val_share else keep
             self._feed = StreamFeed(source, transform, keep, *share, max(workers, 1))
-            probe(self._feed, max_bad_share)
+            probe(self._feed)
             return
         assert isinstance(source, IndexedSource)
         kept = None
@@ -66,7 +67,7 @@ class Batches(Iterator[list[Batch]], AbstractContextManager["Batches"]):
             kept, self._up_front = select(source, keep, world)
             # What the filter dropped was readable, so it speaks for the data too.
             self._up_front.usable = len(source) - self._up_front.counts[BAD]
-            self._up_front.check_bad_share(source.name, max_bad_share, whole=True)
+            self._up_front.check_bad_share(source.name, source.max_bad_share, whole=True)
             self._warnings.name(self._up_front.examples, every_rank=False)
         if val_share:
             others = np.flatnonzero(~is_held_out(source, val_share))
@@ -74,7 +75,7 @@ class Batches(Iterator[list[Batch]], AbstractContextManager["Batches"]):
             if not len(kept):
                 raise UserError(f"--val-share {val_share} leaves nothing to train on. Lower it.")
         self._feed = IndexedFeed(source, transform, None, *share, kept)
-        probe(self._feed, max_bad_share, kept)
+        probe(self._feed, kept=kept)
         self.samples_per_epoch = self._feed.size
 
     def __next__(self) -> list[Batch]:
@@ -85,7 +86,7 @@ class Batches(Iterator[list[Batch]], AbstractContextManager["Batches"]):
         self._tally.merge(chunk.tally)
         if self._world.is_main:
             self._warnings.name(chunk.tally.examples)
-        self._tally.check_bad_share(self.source.name, self._max_bad_share)
+        self._tally.require_all_shards(self.source, "Training has stopped", whole=False)
         batch = to_device(chunk.batch, self._world.device)
         size = self._batch_size // self.accumulation
         return [

@@ -1,7 +1,7 @@
 """The account of a source: where its captions and classes came from, and what was left out."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -37,6 +37,10 @@ class Inventory:
     notes: list[str] = field(default_factory=list)
     unread: list[str] = field(default_factory=list)
     """Phrases that name unread files which might hold captions or labels."""
+    lost_shards: list[str] = field(default_factory=list)
+    """Local shards that are missing or damaged, each with what is wrong."""
+    lost_pictures: dict[str, int] = field(default_factory=dict)
+    """How many files of each ending are pictures that cannot be opened."""
     watched: dict[str, tuple[Stamp, bool]] = field(default_factory=dict)
     """The files and folders on which the listing depends, as they were before they were read."""
 
@@ -65,6 +69,16 @@ class Inventory:
             else:
                 kind = f".{ending}" if ending else "no ending"
                 self.note_files(f"Other files ({kind}) that were not read", group)
+
+    def count_lost(self, unread: Iterable[str], images: Iterable[str]) -> None:
+        """A camera's raw file beside its JPEG is no loss, and nor is a document."""
+        lost = [name for name in unread if extension(name) in UNREADABLE_PICTURES - {"pdf", "ico"}]
+        stems = {Path(name).stem for name in images} if lost else ()
+        self.lost_pictures = dict(Counter(extension(n) for n in lost if Path(n).stem not in stems))
+
+    def lose_shards(self, names: Collection[str], why: str) -> None:
+        self.note_files(f"Shards that are {why}", names)
+        self.lost_shards += [f"{list_names(names, 4)} ({why})"] * bool(names)
 
     def note_others(self, root: Path, used: Collection[str]) -> None:
         """Name all files under `root` but the `used` ones, which are relative paths."""

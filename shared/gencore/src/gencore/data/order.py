@@ -78,12 +78,13 @@ def spread(size: int, count: int) -> np.ndarray:
 
 def is_held_out(source: IndexedSource, share: float) -> np.ndarray:
     """For `--val-share`, a flag for each sample. Only its name counts, so a cache has the same."""
-    return np.array([_is_in_share(source.key(index), share) for index in range(len(source))], bool)
+    return np.array([name_hash(source.key(index)) < share for index in range(len(source))], bool)
 
 
-def _is_in_share(key: str, share: float) -> bool:
-    hashed = hashlib.blake2s(key.encode(errors="replace"), digest_size=4).digest()
-    return int.from_bytes(hashed, "little") < share * 2**32
+def name_hash(name: str | bytes) -> float:
+    """A number in [0, 1), by which samples are held out."""
+    raw = name.encode(errors="replace") if isinstance(name, str) else name
+    return int.from_bytes(hashlib.blake2s(raw, digest_size=4).digest(), "little") / 2**32
 
 
 @dataclass(frozen=True)
@@ -93,11 +94,14 @@ class ShareFilter:
     share: float
     held_out: bool
     keep: Filter | None
+    by_content: bool = False
+    """Go by the image's file, so that its duplicates are on the same side."""
 
     def __call__(self, sample: Sample) -> str | None:
         # From the shard's own name on, since the shards may move to another address.
         lasting = re.search(r"[^/ ]+\.(tar[.\w]*|tgz)/.*", sample.key)
-        if _is_in_share(lasting[0] if lasting else sample.key, self.share) != self.held_out:
+        name = (self.by_content and sample.encoded) or (lasting[0] if lasting else sample.key)
+        if (name_hash(name) < self.share) != self.held_out:
             return "val_share"
         return self.keep(sample) if self.keep else None
 

@@ -77,7 +77,9 @@ class Source(ABC):
     earlier_cache: Path | None = None
     """A cache whose rows serve again for the samples that it shares with this source."""
     may_lack_shards = False
-    """Whether a cache counts as finished although shards have failed."""
+    """Whether work goes on although shards are missing or have failed."""
+    max_bad_share = 1.0
+    """The share of its samples that may be unusable."""
 
     @abstractmethod
     def unit_count(self) -> int: ...
@@ -93,6 +95,13 @@ class Source(ABC):
     def files(self, indices: Iterable[int] | None = None) -> Iterable[Path]:
         """The local files that hold all samples, or those at `indices`. Caches look for edits."""
         return ()
+
+    def require_complete(self) -> None:  # noqa: B027
+        """Refuse data of which the listing shows too much to be lost."""
+
+    def stored_size(self, index: int) -> int | None:
+        """The bytes of a sample's image, if that is known without reading it."""
+        return None
 
     def unchecked(self) -> "Source":
         """The same data, without the trainer's demands on each sample."""

@@ -51,21 +51,29 @@ def for_model(options: DataOptions, stored: Mapping[str, Any]) -> DataOptions:
     options = replace(options, **{key: stored[key] for key in stored.keys() - {"reader"}})
     # The second release added `table`, and `reader`, which is 1 in the runs that it took over.
     is_first = "table" not in stored or stored.get("reader") == 1
-    return with_first_rules(options) if is_first else options
+    if is_first:
+        return with_first_rules(options)
+    return replace(options, lister=_list_as_spelled) if "reader" in stored else options
 
 
 def for_run(options: DataOptions, stored: Mapping[str, Any], run: Path, marks: bool) -> DataOptions:
     """Later checkpoints do not tell these rules, which streams and held-out data still need."""
-    if not (for_model(DataOptions(), stored).lister or (run / _MARK).exists()):
-        return options
+    lister = for_model(DataOptions(), stored).lister
+    if lister in (None, _list_as_spelled) and not (run / _MARK).exists():
+        return replace(options, lister=options.lister or lister)
     if marks:
         (run / _MARK).touch()
     return with_first_rules(options, run)
 
 
+def _list_as_spelled(data: str, paths: list[str], choice: SplitChoice) -> Source:
+    """The second release took each spelling of a name for a class."""
+    return list_samples(data, paths, replace(choice, class_key=str))
+
+
 def _list(run: str | None, data: str, paths: list[str], choice: SplitChoice) -> Source:
     choice.inventory.note(FIRST_RULES_NOTE)
-    choice = replace(choice, class_order=sorted, special_columns=())
+    choice = replace(choice, class_order=sorted, class_key=str, special_columns=())
     tars = [path for path in paths if path.lower().endswith(TARS)]
     if os.path.isdir(data):
         return _open_folder(Path(paths[0]), choice, run)

@@ -76,4 +76,6 @@ def _implied_by_name(package: str, preset: str) -> dict[str, Any]:
             "eval_features": "inception" if preset == "original" else "dinov2",
         },
     }
-    return {"needs_data": not is_demo, "choose_size": is_modern, **own.get(package, {})}
+    # Training went on without a broken shard.
+    common = {"source.skip_broken_shards": True}
+    return common | {"needs_data": not is_demo, "choose_size": is_modern, **own.get(package, {})}

@@ -28,12 +28,12 @@ class DataOptions:
     """Use only this many samples, always the same ones, spread over the whole dataset."""
     fast_images: bool = False
     """Decode large JPEGs at a reduced size, and resize with torch. Pixels differ slightly."""
-    max_bad_share: float = 0.5
+    max_bad_share: float = 0.05
     """Stop when more than this share of the samples cannot be used."""
     stream_timeout: float = 60.0
     """Seconds without data after which an http or pipe: shard is opened again."""
     skip_broken_shards: bool = False
-    """Let -prepare and -eval finish without the shards that keep failing."""
+    """Go on without the shards that are missing, are damaged or keep failing."""
     table: str | None = None
     """The table of captions or labels in a folder of images. By default, found by its contents."""
     # The rest are no settings, and are never stored.

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 
 from gencore.data.formats.file_lists import comparable, file_of, folder_of
 from gencore.data.formats.records import numbered
-from gencore.data.formats.splits import Place, in_class_order, split_in_name
+from gencore.data.formats.splits import Place, SplitChoice, in_class_order, split_in_name
 from gencore.data.inventory import Inventory
 
 REPEAT_COUNT = re.compile(r"\d{1,3}_(?=.*[^\W\d_])")  # kohya's 20_dog, or an index as in 0_cat
@@ -50,10 +50,10 @@ def companions(images: Collection[str], inventory: Inventory) -> set[str]:
 
 
 def folder_classes(
-    images: Collection[str], places: Mapping[str, Place], inventory: Inventory
+    images: Collection[str], places: Mapping[str, Place], choice: SplitChoice
 ) -> tuple[list[str], dict[str, int]]:
     """The classes that the folders of all splits' `images` name, and each folder's label."""
-    paths: dict[str, list[str]] = {}
+    inventory, paths = choice.inventory, dict[str, list[str]]()
     for folder in set(map(folder_of, images)):
         if path := [part for part in places[folder].path if part.lower() not in _NOT_CLASSES]:
             paths[folder] = [*map(comparable, path)]
@@ -64,7 +64,12 @@ def folder_classes(
         by_split[places[folder].split].add(path[0])
     # An unlabelled split may have a folder of its own, such as test/unknown.
     fullest = max(by_split.values(), key=len, default=set())
-    sharing = [own for own in by_split.values() if own & fullest or len(own) == len(fullest)]
+    keys = {*map(choice.class_key, fullest)}
+    sharing = [
+        own
+        for own in by_split.values()
+        if len(own) == len(fullest) or keys & {*map(choice.class_key, own)}
+    ]
     names = in_class_order(set().union(*sharing))
     if not names:
         return [], {}
@@ -76,6 +81,8 @@ def folder_classes(
         inventory.note_files("Numbers before class names are dropped, and repeat nothing", names)
         names.sort(key=lambda name: int(name.partition("_")[0]))
         shown = {name: name.partition("_")[2] for name in names}
+    spelling = choice.one_spelling(shown.values())
+    shown = {folder: spelling[name] for folder, name in shown.items()}
     classes = list(dict.fromkeys(shown.values()))
     numbers = numbered(classes)
     labels = {folder: numbers[shown[path[0]]] for folder, path in paths.items() if path[0] in shown}
@@ -83,7 +90,7 @@ def folder_classes(
     inventory.note_files("Folders below the class folders, whose images join that class", deeper)
     if len(halves := [name for name in classes if name.lower() in _HALVES]) > 1:
         inventory.note_files("Folders that look like halves of pairs, but are classes", halves)
-    if "train" in numbers:
+    if "train" in classes:
         inventory.note("The folder train is read as a class, not as a split.")
     return classes, labels
 

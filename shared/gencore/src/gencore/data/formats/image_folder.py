@@ -122,7 +122,7 @@ def open_images(
         }
         inventory.class_count = len(set(labels.values()) - {None})
     elif not options.label_column and not tables.rules_out_folders:
-        classes, by_folder = folder_classes(every_image, places, inventory)
+        classes, by_folder = folder_classes(every_image, places, choice)
         labels = {name: by_folder.get(folder_of(name)) for name in images}
         inventory.classes_from = "the folders' names" if classes else None
 
@@ -136,8 +136,11 @@ def open_images(
 
     _note_gaps(source, labels, sides, tables.rows, choice)
     elsewhere = {f for f, at in places.items() if at.split not in (None, split) or (only and not f)}
-    unread = (name for name in others if name not in tables.read)
-    inventory.note_unread(name for name in unread if folder_of(name) not in elsewhere)
+    unread = [
+        name for name in others if name not in tables.read and folder_of(name) not in elsewhere
+    ]
+    inventory.note_unread(unread)
+    inventory.count_lost(unread, pictures)
     return source
 
 

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
+from gencore.class_names import class_key
 from gencore.data.formats.file_lists import IMAGE_SUFFIXES, extension, list_names
 from gencore.data.formats.splits import SplitChoice
 from gencore.data.images import decode_image
@@ -86,20 +87,18 @@ def class_names(labels: Iterable[Any], choice: SplitChoice) -> list[str]:
     note = choice.inventory.note
     if words and len(words) < len(names) / 2:
         note(f"The labels are numbers except for {list_names(words, 3)}, so all are read as names.")
-    alike: dict[str, str] = {}
-    for name in words:
-        first = alike.setdefault(unicodedata.normalize("NFKC", name).casefold().strip("."), name)
-        if first != name and len(name) > 1:
-            note(f"The labels {first!r} and {name!r} look alike but count as two classes.")
-    return names if words else []
+    return list(dict.fromkeys(choice.one_spelling(names).values())) if words else []
 
 
 def numbered(classes: Iterable[str]) -> dict[str, int]:
-    return {name: number for number, name in enumerate(classes)}
+    """Each class's number, under its name and under the key of its other spellings."""
+    numbers = {name: number for number, name in enumerate(classes)}
+    return {class_key(name): number for name, number in numbers.items()} | numbers
 
 
 def read_label(value: Any, numbers: Mapping[str, int]) -> int | None:
-    label = numbers.get(_text(value)) if numbers else whole_number(value)
+    text = _text(value)
+    label = numbers.get(text, numbers.get(class_key(text))) if numbers else whole_number(value)
     return None if label is None or label < 0 else label  # -1 marks an unlabelled sample.
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from gencore.data.formats.file_lists import digest, list_names
 from gencore.data.formats.records import fields_of
 from gencore.data.inventory import Inventory
+from gencore.data.loader.bad_samples import accepting
 from gencore.data.source import BadSample, Found, IndexedSource, Sample, Source, StreamSource
 from gencore.errors import UserError
 from gencore.files import is_unicode
@@ -33,6 +34,7 @@ class _View(Source):
         self.kind, self.fingerprint = source.kind, source.fingerprint
         self.split, self.classes, self.fields = source.split, source.classes, source.fields
         self.first_digest, self.inventory = source.first_digest, source.inventory
+        self.may_lack_shards, self.max_bad_share = source.may_lack_shards, source.max_bad_share
 
     def key(self, index: int) -> str:
         return self._source.key(int(self._chosen[index]))
@@ -42,6 +44,12 @@ class _View(Source):
             is_whole = len(self._chosen) == self._source.unit_count()
             return self._source.files(None if is_whole else self._chosen)
         return self._source.files(self._chosen[index] for index in indices)
+
+    def require_complete(self) -> None:
+        self._source.require_complete()
+
+    def stored_size(self, index: int) -> int | None:
+        return self._source.stored_size(int(self._chosen[index]))
 
     def unchecked(self) -> Source:
         return self._source.unchecked()
@@ -82,6 +90,7 @@ class _Selection(_View):
             raise UserError(f"{name} holds more tars. Unpack it, and give the folder of those.")
         self._need, self._fast = tuple(need), options.fast_images
         self._class_caption, self.may_lack_shards = None, options.skip_broken_shards
+        self.max_bad_share = options.max_bad_share
         if source.classes and "caption" not in source.fields and not options.caption_column:
             self._class_caption = options.class_caption
             self.fields |= {"caption"}
@@ -95,6 +104,22 @@ class _Selection(_View):
         for field in need:
             if field not in self.fields and not (field == "caption" and self._is_blank):
                 raise UserError(self._explain_missing(field, source, options))
+
+    def require_complete(self) -> None:
+        assert self.inventory is not None
+        if (shards := self.inventory.lost_shards) and not self.may_lack_shards:
+            raise UserError(
+                f"{self.name} lacks shards: {'; '.join(shards[:3])}. Fetch them again, or add "
+                "--source.skip-broken-shards to go on without them."
+            )
+        lost = self.inventory.lost_pictures
+        if (count := sum(lost.values())) > self.max_bad_share * (
+            total := count + self._source.unit_count()
+        ):
+            raise UserError(
+                f"{count:,} of the {total:,} pictures in {self.name} are in a format that cannot "
+                f"be opened (.{', .'.join(lost)}). Convert them, or add {accepting(count / total)}."
+            )
 
     def _explain_missing(self, field: str, source: Source, options: DataOptions) -> str:
         column = getattr(options, f"{field}_column", None)

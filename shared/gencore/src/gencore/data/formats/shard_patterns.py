@@ -75,5 +75,5 @@ def matching_files(pattern: str, inventory: Inventory) -> list[str]:
                 missing.append(match)
             elif not is_hidden(os.path.basename(path)):
                 files.append(path)
-    inventory.note_files("Files of the pattern that are missing", missing)
+    inventory.lose_shards(missing, "missing from the pattern")
     return list(dict.fromkeys(files))

@@ -1,7 +1,8 @@
 """Opening a list of tars or parquet files: one split of one configuration, indexed or streamed."""
 
 import re
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 
 from gencore.data.formats.arrow_tables import list_rows
 from gencore.data.formats.class_folders import shard_classes
@@ -16,6 +17,7 @@ TARS = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 # Past these, indexing would hold up the first start by minutes, so local shards are streamed.
 MAX_INDEXED_SHARDS = 4096
 MAX_INDEXED_BYTES = 32 << 30
+_NUMBERED = re.compile(r"(?P<before>.*?)(?P<number>\d{2,9})(?P<after>(-of-\d+)?(\.[a-z]\w*)+)")
 
 
 def choose_shards(
@@ -38,7 +40,29 @@ def choose_shards(
     folders = {folder_of(name) or "." for name in chosen}
     if len(folders) > 1 and not typed:
         choice.inventory.note_files("Folders whose shards are read as one dataset", folders)
+    if not typed:
+        choice.inventory.lose_shards(_gaps(chosen, names), "missing from the numbering")
     return split, chosen
+
+
+def _gaps(chosen: Iterable[str], names: Iterable[str]) -> list[str]:
+    """What 00-of-04 promises, or what lies between padded numbers and is not in another split."""
+    series: dict[tuple[str, int, str], set[int]] = defaultdict(set)
+    for match in filter(None, map(_NUMBERED.fullmatch, chosen)):
+        series[match["before"], len(match["number"]), match["after"]].add(int(match["number"]))
+    present, missing = set(map(file_of, names)), []
+    for (before, digits, after), numbers in series.items():
+        first, last = min(numbers), max(numbers)
+        if total := re.match(r"-of-(\d{1,6})\b", after):
+            first = int(last == int(total[1]))  # some count from 1
+            last = first + int(total[1]) - 1
+        elif len(str(first)) == digits or last - first >= 2 * len(numbers):  # years, or offsets
+            continue
+        wanted = (
+            f"{before}{n:0{digits}d}{after}" for n in range(first, last + 1) if n not in numbers
+        )
+        missing += [name for name in wanted if total or file_of(name) not in present]
+    return missing
 
 
 def require_one_configuration(names: set[str], choice: SplitChoice) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from gencore.class_names import class_key
 from gencore.data.formats.file_lists import folder_of, list_names
 from gencore.data.inventory import Inventory
 from gencore.errors import UserError
@@ -121,8 +122,17 @@ class SplitChoice:
     held_out: bool
     inventory: Inventory = field(default_factory=Inventory)
     class_order: Callable[[Iterable[str]], list[str]] = in_class_order
+    class_key: Callable[[str], str] = class_key
     special_columns: Collection[str] = ("split", "json")
     """Those of a parquet file that divide its rows, and that hold further columns."""
+
+    def one_spelling(self, names: Iterable[str]) -> dict[str, str]:
+        """For each name the first that is spelled like it, which its class is then called."""
+        firsts: dict[str, str] = {}
+        spelling = {name: firsts.setdefault(self.class_key(name), name) for name in names}
+        others = [f"{name} as {first}" for name, first in spelling.items() if name != first]
+        self.inventory.note_files("Other spellings of a class, which are read as it", others)
+        return spelling
 
     def choose(self, splits: Collection[str]) -> str:
         """The split named in the options, else the usual one for the purpose."""

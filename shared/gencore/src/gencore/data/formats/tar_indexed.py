@@ -133,4 +133,5 @@ def _whole_samples(
         choice.inventory.note(
             f"{path.name} is damaged: {damage}. Keeping its {len(samples):,} whole samples."
         )
+        choice.inventory.lost_shards.append(f"{path.name} (damaged: {damage})")
     return samples

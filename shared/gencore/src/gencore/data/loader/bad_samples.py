@@ -95,13 +95,14 @@ class Tally:
             f"{way_out} the data.{self.causes()}"
         )
 
-    def require_all_shards(self, source: Source, outcome: str) -> None:
-        """A pass that lacks a shard must not be taken for a whole one."""
+    def require_all_shards(self, source: Source, outcome: str, *, whole: bool = True) -> None:
+        """A pass that lacks a shard, or too many samples, must not be taken for a whole one."""
         if self.counts[BROKEN] and not source.may_lack_shards:
             raise RunError(
                 f"{outcome}, as {self.counts[BROKEN]:,} shard(s) failed. Run the same command to "
                 f"try them again, or add --source.skip-broken-shards.{self.causes()}"
             )
+        self.check_bad_share(source.name, source.max_bad_share, whole=whole)
 
     def check_bad_share(self, name: str, share: float, *, whole: bool = False) -> None:
         """Refuse too many bad samples. Short of the `whole` set, bad luck is allowed for."""
@@ -109,8 +110,14 @@ class Tally:
         if self.counts[BAD] > share * self.tried + margin:
             raise UserError(
                 f"{self.counts[BAD]:,} of {self.tried:,} samples read from {name} are bad, and at "
-                f"most {share:.0%} may be. Repair or remove them.{self.causes()}"
+                f"most {share:.0%} may be. Repair or remove them, or add "
+                f"{accepting(self.counts[BAD] / self.tried)}.{self.causes()}"
             )
+
+
+def accepting(share: float) -> str:
+    """The flag that accepts this share of unusable samples, with room for an estimate's error."""
+    return f"--source.max-bad-share {min(math.ceil(30 * share) / 20, 1):g} to go on without them"
 
 
 class SkipLimits(NamedTuple):

@@ -8,13 +8,20 @@ from gencore.data.loader.bad_samples import AT_START, BAD, BROKEN, FILTERED, Ski
 from gencore.data.loader.records import Reader, records
 from gencore.data.order import derive, visit
 
-_FEWEST_TRIED, _MOST_TRIED = 16, 256
+_FEWEST_TRIED, _MOST_TRIED = 16, 1024
 _MOST_SKIPPED, _MOST_BROKEN = 2_000, 3
 
 
-def probe(reader: Reader, max_bad_share: float = 1.0, kept: np.ndarray | None = None) -> None:
-    """Raise a UserError if nothing is usable, or too much is bad. `kept` narrows the indices."""
+def probe(
+    reader: Reader, max_bad_share: float | None = None, kept: np.ndarray | None = None
+) -> None:
+    """Raise a UserError if nothing is usable, or too much is lost. `kept` narrows the indices.
+
+    A `max_bad_share` of None is the source's own.
+    """
+    max_bad_share = reader.source.max_bad_share if max_bad_share is None else max_bad_share
     source, keep, limits = reader.source, reader.keep, AT_START
+    source.require_complete()
     units = visit(source.unit_count()) if kept is None else map(kept.item, visit(len(kept)))
     rows = (reader.row(found, derive(*found[:2])) for found in records(source, units, keep))
     if reader.is_indexed:
@@ -42,4 +49,7 @@ def _seen_enough(tally: Tally, share: float) -> bool:
         return True
     if tally.counts[BROKEN] >= _MOST_BROKEN:  # each further one may cost its retries
         return True
-    return tally.tried >= _FEWEST_TRIED and tally.counts[BAD] <= share * tally.tried / 2
+    # With `share` of them bad, so few would be seen about once in 25 times.
+    expected = share * tally.tried
+    is_clear = tally.counts[BAD] <= expected - 1.8 * math.sqrt(expected * (1 - share))
+    return tally.tried >= _FEWEST_TRIED and is_clear
