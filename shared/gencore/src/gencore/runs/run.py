@@ -99,7 +99,9 @@ class Run(Generic[C]):
         self._checkpoint: Path | None = None
         self._post_hoc: PostHocEMA | None = None
         self._batches: Batches | None = None
-        self._source: Source | None = None
+        self.source: Source | None = None
+        """The training data, before any cache of the run's own."""
+        self._remembered: dict[str, Any] = {}
 
     @property
     def is_new(self) -> bool:
@@ -127,6 +129,7 @@ class Run(Generic[C]):
                     self.config, state, self.home, self.world
                 )
                 self.saved_description = state["description"]
+                self._remembered = state.get("remembered", {})
             if self.config.time_budget:
                 self._start_clock(state, exits)
             elif self.config.revisions and self.config.revisions[-1][2] != self.config.max_steps:
@@ -187,12 +190,12 @@ class Run(Generic[C]):
 
     def sample_count(self, enough: float) -> float:
         """Of the training data. A stream's is estimated, and counted no further than `enough`."""
-        source: Any = self._source
+        source: Any = self.source
         return (source.sample_count() or source.rough_count(enough)) if source else math.inf
 
     def capped(self, length: int) -> int:
         """No more steps than the settings allow on the training data."""
-        count = self._source.sample_count() if self._source else None
+        count = self.source.sample_count() if self.source else None
         return min(length, self.config.most_steps(count) or length)
 
     @contextmanager
@@ -207,6 +210,12 @@ class Run(Generic[C]):
             twin.folder = twin._exits.enter_context(scratch_folder())
             yield twin
 
+    def remembered(self, name: str, find: Callable[[], Any]) -> Any:
+        """The JSON that `find` gives the main rank, once in a run's life. Call on every rank."""
+        if name not in self._remembered:
+            self._remembered[name] = self.world.on_main(find)
+        return self._remembered[name]
+
     def saved_part(self, name: str) -> Any:
         """One part's state in the checkpoint, for a frozen part that is needed before `resume`."""
         assert self._checkpoint is not None, "a new run has no checkpoint"
@@ -220,7 +229,7 @@ class Run(Generic[C]):
         val_share: float = 0,
     ) -> Batches:
         """The loader that the settings describe. Its workers end with the run."""
-        config, self._source = self.config, self._source or source
+        config, self.source = self.config, self.source or source
         source.way_forward = self._way_forward()
         batches = Batches(
             source,
@@ -240,7 +249,7 @@ class Run(Generic[C]):
     @contextmanager
     def caching(self, source: IndexedSource) -> Iterator[tuple[Path, World, IndexedSource]]:
         """Where the run's own cache goes, which ranks write it, and what they are to encode."""
-        self._source, source.way_forward = source, self._way_forward()
+        self.source, source.way_forward = source, self._way_forward()
         if self.config.init_from:
             model = Path(self.config.init_from).expanduser()
             source.earlier_cache = (model.parent if os.path.isfile(model) else model) / "cache"
@@ -286,6 +295,7 @@ class Run(Generic[C]):
             **self._request,
             "description": dict(description),
             "export": dict(export),
+            "remembered": self._remembered,
         }
         self._checkpoints = Checkpoints(
             self.folder / "checkpoints", self.world, parts, self.config.keep_last
@@ -316,8 +326,8 @@ class Run(Generic[C]):
             drop_snapshots_after(self.folder, done)
             self.best.go_back_to(done - self._owes_jobs)
             write_text(self.folder / CONFIG_NAME, self.config.to_yaml(with_tokens=False))
-            if self._source:
-                save_table(self._source, self.folder / SAMPLE_LIST_NAME)
+            if self.source:
+                save_table(self.source, self.folder / SAMPLE_LIST_NAME)
         self.done = done
         self._announce(done)
         self.log = Log(self.folder, self.config, self.world, done)

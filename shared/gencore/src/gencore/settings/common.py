@@ -137,8 +137,9 @@ class RunConfig(DataReading, MachineConfig):
     """Steps between those snapshots, each of the model's size. Unset: 32 in the whole run."""
     val_data: str | None = None
     """Held-out data, for `val_loss`. Unset: the validation split of --data, if it has one."""
-    val_share: BelowOne = 0.0
-    """Where there is no held-out data, keep this share of --data out of training for that."""
+    val_share: BelowOne | None = 0.0
+    """Where there is no held-out data, keep this share of --data out of training for that. None:
+    2%, but 20 pictures if that is at most a tenth, and at most 500."""
     val_samples: SampleCount = 256
     """The most held-out samples to measure on."""
     eval_every: Count | None = None
