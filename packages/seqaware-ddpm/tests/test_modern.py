@@ -132,22 +132,23 @@ def test_each_size_is_a_larger_network_unless_a_size_is_typed():
     assert Config.create(data="x", time_budget="1h", model={"ch": 64}).is_typed(*Config.SIZES)
 
 
-def test_many_epochs_turn_on_augmentation_which_resumes_and_exports(train, command, photos):
-    def trained(name, batch, steps):
+def test_many_epochs_turn_on_dropout_and_augmentation_resumes_and_exports(train, command, photos):
+    def trained(name, batch, steps, more="--augment True"):
         flags = (
             f"--preset modern --data {photos} --image-size 8 --model.architecture ddpm --lamda 1"
         )
         flags += f" --source.max-samples 2 --global-batch-size {batch} --optim.cooldown-share 0"
-        return train(f"{flags} --val-share 0 --max-steps {steps} --run-dir {name}")
+        return train(f"{flags} --val-share 0 --max-steps {steps} --run-dir {name} {more}")
 
-    plain = load_file(trained("few", 4, 2) / "model.safetensors")
+    plain = load_file(trained("few", 4, 2, "") / "model.safetensors")
+    assert load_file(trained("many", 101, 2, "") / "model.safetensors").keys() == plain.keys()
     trained("broken", 101, 2)
     broken, steady = (trained(name, 101, 3) for name in ("broken", "steady"))
     weights = load_file(steady / "model.safetensors")
     torch.testing.assert_close(load_file(broken / "model.safetensors"), weights, rtol=0, atol=0)
     assert weights.pop("augment_proj.weight").any() and weights.keys() == plain.keys()
     weights = {name: weight for name, weight in weights.items() if not name.startswith("guide.")}
-    assert [load(run).design.model.dropout for run in ("few", steady)] == [0, 0.1]
+    assert [load(run).design.model.dropout for run in ("few", "many", steady)] == [0, 0.1, 0.1]
     for kind in ("original", "diffusers"):
         assert "guide" in command("export", f"{steady} --out x --format {kind}", status=2).err
         command("export", f"{steady} --out {kind} --format {kind} --allow-loss")

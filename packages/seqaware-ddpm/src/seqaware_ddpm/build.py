@@ -67,12 +67,12 @@ def open_inputs(run: Run[Config]) -> Inputs:
 def resolve(config: Config, source: Source, training_count: int | None) -> Config:
     """Fills in the settings that follow from the data. Epochs count the images not held out."""
     config = config.with_length(training_count)
-    if config.augment is None:
-        overfits = may_overfit(config, source.sample_count() or source, "--augment")
-        config = replace(config, augment=overfits)
     if config.model.dropout is None:
-        config = updated(config, {"model.dropout": 0.1 if config.augment else 0.0})
-    return config
+        regularises = config.augment
+        if regularises is None:
+            regularises = may_overfit(config, source.sample_count() or source, "--model.dropout")
+        config = updated(config, {"model.dropout": 0.1 if regularises else 0.0})
+    return replace(config, augment=bool(config.augment))
 
 
 class Setup:

@@ -44,7 +44,7 @@ class UNetConfig:
     attn_resolutions: tuple[PositiveCount, ...] = ()
     """Sides at which a level has attention. The middle always has."""
     dropout: Fraction | None = None
-    """Dropout inside residual blocks. Unset: 0.1 with --augment, and otherwise 0."""
+    """Dropout inside residual blocks. Unset: 0.1 where `augment` says so, and otherwise 0."""
     resamp_with_conv: bool = True
     """Change resolution with convolutions, not by pooling and repeating alone."""
     num_groups: PositiveCount = 4
@@ -225,7 +225,7 @@ class Config(TrainingConfig):
     random_flip: bool = False
     """Mirror half of the training images."""
     augment: bool | None = False
-    """Non-leaky augmentation, with dropout of 0.1. None: if the run has over 100 epochs."""
+    """Non-leaky augmentation, with dropout of 0.1. None: dropout alone, past 100 epochs."""
     snapshot_freq: Count = 0
     """Epochs between files model_EPOCH_ema.pth, as the original writes them; 0 for none."""
 
