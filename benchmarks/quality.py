@@ -1,9 +1,12 @@
 """How good are the pictures after the same time? Prints the figures of docs/quality.md as JSON.
 
     python benchmarks/quality.py cifar10 mdt-latent/modern seqaware-ddpm/small runs/mine
+    python benchmarks/quality.py flowers mdt-latent/modern --size 128 --num 300 --time-budget 20m
 
 DATA has the folders train/ and test/, each with a folder for each class unless the models are
-unconditional. A name in RECIPES is trained first, on one thread; any other name is a trained model.
+unconditional. A name in RECIPES is trained first, on one thread and from an empty cache. Any other
+name is a trained model, or a folder of another program's samples. The middle square of each picture
+is judged, scaled to --size.
 """
 
 import argparse
@@ -12,20 +15,24 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torchvision.transforms.functional import to_pil_image
 
-from gencore.data import ImageTransform, open_source, scan
+from gencore.data import ImageTransform, open_source, scan, square_image
 from gencore.evaluation import frechet_distance, load_features
 from gencore.pictures import save_grid, to_uint8
+from gencore.run_folder import is_run
 from gencore.runs import read_model
 
 RECIPES = {
     "mdt-latent/modern": "--preset modern",
+    "mdt-latent/pixels": "--preset modern --codec pixels",
     "mdt-latent/small": "--preset small",
     # TREAD's optimizer, noise levels and sampler, with the network of small.
     "mdt-latent/original": "--preset small --optimizer adamw --lr 1e-4 --betas 0.9 0.999 "
@@ -42,17 +49,18 @@ RECIPES = {
     "vqvae-hpu/modern": "--preset modern",
     "vqvae-hpu/small": "--preset small",
 }
-# One self-supervised transformer and one supervised convolutional network, with their input sides.
-NETWORKS = {"dinov2": 56, "timm/resnet18.a1_in1k": 64}
-IMAGE_SIZE, REFERENCE_COUNT, SHOWN = 32, 2000, 10
+# One self-supervised transformer and one supervised convolutional network. Each has its input side
+# for pictures of up to 64 px, and for larger ones.
+NETWORKS = {"dinov2": (56, 126), "timm/resnet18.a1_in1k": (64, 128)}
+REFERENCE_COUNT, SHOWN = 2000, 10
 
 
 class Judge:
     """The distance to the test images in one network's features, and a linear probe on them."""
 
-    def __init__(self, name: str, data: Path, count: int, cache: Path) -> None:
-        self.features = load_features(name, size=NETWORKS[name])
-        file = cache / f"{data.name}-{self.features.label}-{count}.pt"
+    def __init__(self, name: str, data: Path, size: int, count: int, cache: Path) -> None:
+        self.features, self.size = load_features(name, size=NETWORKS[name][size > 64]), size
+        file = cache / f"{data.name}-{size}-{self.features.label}-{count}.pt"
         if not file.exists():
             sets = self.read(data / "test", REFERENCE_COUNT), self.read(data / "train", count)
             torch.save(sets, file)
@@ -68,7 +76,7 @@ class Judge:
         )
 
     def read(self, folder: Path, count: int) -> tuple[Tensor, Tensor]:
-        crop = ImageTransform(IMAGE_SIZE)
+        crop = ImageTransform(self.size)
         batches = scan(
             open_source(str(folder)),
             lambda sample, rng: crop(sample, rng) | {"label": sample.label or 0},
@@ -101,10 +109,12 @@ def trained(case: str, args: argparse.Namespace) -> Path:
         return Path(case)
     package, recipe = case.split("/")
     run_dir = args.out / f"{args.data.name}-{package}-{recipe}-{args.time_budget}-{args.seed}"
-    flags = [*RECIPES[case].split(), "--data", args.data / "train", "--image-size", IMAGE_SIZE]
+    flags = [*RECIPES[case].split(), "--data", args.data / "train", "--image-size", args.size]
     flags += ["--time-budget", args.time_budget, "--seed", args.seed, "--run-dir", run_dir]
     command = [sys.executable, "-m", f"{package.replace('-', '_')}.train", *map(str, flags)]
-    subprocess.run(command, check=True, env=os.environ | {"OMP_NUM_THREADS": "1"})
+    with tempfile.TemporaryDirectory() as cache:
+        settings = {"OMP_NUM_THREADS": "1", "GENCORE_CACHE": cache}
+        subprocess.run(command, check=True, env=os.environ | settings)
     return run_dir
 
 
@@ -120,15 +130,42 @@ def generate(
     return model.generate(classes, num=each, **options), labels
 
 
-def reconstruct(model: Any, folder: Path, count: int) -> tuple[Tensor, float]:
-    """Reconstructions of that folder's images, and their mean PSNR."""
-    crop = ImageTransform(IMAGE_SIZE)
-    batches = scan(open_source(str(folder)), crop, batch_size=100, limit=count)
-    originals = torch.cat([batch["image"] for batch in batches]) / 255
+def read_images(folder: Path, size: int, count: int) -> Tensor:
+    batches = scan(open_source(str(folder)), ImageTransform(size), batch_size=100, limit=count)
+    return torch.cat([batch["image"] for batch in batches])
+
+
+def squared(images: Tensor, size: int) -> Tensor:
+    """uint8 (N, 3, size, size): the middle square of each image, scaled."""
+    pictures = (to_pil_image(image).convert("RGB") for image in images)
+    return torch.stack([torch.from_numpy(square_image(picture, size)) for picture in pictures])
+
+
+def reconstruct(model: Any, originals: Tensor) -> tuple[Tensor, float]:
+    """Reconstructions of uint8 images, and their mean PSNR."""
+    originals = originals / 255
     decoded = [model.decode(*model.encode(2 * part - 1)) for part in originals.split(100)]
     images = to_uint8((torch.cat(decoded) + 1) / 2)
     errors = (images / 255 - originals).square().mean((1, 2, 3))
     return images, round(float(-10 * errors.log10().mean()), 2)
+
+
+def samples_of(
+    path: Path, classes: list[str], args: argparse.Namespace
+) -> tuple[Tensor, Tensor | None, dict[str, float]]:
+    """Images, the classes that they were asked to show, and what else is known of their model."""
+    if path.is_dir() and not is_run(path):
+        return read_images(path, args.size, args.num), None, {}
+    saved = read_model(path, None)
+    assert saved is not None, f"{path} is not a run or an export"
+    model = importlib.import_module(saved.package.replace("-", "_")).load(path)
+    if saved.package != "vqvae-hpu":
+        images, labels = generate(saved.package, model, classes, args)
+        return squared(images, args.size), labels, {"step": saved.step}
+    # The distance is that of the same training images as stand for the real ones.
+    train, test = (read_images(args.data / name, args.size, args.num) for name in ("train", "test"))
+    about = {"step": saved.step, "test_psnr": reconstruct(model, test)[1]}
+    return reconstruct(model, train)[0], None, about
 
 
 def main() -> None:
@@ -138,6 +175,7 @@ def main() -> None:
     parser.add_argument("data", type=Path, metavar="DATA")
     parser.add_argument("cases", nargs="*", default=list(RECIPES))
     parser.add_argument("--time-budget", default="10m")
+    parser.add_argument("--size", type=int, default=32, help="of the pictures, in pixels")
     parser.add_argument("--seed", type=int, default=0, help="of training")
     parser.add_argument("--out", type=Path, default=Path("runs/quality"), help="for runs and grids")
     parser.add_argument("--num", type=int, default=1000, help="samples to score")
@@ -147,25 +185,14 @@ def main() -> None:
 
     args.out.mkdir(parents=True, exist_ok=True)
     classes = list(open_source(str(args.data / "test")).classes)
-    judges = [Judge(name, args.data, args.num, args.out) for name in NETWORKS]
+    judges = [Judge(name, args.data, args.size, args.num, args.out) for name in NETWORKS]
     for case in args.cases:
         path = trained(case, args)
-        saved = read_model(path, None)
-        assert saved is not None, f"{path} is not a run or an export"
-        model = importlib.import_module(saved.package.replace("-", "_")).load(path)
-        if saved.package == "vqvae-hpu":
-            # The distance is that of the same training images as stand for the real ones.
-            images, labels = reconstruct(model, args.data / "train", args.num)[0], None
-            scores = {"test_psnr": reconstruct(model, args.data / "test", args.num)[1]}
-        else:
-            (images, labels), scores = generate(saved.package, model, classes, args), {}
+        images, labels, scores = samples_of(path, classes, args)
         rows = images.unflatten(0, (len(classes) or SHOWN, -1))[:, :SHOWN].flatten(0, 1)
         save_grid(rows, args.out / f"{path.name}.png", [] if labels is None else classes)
         scores |= {k: v for judge in judges for k, v in judge.score(images, labels).items()}
-        print(
-            json.dumps({"case": case, "step": saved.step, "sample_count": len(images), **scores}),
-            flush=True,
-        )
+        print(json.dumps({"case": case, "sample_count": len(images), **scores}), flush=True)
 
 
 if __name__ == "__main__":
