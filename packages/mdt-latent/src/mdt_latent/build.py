@@ -11,6 +11,7 @@ from gencore.console import say, warn
 from gencore.data import DataOptions, open_source
 from gencore.processes import World
 from gencore.runs import Job, Run, Validation, ValidationData
+from gencore.settings import sides
 from gencore.training import EMA, Updater, distribute, make_optimizer
 from mdt_latent.config import Config
 from mdt_latent.data.codecs import Autoencoder
@@ -23,6 +24,7 @@ from mdt_latent.method.conv_dit import ConvDiT
 from mdt_latent.method.dit import DiT
 from mdt_latent.method.flow import FlowObjective
 from mdt_latent.method.objective import EDMObjective
+from mdt_latent.method.sizes import rows_and_columns
 from mdt_latent.method.token_dropping import TokenDropping
 from mdt_latent.pipeline import Network
 from mdt_latent.presets import MUON_SCALES
@@ -129,8 +131,8 @@ def _for_training(data: TrainingData, config: Config, world: World) -> TrainingD
     lowest, highest = config.noise_range()
     space = replace(data.space, sigma_data=config.sigma_data, sigma_min=lowest, sigma_max=highest)
     assert config.model.patch_size is not None
-    side = data.input_size // config.model.patch_size
-    teacher = Teacher(config.repa, side, world.device) if config.repa else None
+    grid = rows_and_columns(sides(data.input_size), config.model.patch_size)
+    teacher = Teacher(config.repa, grid, world.device) if config.repa else None
     return replace(data, space=space, augments=bool(config.augment), teacher=teacher)
 
 
@@ -139,6 +141,9 @@ def _sizes(run: Run[Config], inputs: Inputs, data: TrainingData) -> dict[str, An
     config, start = run.config, inputs.start
     mask_ratio, routes = config.token_dropping()
     sizes = asdict(config.model) | {key: getattr(config, key) for key in GEOMETRY}
+    sizes |= (
+        {"input_size": list(sides(data.input_size))} if isinstance(data.input_size, str) else {}
+    )
     sizes |= {"condition_width": inputs.condition.width} if inputs.condition.width else {}
     if sizes.pop("architecture") == "conv_dit":
         sizes = {k: v for k, v in sizes.items() if not k.startswith(("decoder", "zero_init"))}
@@ -182,7 +187,7 @@ def _validation(run: Run[Config], data: TrainingData, objective: Any) -> Validat
 
     def open_held_out(name: str | None, options: DataOptions) -> ValidationData:
         if name is None:
-            scenes = demo_scenes(run.config.image_size, condition, split="held_out")
+            scenes = demo_scenes(data.image_size or data.input_size, condition, split="held_out")
             return ValidationData(scenes, transform, encode=encode)
         source = open_source(name, options, need=(), split="held_out")
         theirs, ours = list(source.classes), list(data.space.classes)

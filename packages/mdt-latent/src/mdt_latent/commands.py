@@ -25,7 +25,7 @@ from gencore.commands import (
     write_export,
 )
 from gencore.console import say, warn
-from gencore.data import IndexedSource, Source, Subset, write_parts
+from gencore.data import IndexedSource, Rendering, Source, Subset, write_parts
 from gencore.editing import as_tensor, open_picture
 from gencore.embedding_files import read_record, read_rows
 from gencore.processes import on_every_rank
@@ -33,7 +33,7 @@ from gencore.secrets import shareable
 from mdt_latent.config import Config
 from mdt_latent.data.codecs import PIXELS, Autoencoder, Codec
 from mdt_latent.data.conditions import CAPTION, EMBEDDING, Condition, encoder_name
-from mdt_latent.data.encode_once import encoding
+from mdt_latent.data.encode_once import encoding, picture_recipe
 from mdt_latent.data.latent_shards import MANIFEST, layout
 from mdt_latent.data.latent_space import STATISTICS
 from mdt_latent.data.open import check_image_size, open_data
@@ -193,6 +193,11 @@ def _for_the_original(model: Pipeline, args: Export) -> dict[str, Any]:
             f"{args.model} has the condition {model.condition.kind}, and the code of TREAD and "
             "MaskDiT knows only classes. Use --format safetensors."
         )
+    if model.latent_shape[1] != model.latent_shape[2] or model.latent_shape[1] % model.patch_size:
+        raise UserError(
+            f"The latents of {args.model} are no square of whole patches, which the code of TREAD "
+            "and MaskDiT needs. Use --format safetensors."
+        )
     maskdit = args.format == "maskdit" or bool(model.network.decoder_blocks)
     say(f"The file has the format of {'MaskDiT' if maskdit else 'TREAD'}.")
     return as_checkpoint(model.saved, model.state_dict(), maskdit=maskdit)
@@ -216,14 +221,14 @@ def _as_onnx(model: Pipeline) -> OnnxSampler:
     def finish(latents: Tensor) -> Tensor:
         z = model.space.to_codec(latents)
         is_vae = isinstance(codec, Autoencoder)
-        return Codec().decode(codec.network.decode(z).sample if is_vae else z)  # type: ignore[attr-defined]
+        images = Codec().decode(codec.network.decode(z).sample if is_vae else z)  # type: ignore[attr-defined]
+        return model.space.as_pictures(images)
 
     def solve(denoise: Any, noise: Any) -> Tensor:
         return model.run_sampler(lambda x, sigma: denoise(x, [sigma]), noise, model.options)
 
-    shape = network.in_channels, network.input_size, network.input_size
     modules = [network, *([codec.network] if isinstance(codec, Autoencoder) else [])]
-    return OnnxSampler(shape, solve, estimate, finish, modules, conditions, example)
+    return OnnxSampler(model.latent_shape, solve, estimate, finish, modules, conditions, example)
 
 
 def _draw(model: Pipeline, count: int, source: Source | None) -> Tensor:
@@ -239,7 +244,7 @@ def _card(model: Pipeline) -> Card:
     if not is_flow:
         kind = "A diffusion transformer" + " with MaskDiT's decoder" * bool(network.decoder_blocks)
         kind += ", trained as in EDM" + " with TREAD's routes" * bool(network.routes)
-    side, codec = f"{network.input_size} × {network.input_size}", shareable(model.space.codec)
+    side, codec = "{2} × {1}".format(*model.latent_shape), shareable(model.space.codec)
     space = f"{side} pixels" if codec == PIXELS else f"{side} latents of {codec or 'a codec'}"
     takes = {
         "class": f"one of {len(model.space.classes) or network.num_classes} classes",
@@ -260,9 +265,9 @@ def _card(model: Pipeline) -> Card:
 def prepare(args: Prepare) -> None:
     with preparing(args, MANIFEST) as (args, world):
         encoders = ("codec", "condition", "text_encoder", "image_encoder", "image_encoder_size")
-        settings = args.given("preset", "data", "image_size", *encoders)
+        settings = args.given("preset", "data", "image_size", "channels", *encoders)
         config = Config.from_layers(settings | {"num_classes": args.num_classes})
-        config = replace(config, source=args.source)
+        config = replace(config, source=Rendering.of(vars(config.source)).applied_to(args.source))
         data = open_data(config, world)
         check_image_size(config, data)
         recipe: dict[str, Any] = {
@@ -276,6 +281,7 @@ def prepare(args: Prepare) -> None:
             "num_classes": data.transform.num_classes,
             "from_images": data.images == config.data,
         }
+        recipe |= picture_recipe(data)
         recipe |= {key: list(values) for key in STATISTICS if (values := getattr(data.space, key))}
         if data.conditioner.condition.encoder:
             recipe["condition"] = asdict(data.conditioner.condition)

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal, Self
 from gencore import UserError
 from gencore.commands import parse_seeds
 from gencore.settings import (
+    Channels,
     Count,
     Depth,
     Fraction,
@@ -17,6 +18,7 @@ from gencore.settings import (
     PositiveCount,
     SampleCount,
     Side,
+    Size,
     TrainingConfig,
     Width,
     updated,
@@ -172,15 +174,20 @@ class Config(TrainingConfig):
     """pixels, or the name or folder of a diffusers AutoencoderKL or VQModel. Unset: that of the
     shards or of --init-from; else pixels for images, and sd-vae for latents with 4 channels."""
     largest_pixel_size: PositiveCount | None = None
-    """Where --codec is unset, images with a larger side go through sd-vae. None: no limit."""
+    """Where --codec is unset, larger photographs go through sd-vae. None: no limit."""
     latent_scale: Positive | None = None
     """Latents are multiplied by this. Unset: the codec's own factor, or --pixel-scale."""
     pixel_scale: Positive | None = None
     """That factor for pixels, which run from -1 to 1 before it. Unset: 1."""
-    image_size: Side = 16
-    """Images are scaled and cropped to this side, unless shards or --input-size decide it."""
-    input_size: Side | None = None
-    """Side of the latents. Unset: as the data and the codec give it."""
+    image_size: Size | None = None
+    """Images are scaled and cropped to this side, or width and height such as 128x96. Unset: as
+    shards or --input-size decide, or else in the shape of the pictures, and never enlarged."""
+    usual_size: Side = 16
+    """Where --image-size is unset, pictures get about as many pixels as a square of this side."""
+    channels: Channels = "auto"
+    """1 for grey, 3 for colour, 4 with transparency. auto: as the pictures are."""
+    input_size: Size | None = None
+    """Size of the latents. Unset: as the data and the codec give it."""
     in_channels: Width | None = None
     """Channels of the latents. Unset: likewise."""
     num_classes: Count | None = None
@@ -229,7 +236,7 @@ class Config(TrainingConfig):
         *("model", "mode", "mask_ratio", "routes", "codec", "latent_scale", "sigma_data"),
         *("image_size", "input_size", "in_channels", "num_classes", "bold_positions", "dropout"),
         *("augment", "repa", "condition", "text_encoder", "image_encoder", "image_encoder_size"),
-        "cache",
+        *("cache", "channels"),
     )
     LADDER: ClassVar[Sequence[tuple[Mapping[str, Any], int]]] = presets.LADDER
     SIZES: ClassVar[tuple[str, ...]] = ("model",)

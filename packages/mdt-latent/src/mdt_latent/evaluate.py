@@ -26,9 +26,9 @@ from gencore.evaluation import CopySearch, ImageScorer, open_reference, referenc
 from gencore.evaluation import frechet_distance as frechet_distance  # published by this package
 from gencore.pictures import grid, save_image, save_picture
 from gencore.processes import World, on_every_rank
+from gencore.settings import Size, sides
 from mdt_latent.data.conditions import Conditioner
 from mdt_latent.data.open import DEMO_SCENES
-from mdt_latent.data.transforms import CentreCrop
 from mdt_latent.flags import Evaluate
 from mdt_latent.linear_probe import LinearProbe
 from mdt_latent.pipeline import Pipeline, load
@@ -102,12 +102,12 @@ class Evaluator:
             options.features,
             reference,
             world,
-            image_size=model.side(),
+            image_size=model.crop().size,
             reference_count=options.reference_count,
             cache_dir=cache_dir,
             feature_size=options.feature_size,
             batch_size=options.feature_batch_size,
-            transform=CentreCrop(model.side()),
+            transform=model.crop(),
         )
         self._probe = LinearProbe(reference, model, world) if probe else None
 
@@ -161,12 +161,12 @@ def scale_name(scale: float) -> str:
 
 
 def real_images(
-    reference: str | None, options: DataOptions, *, is_demo: bool, side: int, flag: str
+    reference: str | None, options: DataOptions, *, is_demo: bool, size: Size, flag: str
 ) -> Source | Path:
     if reference is not None:
         return open_reference(reference, options)
     if is_demo:
-        return Scenes(side, split="held_out", count=720)
+        return Scenes(max(sides(size)), split="held_out", count=720)
     raise UserError(
         f"A distance needs real images or their statistics (.npz). Name them with {flag}."
     )
@@ -208,8 +208,9 @@ def _evaluator(args: Evaluate, data: str | None, model: Pipeline, world: World) 
     saved, options, count = model.saved, args.source, model.options.num_samples
     if options == DataOptions() and data is not None and data == saved.config.get("data"):
         options = replace(recorded_options(saved, options), max_samples=None)
+    options = model.rendering.applied_to(options)
     is_demo, prompts, unseen = saved.is_demo(), None, None
-    real = real_images(data, options, is_demo=is_demo, side=model.side(), flag="--data")
+    real = real_images(data, options, is_demo=is_demo, size=model.crop().size, flag="--data")
     if model.condition.encoder and is_demo and args.data is None:
         prompts, unseen = demo_prompts(model.conditioner(), count)
     elif model.condition.encoder:  # of the real images' held-out split, or else of the model's data
@@ -228,13 +229,13 @@ def training_images(model: Pipeline) -> TrainingImages:
     def open_images(data: str | None, options: DataOptions, held_out: bool) -> Source:
         split: Any = "held_out" if held_out else "train"
         if data is None:
-            return Scenes(model.side(), count=DEMO_SCENES, split=split)
+            return Scenes(max(sides(model.crop().size)), count=DEMO_SCENES, split=split)
         return open_source(data, options, split=split)
 
     saved, images = model.saved, model.saved.description["images"]
     if saved.config and images and "://" not in images:  # the data itself may be their latents
         saved = replace(saved, config=saved.config | {"data": images})
-    return TrainingImages(saved, open_images, CentreCrop(model.side()))
+    return TrainingImages(saved, open_images, model.crop())
 
 
 def _require_unused(out: Path | None) -> None:

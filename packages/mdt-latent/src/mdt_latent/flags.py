@@ -18,6 +18,7 @@ from gencore.commands import (
     Writing,
 )
 from gencore.settings import (
+    Channels,
     Count,
     DeviceChoice,
     MachineConfig,
@@ -26,6 +27,7 @@ from gencore.settings import (
     PositiveCount,
     SampleCount,
     Side,
+    Size,
 )
 from mdt_latent.config import EvalConfig
 
@@ -158,7 +160,9 @@ class Prepare(PrepareFlags):
     """The encoder for image embeddings, likewise."""
     image_encoder_size: Side | None = None
     """Side of that encoder's input, if not its own."""
-    image_size: Side | None = None
-    """Images are scaled and cropped to this side."""
+    image_size: Size | None = None
+    """Images are scaled and cropped to this side, or width and height such as 128x96."""
+    channels: Channels = "auto"
+    """1 for grey, 3 for colour, 4 with transparency. auto: as the pictures are."""
     num_classes: Count | None = None
     """Labels run from 0 to below this; 0 ignores them. Unset: as the data has them."""

@@ -1,24 +1,26 @@
 """The earlier model that a run starts from, ours or an original's, and the settings it dictates."""
 
-import math
 from dataclasses import replace
 from typing import Any
 
 import torch.nn.functional as F
-from torch import nn
 
 from gencore import UserError
 from gencore.console import say, warn
 from gencore.runs import Run, load_weights, read_model
+from gencore.settings import as_size, sides
 from mdt_latent.config import Config
 from mdt_latent.data.codecs import PREFIX
 from mdt_latent.data.conditions import CAPTION, Condition
 from mdt_latent.data.latent_space import LatentSpace
+from mdt_latent.method.sizes import rows_and_columns
 from mdt_latent.migrations import upgraded_description
 from mdt_latent.original.checkpoints import Checkpoint, latest_in, read_checkpoint, usual_heads
+from mdt_latent.pipeline import Network
 from mdt_latent.presets import SD_VAE
 
 GEOMETRY = ("input_size", "in_channels", "num_classes")
+SIZES = ("image_size", "input_size")
 
 
 def find_start(run: Run[Config]) -> tuple[Checkpoint | None, str]:
@@ -64,8 +66,11 @@ def adopt_settings(config: Config, start: Checkpoint, origin: str) -> Config:
     if not (sizes.get("decoder_depth") or config.token_dropping()[0]):  # its sizes play no part
         values = {key: value for key, value in values.items() if "decoder" not in key}
     values |= {key: sizes[key] for key in GEOMETRY}
-    if config.init_from and config.is_typed("image_size", "input_size"):
+    values["input_size"] = as_size(*sides(sizes["input_size"]))
+    if config.init_from and config.is_typed(*SIZES):
         del values["input_size"]
+    elif start.description and (size := start.description["space"].get("image_size")):
+        config = config.with_untyped({"image_size": size})
     earlier = condition_of(start)
     if config.condition in ("auto", earlier.kind) and earlier.encoder:
         config = config.with_untyped(settings_of(earlier))
@@ -86,9 +91,7 @@ def settings_of(condition: Condition) -> dict[str, Any]:
     return {"condition": condition.kind, **settings}
 
 
-def carry_over(
-    start: Checkpoint, model: nn.Module, condition: Condition, origin: str
-) -> Checkpoint:
+def carry_over(start: Checkpoint, model: Network, condition: Condition, origin: str) -> Checkpoint:
     """Give `model` all weights of `start` that can serve it. Returns `start` as it then fits."""
     own, earlier = model.state_dict(), condition_of(start)
     fresh: tuple[str, ...] = ("projector.",)  # REPA's belongs to the teacher of one run
@@ -98,21 +101,20 @@ def carry_over(
             f"Not carried over: y_embedder, since {origin} has the condition "
             f"{earlier.encoder or earlier.kind}, not {condition.encoder or condition.kind}."
         )
-    before, after = (
-        math.isqrt(table.shape[1]) for table in (start.weights["pos_embed"], own["pos_embed"])
-    )
+    sizes = start.description["sizes"] if start.description else start.sizes
+    before, after = rows_and_columns(sizes["input_size"], sizes["patch_size"]), model.grid
     if before != after:
         say(
             f"Not carried over as they were: the position embeddings, which are interpolated from "
-            f"{before} × {before} to {after} × {after} tokens."
+            f"{before[1]} × {before[0]} to {after[1]} × {after[0]} tokens."
         )
     start = replace(start, average=dict(start.average), weights=dict(start.weights))
     for weights in (start.average, start.weights):  # the first only to check that it fits too
         for key in list(weights):
             if key.startswith((*fresh, PREFIX)):
                 del weights[key]
-            elif key.endswith("pos_embed") and math.isqrt(weights[key].shape[1]) != after:
-                grid = weights[key].mT.unflatten(2, (before, before))
+            elif key.endswith("pos_embed") and before != after:
+                grid = weights[key].mT.unflatten(2, before)
                 weights[key] = F.interpolate(grid, after, mode="bicubic").flatten(2).mT.contiguous()
         weights.update({key: value for key, value in own.items() if key.startswith(fresh)})
         load_weights(model, weights, origin)

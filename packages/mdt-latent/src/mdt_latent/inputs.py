@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from gencore import UserError
 from gencore.console import muted, say, warn
+from gencore.data import with_rendering
 from gencore.runs import Run
 from gencore.settings import updated
 from gencore.training import may_overfit
@@ -14,8 +15,7 @@ from mdt_latent.data.codecs import PIXELS, PREFIX, Codec, load_codec, stored_cod
 from mdt_latent.data.conditions import Condition
 from mdt_latent.data.encode_once import cached, should_cache
 from mdt_latent.data.open import TrainingData, check_image_size, open_data
-from mdt_latent.init_from import adopt_settings, find_start, settings_of
-from mdt_latent.method.sizes import check_patches
+from mdt_latent.init_from import SIZES, adopt_settings, find_start, settings_of
 from mdt_latent.migrations import upgraded_description
 from mdt_latent.original.checkpoints import Checkpoint
 from mdt_latent.presets import MUON_SCALES
@@ -37,7 +37,9 @@ def open_inputs(run: Run[Config]) -> Inputs:
     start, origin = find_start(run) if run.is_new else (None, "")
     if start is not None:
         run.config = config = adopt_settings(config, start, origin)
-    data = open_data(config, world, _stored_codec(run, start))
+    may_reshape = bool(start and config.init_from) and not config.is_typed(*SIZES)
+    data = open_data(config, world, _stored_codec(run, start), may_reshape)
+    run.config = config = with_rendering(config, data.rendering)
     if start is not None or not run.is_new:  # its weights know latents as they were scaled then
         earlier = start.description if start else upgraded_description(run.saved_description or {})
         space = earlier["space"] if earlier else {}
@@ -71,13 +73,13 @@ def resolve(config: Config, inputs: Inputs) -> Config:
     values = settings_of(inputs.condition) if inputs.condition.encoder else {}
     values |= {
         "image_size": data.image_size or config.image_size,
+        "channels": data.space.channels,
         "input_size": data.input_size,
         "in_channels": data.in_channels,
         "num_classes": data.transform.num_classes,
         "latent_scale": data.space.latent_scale,
         "model.patch_size": model.patch_size or (4 if on_pixels else 2),
     }
-    check_patches(data.input_size, values["model.patch_size"])
     if config.lr is None:
         lr = 2e-3 * 96 / model.hidden_size
         lr *= MUON_SCALES["conv_dit"][0] / MUON_SCALES[model.architecture][0]

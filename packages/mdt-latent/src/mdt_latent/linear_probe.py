@@ -10,7 +10,7 @@ from gencore import UserError
 from gencore.data import Source, scan
 from gencore.evaluation import load_features
 from gencore.processes import World
-from mdt_latent.data.transforms import CentreCrop, LatentTransform
+from mdt_latent.data.transforms import LatentTransform
 from mdt_latent.pipeline import Pipeline
 
 _HELD_OUT_EVERY = 5
@@ -29,7 +29,7 @@ class LinearProbe:
         self._features = load_features(options.features, world.device, size=options.feature_size)
         self._batch_size = options.feature_batch_size
         rows, classes = [torch.empty(0, self._features.width)], [torch.empty(0, dtype=torch.int64)]
-        crop = LatentTransform(CentreCrop(model.side()), num_classes)
+        crop = LatentTransform(model.crop(), num_classes)
         limit = options.reference_count
         for batch in scan(real, crop, world, batch_size=self._batch_size, limit=limit):
             rows.append(self._features(batch["image"]).cpu())

@@ -17,11 +17,19 @@ from gencore.editing import Edit, Picture, finished
 from gencore.processes import World
 from gencore.runs import BasePipeline, SavedModel, in_batches, load_into, reachable, read_model
 from gencore.sampling import ipndm_sample
-from gencore.settings import updated
+from gencore.settings import as_size, sides, updated
 from mdt_latent.config import Config, EvalConfig
-from mdt_latent.data.codecs import Codec, codec_name, load_codec, stored_codec, without_codec
+from mdt_latent.data.codecs import (
+    PIXELS,
+    Codec,
+    codec_name,
+    load_codec,
+    stored_codec,
+    without_codec,
+)
 from mdt_latent.data.conditions import CAPTION, EMBEDDING, Condition, Conditioner, encoder_name
 from mdt_latent.data.latent_space import LatentSpace
+from mdt_latent.data.transforms import CentreCrop
 from mdt_latent.method import sampler as heun
 from mdt_latent.method.conv_dit import ConvDiT
 from mdt_latent.method.dit import DiT
@@ -79,7 +87,7 @@ class Pipeline(BasePipeline[Network]):
         decode: bool = True,
         pil: bool = False,
     ) -> Any:
-        """uint8 (N, 3, H, W): `num` images for each of the `conditions`; or latents, undecoded.
+        """uint8 (N, C, H, W): `num` images for each of the `conditions`; or latents, undecoded.
 
         They are classes by name or number, prompts, image embeddings (N, width), or images
         (N, 3, H, W) to vary. Without any, `num` images of random classes or unconditional ones.
@@ -93,6 +101,7 @@ class Pipeline(BasePipeline[Network]):
             labels = self.labels(listed, num)
         given = {"num_steps": steps, "sampler": sampler, "churn": churn, "batch_size": batch_size}
         options, edit = self.options.changed(**given), Edit.open(init_image, mask, strength)
+        edit = edit and edit.seen_by(self.rendering, self.space.channels)
         guided = self.guided(guidance, internal_guidance, negative_prompt)
         wanted, results = num if labels is None else len(labels), []
         for batch in plan_batches(wanted, seed, noise, frames, options.batch_size):
@@ -152,9 +161,14 @@ class Pipeline(BasePipeline[Network]):
             self._codecs = {device: stored or load_codec(name, device, self.network.in_channels)}
         return self._codecs[device]
 
-    def side(self) -> int:
-        """Of a picture, in pixels."""
-        return self.network.input_size * self.codec().factor
+    @property
+    def latent_shape(self) -> tuple[int, int, int]:
+        return self.network.in_channels, *sides(self.network.input_size)
+
+    def crop(self) -> CentreCrop:
+        """Gives real pictures the size and the channels of this model's."""
+        whole = (side * self.codec().factor for side in self.latent_shape[1:])
+        return CentreCrop(self.space.image_size or as_size(*whole), channels=self.space.channels)
 
     def guided(
         self, guidance: float | None, internal: float | None, negative_prompt: str | None = None
@@ -208,13 +222,14 @@ class Pipeline(BasePipeline[Network]):
         edit: Edit | None,
         callback: Callback | None,
     ) -> Tensor:
-        device, channels, side = self.device, self.network.in_channels, self.network.input_size
+        device, shape = self.device, self.latent_shape
         first = edit.skipped_steps(options.num_steps) if edit else 0
         start: Tensor | int = 0
         if edit:
-            pixels = edit.pixels(self.side(), self.side()).to(device)
-            known = self.space.to_model(self.codec().encode(pixels), channels, draw=False)
-            free = edit.region(side, side).to(device)
+            codec, size = self.codec(), sides(self.crop().size)
+            pixels = codec.prepared(edit.pixels(*size).to(device))
+            known = self.space.to_model(codec.encode(pixels), shape[0], draw=False)
+            free = edit.region(*size, codec.factor).to(device)
             start = known if first else known * ~free
 
         def labels_at(ends: bool) -> Tensor | None:
@@ -237,18 +252,18 @@ class Pipeline(BasePipeline[Network]):
                 callback(first + step, self._decoded(estimate.float()))
             return estimate
 
-        noise = batch.noise_rows(lambda seeds: self._draw(seeds)[1], (channels, side, side))
+        noise = batch.noise_rows(lambda seeds: self._draw(seeds)[1], shape)
         with (self.world or World(kind=device.type)).autocast():
             return self.run_sampler(denoiser, noise, options, first, start).float()
 
     def _decoded(self, latents: Tensor) -> Tensor:
-        return self.codec().decode(self.space.to_codec(latents)).cpu()
+        return self.space.as_pictures(self.codec().decode(self.space.to_codec(latents))).cpu()
 
     def _draw(self, seeds: Sequence[int]) -> tuple[Tensor | None, Iterator[Tensor]]:
         """The classes and the noise. As in the original, a class is drawn after the first noise."""
         network, device = self.network, self.device if self.device.type == "cuda" else "cpu"
         generators = [torch.Generator(device).manual_seed(seed % 2**32) for seed in seeds]
-        shape = network.in_channels, network.input_size, network.input_size
+        shape = self.latent_shape
 
         def normal(dtype: torch.dtype) -> Tensor:
             rows = [torch.randn(shape, generator=g, dtype=dtype, device=device) for g in generators]
@@ -285,6 +300,10 @@ def load(
         if given and given != (own := about["sizes"].get(key, given)):
             raise UserError(f"{model} records {own} as its `{key}`, not {given}. Leave that out.")
     named = {"codec": codec and codec_name(codec), "sigma_data": sigma_data}
+    if named["codec"] == PIXELS != about["space"]["codec"] and about["sizes"]["in_channels"] == 4:
+        raise UserError(
+            f"The latents of {model} have 4 channels, and are no pixels. Check --codec."
+        )
     about["space"] |= {key: value for key, value in named.items() if value}
     about["images"] = reachable(about["images"])
     if encoder:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gencore.settings import FOR_OWN_DATA
+from gencore.settings import AS_ORIGINALS_READ, FOR_OWN_DATA
 from mdt_latent.method.sizes import backbone_sizes
 
 SD_VAE = "stabilityai/sd-vae-ft-ema"
@@ -42,7 +42,7 @@ PRESETS: dict[str, dict[str, Any]] = {
             "num_steps": 18,
             "churn": 0,
         },
-        "image_size": 32,
+        "usual_size": 32,
         "sigma_data": 0.5,
         "p_mean": -0.2,
         "p_std": 1.2,
@@ -77,7 +77,7 @@ PRESETS: dict[str, dict[str, Any]] = {
             "churn": 0,
         },
         "mode": None,
-        "image_size": 32,
+        "usual_size": 32,
         "largest_pixel_size": 64,
         "cache_images": True,
         "pixel_scale": 2.0,  # these noise levels suit a spread of 1, of which pixels have half
@@ -100,6 +100,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "val_share": 0.02,
     },
     "original": {
+        "source": AS_ORIGINALS_READ,
         "needs_data": True,
         "demo_encoders": False,
         "model": {

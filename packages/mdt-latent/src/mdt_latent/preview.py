@@ -36,9 +36,11 @@ class Monitor:
             own = config.eval.reference is None and data.images == config.data
             reference = real_images(
                 config.eval.reference or data.images,
-                replace(config.source, max_samples=None) if own else DataOptions(),
+                replace(config.source, max_samples=None)
+                if own
+                else data.rendering.applied_to(DataOptions()),
                 is_demo=is_demo,
-                side=data.input_size * (data.codec.factor if data.codec else 1),
+                size=data.image_size or data.input_size,
                 flag="--eval.reference or dataset.ref_path=, or turn it off with --eval.every 0",
             )
         is_drawn = config.sample_every or config.eval.every

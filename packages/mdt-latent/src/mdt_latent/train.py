@@ -38,7 +38,7 @@ def take_step(setup: Setup, step: int) -> None:
     config, world = run.config, run.world
     world.seed(config.seed, step, world.rank)  # so a resumed run draws the same noise
     for batch in updater.accumulate(next(setup.batches)):
-        examples = setup.data.examples(batch)  # latents (B, C, S, S) and their conditions
+        examples = setup.data.examples(batch)  # latents (B, C, H, W) and their conditions
         with world.autocast():
             losses = setup.objective(setup.net, **examples)  # in method/objective.py or flow.py
         updater.backward(losses["loss"])

@@ -105,7 +105,7 @@ def test_single_bad_samples_are_skipped_and_named(train, write_shard, capsys):
         ([pickled(n) for n in range(9)], {"num_classes": 5}, "--num-classes 9"),
         ([pickled(10**9), pickled()], {}, "label 1000000000"),
         ([pickled()] * 4, {"input_size": 32}, r"shape \(8, 8, 8\).*\(4, 32, 32\)"),
-        ([pickled()] * 4, {"image_size": 32}, "side 8, which stand for 64 px"),
+        ([pickled()] * 4, {"image_size": 32}, "size 8, which stand for 64 px"),
         ([pickled()] * 4, {"codec": "pixels"}, r"shape \(8, 8, 8\).*\(3, 8, 8\)"),
         ([{"latent": pickled()["latent"]}] * 4, {"num_classes": 5}, "--num-classes 0"),
         ([{"txt": b"words"}] * 4, {}, "neither images nor latents"),
@@ -141,7 +141,7 @@ def test_the_crop_halves_then_resizes_then_centres():
 
 
 def test_prepared_pixels_are_the_images_mixed(photos, tmp_path, train):
-    prepare(Prepare(data=str(photos), out=str(tmp_path / "out"), preset="demo"))
+    prepare(Prepare(data=str(photos), out=str(tmp_path / "out"), preset="demo", image_size=16))
     direct, stored = opened(photos, image_size=16), opened(tmp_path / "out")
 
     def rows(data, name):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gencore.settings import FOR_OWN_DATA
+from gencore.settings import AS_ORIGINALS_READ, FOR_OWN_DATA
 
 ORIGINAL_TEXT_ENCODERS = ("open_clip:ViT-H-14/laion2b_s32b_b79k", "google/t5-v1_1-large")
 ORIGINAL_DATA = "gigant/oldbookillustrations_2"
@@ -60,6 +60,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "sampling": {"temperature": (1.3, 0.7), "guidance": 3.0, "typical_mass": None},
     },
     "original": {
+        "source": AS_ORIGINALS_READ,
         "eval_features": "inception",
         "needs_data": True,
         "unet": {

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gencore.settings import FOR_OWN_DATA
+from gencore.settings import AS_ORIGINALS_READ, FOR_OWN_DATA
 
 CLIP = "open_clip:ViT-H-14/laion2b_s32b_b79k"
 SMALL_TEXT_ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -24,6 +24,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "ema_start": 500,
     },
     "original": {
+        "source": AS_ORIGINALS_READ,
         "needs_data": True,
         "demo_encoders": False,
         "model": {"hidden_dim": 1280, "time_dim": 64, "num_blocks": 48},

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gencore.settings import FOR_OWN_DATA
+from gencore.settings import AS_ORIGINALS_READ, FOR_OWN_DATA
 
 _DDPM_SCHEDULE = {
     "beta_start": 1e-4,
@@ -74,6 +74,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     # cifar10.yml on 4 GPUs
     "original": {
+        "source": AS_ORIGINALS_READ,
         "needs_data": True,
         "image_size": 32,
         "model": {

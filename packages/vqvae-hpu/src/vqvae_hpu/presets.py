@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from gencore.settings import FOR_OWN_DATA
+from gencore.settings import AS_ORIGINALS_READ, FOR_OWN_DATA
 
 # The values that leave out whatever diffusers' VQModel has no counterpart for.
 AS_IN_DIFFUSERS = {"quant_resi": 0, "quant_conv_ks": 1, "using_znorm": False}
@@ -59,6 +59,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "when": _when(init_from={"lr": 3e-3 / 5}),
     },
     "original": {
+        "source": AS_ORIGINALS_READ,
         "needs_data": True,
         "model": {"ch": 160, "ch_mult": (1, 1, 2, 2, 4), "num_res_blocks": 2}
         | {"vocab_size": 4096, "z_channels": 32},

@@ -3,7 +3,8 @@
 Redrawing is SDEdit (Meng et al., 2022): the sampler joins in part of the way, at a noisy copy.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,8 +15,8 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from gencore.console import warn
-from gencore.data import BadSample, decode_image
-from gencore.data.images import to_rgb
+from gencore.data import BadSample, Rendering, read_image
+from gencore.data.rendering import Decoded
 from gencore.errors import UserError
 from gencore.pictures import to_picture
 
@@ -28,11 +29,21 @@ _MAX_PIXELS_IN_GRID = 250_000_000
 
 @dataclass(frozen=True)
 class Edit:
-    picture: Image.Image
+    decoded: Decoded
     mask: Image.Image | None
     """Of the picture's size: 255 where it is to be repainted, and 0 elsewhere."""
     strength: float
     is_strength_given: bool
+    rendering: Rendering = Rendering()  # noqa: RUF009 (frozen)
+    channels: int = 3
+
+    @cached_property
+    def picture(self) -> Image.Image:
+        return self.rendering(self.decoded, self.channels)
+
+    def seen_by(self, rendering: Rendering, channels: int) -> Self:
+        """For a model that read its training pictures so, and draws these channels."""
+        return replace(self, rendering=rendering, channels=channels)
 
     @classmethod
     def open(
@@ -51,7 +62,7 @@ class Edit:
             if mask_name is not None or strength is not None:
                 raise UserError("--mask and --strength need --init-image, the picture to change.")
             return None
-        picture = open_picture(image)
+        picture = Rendering()(decoded := _read(image))
         mask = None if mask_name is None else _open_mask(mask_name, picture.size)
         if mask and shown * picture.width * picture.height > _MAX_PIXELS_IN_GRID:
             raise UserError(
@@ -59,19 +70,22 @@ class Edit:
                 "Give a folder as --out, or lower --num."
             )
         usual = 1 if mask else 2 / 3
-        return cls(picture, mask, usual if strength is None else strength, strength is not None)
+        return cls(decoded, mask, usual if strength is None else strength, strength is not None)
 
     def pixels(self, height: int, width: int) -> Tensor:
-        """uint8 (1, 3, height, width). For inpainting none is cropped away, as the mask may be."""
+        """uint8 (1, C, height, width). For inpainting none is cropped away, as the mask may be."""
         scale = Image.Image.resize if self.mask else ImageOps.fit
-        return as_tensor(scale(self.picture, (width, height), Image.Resampling.LANCZOS))[None]
+        return as_tensor(scale(self.picture, (width, height), self._resampling))[None]
 
-    def region(self, rows: int, columns: int) -> Tensor:
-        """bool (1, 1, rows, columns): the pixels, latents or tokens that the mask touches."""
-        if self.mask is None:
-            return torch.ones(1, 1, rows, columns, dtype=torch.bool)
-        white = torch.tensor(np.asarray(self.mask)).float()
-        return F.adaptive_max_pool2d(white[None, None], (rows, columns)) > 0
+    @property
+    def _resampling(self) -> Image.Resampling:
+        return Image.Resampling.BOX if self.rendering.pixel_art else Image.Resampling.LANCZOS
+
+    def region(self, rows: int, columns: int, stride: int = 1) -> Tensor:
+        """bool (1, 1, H, W): the pixels, or the squares of `stride` of them, under the mask."""
+        white = torch.tensor(np.asarray(self.mask or [[255]])).float()
+        pixels = F.adaptive_max_pool2d(white[None, None], (rows, columns))
+        return F.max_pool2d(pixels, stride, ceil_mode=True) > 0
 
     def skipped_steps(self, steps: int) -> int:
         return round(steps * (1 - self.strength))
@@ -80,7 +94,7 @@ class Edit:
         """A sample (C, H, W) as it is saved: with a mask, pasted into the picture at its size."""
         if self.mask is None:
             return image
-        drawn = to_picture(image).resize(self.picture.size, Image.Resampling.LANCZOS)
+        drawn = to_picture(image).resize(self.picture.size, self._resampling)
         return as_tensor(Image.composite(drawn, self.picture, self.mask))
 
 
@@ -91,17 +105,20 @@ def finished(images: Tensor, edit: Edit | None, pil: bool) -> Any:
 
 
 def open_picture(name: Picture) -> Image.Image:
+    """Upright RGB, with transparency on white."""
+    return Rendering()(_read(name))
+
+
+def _read(name: Picture) -> Decoded:
     try:
-        if isinstance(name, Image.Image):
-            return to_rgb(name)
-        return decode_image(Path(name).expanduser())
+        return name if isinstance(name, Image.Image) else read_image(Path(name).expanduser())
     except BadSample as error:
         raise UserError(f"Cannot use the picture {name}: {error}.") from None
 
 
 def as_tensor(picture: Image.Image) -> Tensor:
-    """uint8 (3, H, W)."""
-    return torch.tensor(np.asarray(picture)).permute(2, 0, 1)
+    """uint8 (C, H, W)."""
+    return torch.tensor(np.atleast_3d(picture)).permute(2, 0, 1)
 
 
 def _open_mask(name: Picture, size: tuple[int, int]) -> Image.Image:

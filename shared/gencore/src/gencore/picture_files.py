@@ -21,6 +21,8 @@ def save_picture(picture: Image.Image, path: Path) -> None:
     file_format = Image.registered_extensions().get(path.suffix.lower())
     if file_format not in ("PNG", "JPEG", "WEBP", "BMP", "TIFF"):
         raise UserError(f"Cannot write a picture to {path}. End its name in .png, .jpg or .webp.")
+    if picture.mode == "RGBA" and file_format in ("JPEG", "BMP"):
+        raise UserError(f"{path} could not keep the transparency. End its name in .png or .webp.")
     texts = PngInfo()
     texts.add_text("Software", "gencore")
     for key in (CAPTIONS, SHAREABLE):

@@ -17,9 +17,13 @@ from gencore.files import write_text
 from gencore.picture_files import CAPTIONS, save_picture
 
 Font = ImageFont.FreeTypeFont
-__all__ = ["grid", "save_grid", "save_image", "save_picture", "to_picture", "to_uint8"]
+__all__ = [
+    *("grid", "save_grid", "save_image", "save_picture", "to_picture", "to_uint8"),
+    *("premultiplied", "straight", "with_channels"),
+]
 
 _GAP = 2
+_ALPHA_MARGIN = 0.1
 _MIN_TILE = 64
 _LINE_HEIGHT, _LEAST_TEXT_WIDTH = 15, 192
 
@@ -56,11 +60,49 @@ def to_uint8(images: torch.Tensor) -> torch.Tensor:
     return (images.float().nan_to_num().clamp(0, 1) * 255).round().to(torch.uint8)
 
 
+def with_channels(images: torch.Tensor, channels: int) -> torch.Tensor:
+    """(B, C, H, W) images, uint8 or in [0, 1], as grey, RGB or RGBA.
+
+    Transparency is flattened onto mid-grey, on which both white and black shapes show.
+    """
+    if images.shape[1] == channels:
+        return images
+    x = images / 255 if images.dtype == torch.uint8 else images
+    x = premultiplied(x)[:, :3].expand(-1, 3, -1, -1)
+    if channels == 1:
+        x = 0.299 * x[:, :1] + 0.587 * x[:, 1:2] + 0.114 * x[:, 2:]
+    elif channels == 4:
+        x = torch.cat([x, torch.ones_like(x[:, :1])], dim=1)
+    return to_uint8(x) if images.dtype == torch.uint8 else x
+
+
+def premultiplied(images: torch.Tensor) -> torch.Tensor:
+    """RGBA images in [0, 1] as a model learns them. Other images stay as they are.
+
+    Colours fade to mid-grey with their alpha, so hidden ones do not count and edges get no fringe.
+    Partial alphas keep clear of 0 and 1, so that a small error leaves a pixel clear or opaque.
+    """
+    if images.shape[1] != 4:
+        return images
+    colours, alpha = images.split(3, dim=1)
+    partial = _ALPHA_MARGIN + (1 - 2 * _ALPHA_MARGIN) * alpha
+    kept_clear = torch.where((alpha > 0) & (alpha < 1), partial, alpha)
+    return torch.cat([0.5 + (colours - 0.5) * alpha, kept_clear], dim=1)
+
+
+def straight(images: torch.Tensor) -> torch.Tensor:
+    """The inverse of `premultiplied`, as a PNG holds it. Clear pixels are black."""
+    if images.shape[1] != 4:
+        return images
+    colours, alpha = images.split(3, dim=1)
+    alpha = ((alpha - _ALPHA_MARGIN) / (1 - 2 * _ALPHA_MARGIN)).clamp(0, 1)
+    colours = (0.5 + (colours - 0.5) / alpha.clamp(min=1 / 255)).clamp(0, 1)
+    return torch.cat([colours * (alpha > 0.5 / 255), alpha], dim=1)
+
+
 def to_picture(image: torch.Tensor) -> Image.Image:
-    """One [1 or 3, H, W] tensor as an RGB picture."""
-    return Image.fromarray(
-        to_uint8(image.detach().cpu()).expand(3, -1, -1).permute(1, 2, 0).numpy()
-    )
+    """One [1, 3 or 4, H, W] tensor as a picture in mode L, RGB or RGBA."""
+    return Image.fromarray(to_uint8(image.detach().cpu()).permute(1, 2, 0).squeeze(2).numpy())
 
 
 def grid(
@@ -71,7 +113,7 @@ def grid(
     column_labels: Sequence[str] = (),
 ) -> Image.Image:
     """[N, C, H, W] images in rows. Small ones are enlarged by a whole factor, without smoothing."""
-    count, _, height, width = images.shape
+    count, channels, height, width = images.shape
     columns = columns or math.ceil(math.sqrt(count))
     zoom = max(1, _MIN_TILE // max(height, width))
     tile = (width * zoom, height * zoom)
@@ -79,7 +121,7 @@ def grid(
     step_x, step_y = tile[0] + _GAP, above + tile[1] + _GAP
     inner = max(columns * step_x, _LEAST_TEXT_WIDTH * bool(row_labels))
     size = (inner + _GAP, top + math.ceil(count / columns) * step_y + _GAP)
-    canvas = Image.new("RGB", size, "white")
+    canvas = Image.new({1: "L", 3: "RGB", 4: "RGBA"}[channels], size, "white")
     for index, image in enumerate(images):
         row, column = divmod(index, columns)
         picture = to_picture(image).resize(tile, Image.Resampling.NEAREST)

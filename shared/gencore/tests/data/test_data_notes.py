@@ -32,7 +32,6 @@ GREY = np.full((4, 4, 3), 55, np.uint8)
     ("more", "count", "phrase"),
     [
         ({"c.CR2": "", "d.cr2": ""}, 2, ".cr2 pictures cannot be opened (2): c.CR2, d.cr2"),
-        ({"c.heic": ""}, 3, "HEIC pictures cannot be opened (1): c.heic"),
         ({"labels.xlsx": ""}, 2, "(.xlsx) that were not read (1): labels.xlsx"),
         ({"labels/a.txt": "0 .5"}, 2, "(.txt) that were not read (1): labels/a.txt"),
         ({"other.csv": "file,text\nz.png,x"}, 2, "(.csv) that were not read (1): other.csv"),
@@ -48,9 +47,6 @@ GREY = np.full((4, 4, 3), 55, np.uint8)
         ({"dataset.json": '{"labels": [["a.png", 1'}, 2, "dataset.json is not valid JSON"),
         ({"x/1/a.png": PNG, "y/a.png": PNG}, 4, "join that class (1): x/1"),
         ({"x/a.png": PNG, "y/a.png": PNG}, 4, "without a class, skipped where one is needed (2)"),
-        ({"b.png": encoded(GREY, icc_profile=SWAPPED)}, 2, "not applied (1): b.png"),
-        ({"b.png": encoded(np.full((4, 4), 4095, np.uint16))}, 2, "nearly black (1): b.png"),
-        ({"c.tif": encoded(np.ones((4, 4), np.float32), "TIFF")}, 3, "32 bits"),
     ],
 )
 def test_notes_name_and_count(tmp_path, more, count, phrase):
@@ -97,17 +93,18 @@ def test_work_starts_with_what_inspect_prints(tmp_path, capsys):
     Batches(source, ImageTransform(4), World(), global_batch_size=2, seed=0)
     list(scan(source, ImageTransform(4), batch_size=2))
     said = capsys.readouterr().err
-    assert said.splitlines()[:4] == [
+    assert said.splitlines()[:5] == [
         f"Data: {root} (image folder), 2 images",
         "  split: train (not read: val)",
         "  classes: 2, from the folders' names: cat, dog",
         "  captions: from the .txt files",
+        "  pictures: 8 × 8 px or more, grey",
     ]
     inspect_data(Inspect(root))
     assert capsys.readouterr().out.startswith(said)
     inspect_data(Inspect(root, json=True))
     listed = json.loads(capsys.readouterr().out)["notes"]
-    assert len(listed) == 2 and [f"note: {note}" for note in listed] == said.splitlines()[4:]
+    assert len(listed) == 2 and [f"note: {note}" for note in listed] == said.splitlines()[5:]
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "cp1252"])

@@ -10,12 +10,14 @@ from functools import cached_property
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from gencore import UserError
 from gencore.console import progress
 from gencore.hub import fetching, require, split_revision
 from gencore.layers import swap_in_winograd
+from gencore.pictures import straight, with_channels
 from gencore.processes import cpu_gains_by_bf16, without_fp16
 from gencore.runs import load_weights
 from gencore.training import counting_flops
@@ -38,6 +40,23 @@ class Codec:
     encode_flops = decode_flops = 0.0
     """For each pixel."""
 
+    @classmethod
+    def pixels(cls, channels: int) -> "Codec":
+        codec = cls()
+        codec.channels = channels
+        return codec
+
+    @property
+    def image_channels(self) -> int:
+        """Every autoencoder is for RGB."""
+        return self.channels if self.name == PIXELS else 3
+
+    def prepared(self, pictures: Tensor) -> Tensor:
+        """uint8 pictures as `encode` takes them: in its channels, and padded to whole latents."""
+        below, right = (-side % self.factor for side in pictures.shape[2:])
+        images = with_channels(pictures, self.image_channels)
+        return F.pad(images, (0, right, 0, below), "replicate") if below or right else images
+
     def space(self) -> LatentSpace:
         """How its latents are scaled for the model."""
         return LatentSpace(PIXELS, 1.0)
@@ -53,7 +72,7 @@ class Codec:
 
     def decode(self, latents: Tensor) -> Tensor:
         """Unscaled latents as uint8 images, truncated as the original does."""
-        return (255 * ((latents.nan_to_num() + 1) / 2).clamp(0, 1)).to(torch.uint8)
+        return (255 * straight(((latents.nan_to_num() + 1) / 2).clamp(0, 1))).to(torch.uint8)
 
 
 class Autoencoder(Codec):
@@ -155,7 +174,7 @@ def codec_name(name: str) -> str:
 
 def load_codec(name: str, device: torch.device | str, channels: int | None = None) -> Codec:
     name = codec_name(name)
-    codec = Codec()
+    codec = Codec.pixels(channels if channels in (1, 4) else 3)
     if name != PIXELS:
         codec = _load_autoencoder(name, device)
     if channels not in (None, codec.channels):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from typing import Any
 
-from gencore.data import EveryCaption, IndexedSource, Transform, write_cache
+from gencore.data import EveryCaption, IndexedSource, Rendering, Transform, write_cache
 from gencore.runs import Run
 from mdt_latent.config import Config
 from mdt_latent.data.codecs import PIXELS
@@ -39,6 +39,18 @@ def encoding(data: TrainingData) -> tuple[Transform, Callable[[Batch], Batch]]:
     return every or data.transform, encode
 
 
+def picture_recipe(data: TrainingData) -> dict[str, Any]:
+    """What stored latents do not tell of their pictures, where it is not the usual."""
+    recipe: dict[str, Any] = {}
+    if data.space.image_size:
+        recipe["image_size"] = data.space.image_size
+    if data.space.channels != 3:
+        recipe["image_channels"] = data.space.channels
+    if replace(data.rendering, plain_images=False) != Rendering():
+        recipe["rendering"] = asdict(data.rendering)
+    return recipe
+
+
 def should_cache(config: Config, data: TrainingData) -> bool:
     needs_images = (config.augment or config.repa) and data.space.codec != PIXELS
     if needs_images or not isinstance(data.source, IndexedSource) or VECTORS in data.source.fields:
@@ -58,6 +70,7 @@ def cached(run: Run[Config], data: TrainingData) -> TrainingData:
         "condition": asdict(data.conditioner.condition),
     }
     recipe |= {"codec": data.codec and data.codec.fingerprint, "side": data.input_size}
+    recipe |= picture_recipe(data)
     recipe |= {"num_classes": data.transform.num_classes}
     options: dict[str, Any] = {"recipe": recipe, "batch_size": 32, "workers": run.config.workers}
     transform, encode = encoding(data)

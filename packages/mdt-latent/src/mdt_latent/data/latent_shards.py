@@ -27,7 +27,7 @@ Batch = dict[str, Any]
 
 
 def read_latent(members: Mapping[str, bytes]) -> np.ndarray:
-    """(channels, side, side): finite float32, or uint8 for pixels. A pickle calls nothing."""
+    """(channels, height, width): finite float32, or uint8 for pixels. A pickle calls nothing."""
     if PLAIN not in members and PICKLED not in members:
         raise BadSample("it has no latent")
     try:
@@ -39,9 +39,9 @@ def read_latent(members: Mapping[str, bytes]) -> np.ndarray:
         raise BadSample(f"its latent is {error}") from None
     except Exception as error:  # damaged bytes can fail in any way
         raise BadSample(f"its latent is not a readable array ({str(error)[:100]})") from None
-    if array.ndim != 3 or array.shape[1] != array.shape[2] or not array.size:
-        raise BadSample(f"its latent has shape {array.shape}, not (channels, side, side)")
-    if array.dtype == np.uint8 and len(array) == 3:
+    if array.ndim != 3 or not array.size:
+        raise BadSample(f"its latent has shape {array.shape}, not (channels, height, width)")
+    if array.dtype == np.uint8 and len(array) in (1, 3, 4):
         return array
     if array.dtype.kind != "f":
         raise BadSample(f"its latent holds {array.dtype}, not floats")

@@ -11,7 +11,9 @@ import torch
 from torch import Tensor
 
 from gencore import UserError
+from gencore.pictures import premultiplied, with_channels
 from gencore.processes import upload
+from gencore.settings import Size, sides
 from mdt_latent.method.objective import SD_SCALE, sample_latents
 
 STATISTICS = ("latents_mean", "latents_std")
@@ -31,9 +33,15 @@ class LatentSpace:
     latents_mean: Sequence[float] = ()
     latents_std: Sequence[float] = ()
     """For each channel, where the VAE records them. They standardise latents before the scale."""
+    image_size: Size | None = None
+    """Of a picture that is padded for the codec's stride."""
+    channels: int = 3
+    """Of a picture, which may have fewer than the codec."""
 
     def to_model(self, stored: Tensor, channels: int, *, draw: bool = True) -> Tensor:
         """Latents to train on, from pixels, from moments, or from such latents."""
+        if stored.dtype == torch.uint8 and channels == 4:
+            return self.latent_scale * (2 * premultiplied(stored / 255) - 1)
         if stored.dtype == torch.uint8:
             return self.latent_scale * (stored / 127.5 - 1)
         if stored.shape[1] == channels:
@@ -46,6 +54,11 @@ class LatentSpace:
     def to_codec(self, latents: Tensor) -> Tensor:
         mean, std = self._statistics(latents)
         return latents * std / self.latent_scale + mean
+
+    def as_pictures(self, decoded: Tensor) -> Tensor:
+        """The codec's images without their padding, and in the pictures' channels."""
+        height, width = sides(self.image_size or decoded.shape[2:])
+        return with_channels(decoded[..., :height, :width], self.channels)
 
     def _statistics(self, latents: Tensor) -> tuple[Tensor | float, Tensor | float]:
         if not self.latents_mean:

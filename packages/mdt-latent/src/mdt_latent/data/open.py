@@ -9,9 +9,11 @@ from torch import Tensor
 
 from gencore import UserError
 from gencore.console import say
-from gencore.data import Source, open_source
+from gencore.data import Look, Rendering, Source, look_of, open_source
 from gencore.demo import Scenes
+from gencore.pictures import premultiplied, straight, to_uint8
 from gencore.processes import World
+from gencore.settings import Size, as_size, sides
 from gencore.training import augment
 from mdt_latent.config import Config
 from mdt_latent.data.codecs import PIXELS, Codec, codec_name, load_codec
@@ -27,6 +29,7 @@ from mdt_latent.data.transforms import (
     LatentTransform,
 )
 from mdt_latent.method.objective import SD_SCALE
+from mdt_latent.method.sizes import rows_and_columns
 from mdt_latent.presets import SD_VAE
 
 DEMO_SCENES = 4 * 648  # four tints of each training caption
@@ -37,7 +40,7 @@ _FACTORS: dict[str | None, int] = {PIXELS: 1, SD_VAE: 8}
 class TrainingData:
     source: Source
     transform: LatentTransform
-    input_size: int
+    input_size: Size
     in_channels: int
     space: LatentSpace
     codec: Codec | None
@@ -45,6 +48,7 @@ class TrainingData:
     conditioner: Conditioner
     images: str | None = None
     """Where the real images are, if that is known and they are not the demo's."""
+    rendering: Rendering = field(default_factory=Rendering)
     augments: bool = False
     teacher: Teacher | None = None
     world: World = field(default_factory=World)
@@ -56,20 +60,20 @@ class TrainingData:
         return isinstance(content, CentreCrop) or content.is_pixels
 
     @property
-    def image_size(self) -> int | None:
-        """The side that the latents stand for, if their codec is at hand or well known."""
+    def image_size(self) -> Size | None:
+        """The size that the latents stand for, if their codec is at hand or well known."""
         factor = self.codec.factor if self.codec else _FACTORS.get(self.space.codec)
-        return factor and factor * self.input_size
+        return self.space.image_size or (factor and scaled(self.input_size, factor))
 
     def stored(self, batch: dict[str, Any]) -> Tensor:
         if "latent" in batch:
             return batch["latent"]
         assert self.codec is not None
         with self.world.autocast():
-            return self.codec.encode(batch["image"])
+            return self.codec.encode(self.codec.prepared(batch["image"]))
 
     def latents(self, batch: dict[str, Any]) -> Tensor:
-        """(B, C, S, S), scaled; from moments, a new draw each time."""
+        """(B, C, H, W), scaled; from moments, a new draw each time."""
         return self.space.to_model(self.stored(batch), self.in_channels)
 
     def labels(self, batch: dict[str, Any]) -> Tensor | None:
@@ -79,7 +83,10 @@ class TrainingData:
     def examples(self, batch: dict[str, Any]) -> dict[str, Any]:
         """The keywords of the objective."""
         name, examples = "latent" if "latent" in batch else "image", {"labels": self.labels(batch)}
-        if self.augments:
+        if self.augments and batch[name].shape[1] == 4:  # or hidden colours would seep in
+            images, examples["augment_labels"] = augment(premultiplied(batch[name] / 255))
+            batch = {name: to_uint8(straight(images))}
+        elif self.augments:
             images, examples["augment_labels"] = augment(batch[name].float())
             batch = {name: images.round().to(torch.uint8)}
         if self.teacher:
@@ -88,10 +95,13 @@ class TrainingData:
         return examples | {"latents": self.latents(batch)}
 
 
-def open_data(config: Config, world: World, codec: Codec | None = None) -> TrainingData:
+def open_data(
+    config: Config, world: World, codec: Codec | None = None, may_reshape: bool = False
+) -> TrainingData:
     """All that can be wrong with the data as a whole shows here, before the first step.
 
     `codec` is the one that a checkpoint or an earlier model holds, which needs no folder.
+    With `may_reshape`, the size in `config` is an earlier model's, and gives way to the data.
     """
     if config.data is None:
         config.require_data()
@@ -102,7 +112,7 @@ def open_data(config: Config, world: World, codec: Codec | None = None) -> Train
         if "latent" in source.fields:
             data = _from_shards(source, manifest, config, world, codec)
         elif "image" in source.fields:
-            data = _from_images(source, config, world, codec)
+            data = _from_images(source, config, world, codec, may_reshape)
         else:
             raise UserError(
                 f"{source.name} ({source.kind}) has neither images nor latents. Its samples hold: "
@@ -118,59 +128,97 @@ def open_data(config: Config, world: World, codec: Codec | None = None) -> Train
     return replace(data, space=space, world=world)
 
 
-def demo_scenes(size: int, condition: Condition, **options: Any) -> Scenes:
+def scaled(size: Size, factor: int) -> Size:
+    return as_size(*(side * factor for side in sides(size)))
+
+
+def demo_scenes(size: Size, condition: Condition, **options: Any) -> Scenes:
     """An image encoder gets them as sharp as prior's demo does, and the crop then shrinks them."""
-    return Scenes(max(size, condition.image_size or 0), **options)
+    return Scenes(max(*sides(size), condition.image_size or 0), **options)
 
 
 def check_image_size(config: Config, data: TrainingData) -> None:
     """Shards and --input-size each decide the size, which a typed one must match."""
-    if not config.is_typed("image_size"):
+    if config.image_size is None or not config.is_typed("image_size"):
         return
     size = data.image_size
     if size is None and data.space.codec:
-        size = data.input_size * load_codec(data.space.codec, "cpu").factor
+        size = scaled(data.input_size, load_codec(data.space.codec, "cpu").factor)
     if size != config.image_size and not (size is None and config.is_typed("input_size")):
         raise UserError(
             f"--image-size {config.image_size} cannot be obeyed: the shards, --input-size or "
-            f"--load-ckpt give latents of side {data.input_size}, which stand for "
+            f"--load-ckpt give latents of size {data.input_size}, which stand for "
             f"{size or 'an unknown number of'} px. Leave it out."
         )
 
 
 def _from_images(
-    source: Source | None, config: Config, world: World, codec: Codec | None
+    source: Source | None,
+    config: Config,
+    world: World,
+    codec: Codec | None,
+    may_reshape: bool = False,
 ) -> TrainingData:
-    name = config.codec or PIXELS
-    if config.codec is None and config.image_size > (config.largest_pixel_size or math.inf):
-        name = SD_VAE
-        say(f"Above {config.largest_pixel_size} px, the codec is {name}. See --codec.")
-    codec = codec or load_codec(name, world.device, config.in_channels)
-    size = config.input_size * codec.factor if config.input_size else config.image_size
-    if size % codec.factor:
-        raise UserError(
-            f"--image-size {size} must be a multiple of {codec.factor} for {codec.name}."
-        )
+    look = look_of(source)
+    codec = codec or _codec_for(look, config, world)
+    size = _image_size(look, config, codec, may_reshape)
+    channels = look.channels_for(
+        config.channels, codec.image_channels, f"the model on {codec.name}"
+    )
+    look.announce(size, channels)
     if codec.is_own and codec.trained_size not in (None, size):
         say(f"note: {codec.name} was trained at {codec.trained_size} px, and this run uses {size}.")
     conditioner = choose_conditioner(config, source, {}, world)
     condition = conditioner.condition
     source = demo_scenes(size, condition, count=DEMO_SCENES) if source is None else source
     num_classes = classes_for(condition, config, source, len(source.classes), 0, world)
-    space = replace(codec.space(), classes=source.classes)
-    transform = LatentTransform(CentreCrop(size), num_classes, condition=condition)
+    space = replace(codec.space(), classes=source.classes, channels=channels)
+    if any(side % codec.factor for side in sides(size)):
+        space = replace(space, image_size=size)
+    transform = LatentTransform(
+        CentreCrop(size, channels=channels), num_classes, condition=condition
+    )
     if isinstance(source, Scenes) and condition.encoder is None:
         transform = CachedSceneTransform(transform.content, num_classes, source)
     return TrainingData(
         source,
         transform,
-        size // codec.factor,
+        _latent_size(size, codec),
         codec.channels,
         space,
         codec,
         conditioner,
         config.data,
+        look.rendering,
     )
+
+
+def _codec_for(look: Look, config: Config, world: World) -> Codec:
+    name, channels = config.codec, look.channels_for(config.channels)
+    area = math.prod(sides(config.image_size or look.size_near(config.usual_size)))
+    is_large = area > (config.largest_pixel_size or math.inf) ** 2
+    if name is None and is_large and look.is_photographic and channels != 4:
+        name = SD_VAE
+        say(f"Above {config.largest_pixel_size} px, the codec is {name}. See --codec.")
+    if name is None and config.in_channels == 4 != channels:
+        raise UserError("The latents have 4 channels, unlike these pixels. Name their --codec.")
+    if codec_name(name or PIXELS) == PIXELS:
+        return load_codec(PIXELS, world.device, config.in_channels or channels)
+    return load_codec(str(name), world.device, config.in_channels)
+
+
+def _image_size(look: Look, config: Config, codec: Codec, may_reshape: bool) -> Size:
+    size, latents = config.image_size, config.input_size
+    multiple = codec.factor * (config.model.patch_size or (4 if codec.name == PIXELS else 2))
+    if latents and not (size and _latent_size(size, codec) == latents):
+        size = scaled(latents, codec.factor)
+    if size is None:
+        return look.size_near(config.usual_size, multiple)
+    return look.size_like(size, multiple) if may_reshape else size
+
+
+def _latent_size(size: Size, codec: Codec) -> Size:
+    return as_size(*rows_and_columns(sides(size), codec.factor))
 
 
 def _from_shards(
@@ -185,7 +233,7 @@ def _from_shards(
     name = config.codec and codec_name(config.codec)
     # The default codec is known well enough to train on its latents without downloading it.
     if codec is None and name and name != recipe.get("codec") and (recipe or name != SD_VAE):
-        codec = load_codec(name, world.device)
+        codec = load_codec(name, world.device, shape.channels if shape.is_pixels else None)
     if codec and recipe.get("fingerprint") not in (None, codec.fingerprint):
         raise UserError(
             f"{source.name} was prepared with the codec {recipe['codec']}, which encodes "
@@ -193,11 +241,11 @@ def _from_shards(
         )
     channels = codec.channels if codec else recipe.get("channels") or (4 if name else None)
     channels = config.in_channels or channels or _likely_channels(shape, source)
-    side = config.input_size or shape.side
-    if side != shape.side or shape.channels not in (channels, 2 * channels):
+    size = config.input_size or shape.size
+    if size != shape.size or shape.channels not in (channels, 2 * channels):
         raise UserError(
             f"The latents in {source.name} have shape {shape}, but `in_channels` {channels} and "
-            f"`input_size` {side} call for ({channels}, {side}, {side}), or moments with "
+            f"`input_size` {size} call for {(channels, *sides(size))}, or moments with "
             f"{2 * channels} channels. Change those settings (in Hydra's tree, "
             "dataset.num_channels and dataset.resolution), the codec or --init-from, or give "
             "other data."
@@ -214,6 +262,10 @@ def _from_shards(
     if recipe:
         space = space.with_statistics_of(recipe)
     classes = manifest["source"]["classes"] if manifest else []
+    drawn = recipe.get("image_channels", shape.channels if shape.is_pixels else 3)
+    if config.channels not in ("auto", drawn):
+        raise UserError(f"{source.name} was prepared with --channels {drawn}. Leave that flag out.")
+    space = replace(space, classes=classes, image_size=recipe.get("image_size"), channels=drawn)
     known = recipe.get("num_classes", 0)
     conditioner = choose_conditioner(config, source, recipe, world)
     condition = conditioner.condition
@@ -224,12 +276,13 @@ def _from_shards(
     return TrainingData(
         source,
         transform,
-        side,
+        size,
         channels,
-        replace(space, classes=classes),
+        space,
         codec,
         conditioner,
         origin,
+        Rendering.of(recipe.get("rendering", vars(config.source))),
     )
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image
 
 from gencore.data import BadSample, ImageTransform, IndexedSource, Sample
+from gencore.settings import Size, as_size, sides
 from mdt_latent.data.conditions import Condition
 from mdt_latent.data.latent_shards import CACHED, read_latent
 
@@ -15,22 +16,26 @@ from mdt_latent.data.latent_shards import CACHED, read_latent
 class CentreCrop(ImageTransform):
     """ADM's preparation (Dhariwal and Nichol, 2021), on which ImageNet's published FIDs rest."""
 
-    def __call__(self, sample: Sample, rng: np.random.Generator) -> dict[str, Any]:
-        size = self.size
-        image = sample.image(4 * size)  # only a far larger JPEG is shrunk by its decoder
-        image = _centre(image, 8 * min(image.size))  # a thin strip must not grow to gigabytes
-        while min(image.size) >= 2 * size:
+    def fitted(self, sample: Sample, rng: np.random.Generator) -> np.ndarray:
+        if sample.rendering.pixel_art:
+            return super().fitted(sample, rng)
+        height, width = sides(self.size)
+        # Only a far larger JPEG is shrunk by its decoder.
+        image = sample.image(4 * max(height, width), max(self.channels, 3))
+        most = 8 * min(image.width / width, image.height / height)  # or a strip grows to gigabytes
+        image = _centre(image, round(most * width), round(most * height))
+        while image.width >= 2 * width and image.height >= 2 * height:
             image = image.resize((image.width // 2, image.height // 2), Image.Resampling.BOX)
-        zoom = size / min(image.size)
+        zoom = max(width / image.width, height / image.height)
         scaled = round(image.width * zoom), round(image.height * zoom)
-        image = _centre(image.resize(scaled, Image.Resampling.BICUBIC), size)
-        return {"image": np.asarray(image).transpose(2, 0, 1).copy()}
+        image = _centre(image.resize(scaled, Image.Resampling.BICUBIC), width, height)
+        return np.asarray(image).transpose(2, 0, 1).copy()
 
 
-def _centre(image: Image.Image, side: int) -> Image.Image:
-    if max(image.size) <= side:
+def _centre(image: Image.Image, width: int, height: int) -> Image.Image:
+    if image.width <= width and image.height <= height:
         return image
-    width, height = min(image.width, side), min(image.height, side)
+    width, height = min(image.width, width), min(image.height, height)
     left, top = (image.width - width) // 2, (image.height - height) // 2
     return image.crop((left, top, left + width, top + height))
 
@@ -40,15 +45,15 @@ class LatentShape:
     """What a shard's latents look like."""
 
     channels: int
-    side: int
+    size: Size
     is_pixels: bool
 
     @classmethod
     def of(cls, array: np.ndarray) -> "LatentShape":
-        return cls(len(array), array.shape[1], array.dtype == np.uint8)
+        return cls(len(array), as_size(*array.shape[1:]), array.dtype == np.uint8)
 
     def __str__(self) -> str:
-        return f"{'uint8 ' * self.is_pixels}({self.channels}, {self.side}, {self.side})"
+        return f"{'uint8 ' * self.is_pixels}{(self.channels, *sides(self.size))}"
 
 
 @dataclass(frozen=True)

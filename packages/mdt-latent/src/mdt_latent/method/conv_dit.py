@@ -6,6 +6,7 @@ PixArt-α (Chen et al., 2024).
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -19,7 +20,7 @@ from mdt_latent.method.layers import (
     modulate,
     no_condition,
 )
-from mdt_latent.method.sizes import check_patches, check_width
+from mdt_latent.method.sizes import check_width, rows_and_columns
 from mdt_latent.method.token_dropping import from_patches
 
 _TIME_FEATURES = 64
@@ -28,7 +29,7 @@ _AUGMENT_LABEL_COUNT = 9
 
 class Prediction(NamedTuple):
     output: Tensor
-    """(B, C, S, S)."""
+    """(B, C, H, W)."""
     early_output: Tensor
     """The same from the first third of the blocks: the weak model of internal guidance."""
     features: Tensor | None
@@ -41,7 +42,7 @@ class ConvDiT(nn.Module):
 
     def __init__(
         self,
-        input_size: int = 32,
+        input_size: int | Sequence[int] = 32,
         patch_size: int = 4,
         in_channels: int = 3,
         hidden_size: int = 96,
@@ -55,13 +56,13 @@ class ConvDiT(nn.Module):
     ) -> None:
         super().__init__()
         check_width(hidden_size, num_heads)
-        check_patches(input_size, patch_size)
+        self.grid = grid = rows_and_columns(input_size, patch_size)
         self.input_size, self.patch_size = input_size, patch_size
         self.in_channels, self.num_classes = in_channels, num_classes
         self.condition_width = condition_width
         self.early_depth, width = math.ceil(depth / 3), hidden_size
 
-        self.pos_embed = nn.Parameter(0.1 * torch.randn(1, (input_size // patch_size) ** 2, width))
+        self.pos_embed = nn.Parameter(0.1 * torch.randn(1, math.prod(grid), width))
         self.x_embedder = PatchEmbedder(in_channels, width, patch_size)
         self.t_embedder = nn.Sequential(
             nn.Linear(_TIME_FEATURES + _AUGMENT_LABEL_COUNT, width),
@@ -75,18 +76,18 @@ class ConvDiT(nn.Module):
             self.y_embedder = nn.Embedding(num_classes + 1, width)  # the last row is "no class"
         self.adaLN_modulation = nn.Sequential(nn.SiLU(), nn.Linear(width, 6 * width))
         self.blocks = nn.ModuleList(
-            Block(width, num_heads if index % 2 else None, int(width * mlp_ratio), dropout)
+            Block(width, num_heads if index % 2 else None, int(width * mlp_ratio), dropout, grid)
             for index in range(depth)
         )
         self.early_layer = Projection(width, patch_size**2 * in_channels, width)
         self.final_layer = Projection(width, patch_size**2 * in_channels, width)
-        self.projector = TokenConv(width, teacher_width) if teacher_width else None
+        self.projector = TokenConv(width, teacher_width, grid) if teacher_width else None
         self._initialise()
 
     def forward(
         self, x: Tensor, t: Tensor, labels: Tensor | None, augment_labels: Tensor | None = None
     ) -> Prediction:
-        """x is (B, C, S, S), and t is ln σ / 4. `labels` are as for `DiT`."""
+        """x is (B, C, H, W), and t is ln σ / 4. `labels` are as for `DiT`."""
         if labels is None:
             labels = no_condition(t, self.num_classes, self.condition_width)
         if augment_labels is None:
@@ -122,12 +123,14 @@ class ConvDiT(nn.Module):
 class Block(nn.Module):
     """Attention, if it has `heads`, and an MLP whose first layer is a convolution."""
 
-    def __init__(self, width: int, heads: int | None, inner: int, dropout: float) -> None:
+    def __init__(
+        self, width: int, heads: int | None, inner: int, dropout: float, grid: tuple[int, int]
+    ) -> None:
         super().__init__()
         self.modulation_offset = nn.Parameter(torch.zeros((6 if heads else 3) * width))
         self.attn = NormedAttention(width, heads) if heads else None
         self.mlp = nn.Sequential(
-            TokenConv(width, inner), nn.SiLU(), nn.Dropout(dropout), nn.Linear(inner, width)
+            TokenConv(width, inner, grid), nn.SiLU(), nn.Dropout(dropout), nn.Linear(inner, width)
         )
 
     def forward(self, h: Tensor, modulation: Tensor) -> Tensor:
@@ -156,12 +159,13 @@ class NormedAttention(nn.Module):
 
 
 class TokenConv(nn.Module):
-    """A 3 × 3 convolution over tokens (B, L, D) that form a square grid."""
+    """A 3 × 3 convolution over tokens (B, L, D) that form this `grid` of rows and columns."""
 
-    def __init__(self, inputs: int, outputs: int) -> None:
+    def __init__(self, inputs: int, outputs: int, grid: tuple[int, int]) -> None:
         super().__init__()
+        self.grid = grid
         self.conv = nn.Conv2d(inputs, outputs, 3, padding=1)
 
     def forward(self, h: Tensor) -> Tensor:
-        grid = h.unflatten(1, (round(h.shape[1] ** 0.5), -1)).permute(0, 3, 1, 2)
+        grid = h.unflatten(1, self.grid).permute(0, 3, 1, 2)
         return self.conv(grid).permute(0, 2, 3, 1).flatten(1, 2)

@@ -7,16 +7,19 @@ import torch
 from torch import Tensor, nn
 
 from mdt_latent.method import layers
-from mdt_latent.method.sizes import as_route, check_patches, check_routes, check_width
+from mdt_latent.method.sizes import as_route, check_routes, check_width, rows_and_columns
 from mdt_latent.method.token_dropping import from_patches, put_back, take
 
 
 class DiT(nn.Module):
-    """The arguments of `forward` choose the mode. The model draws nothing at random."""
+    """The arguments of `forward` choose the mode. The model draws nothing at random.
+
+    `input_size` is the side of the latents, or their height and width.
+    """
 
     def __init__(
         self,
-        input_size: int = 32,
+        input_size: int | Sequence[int] = 32,
         patch_size: int = 2,
         in_channels: int = 4,
         hidden_size: int = 1152,
@@ -38,11 +41,10 @@ class DiT(nn.Module):
         self.routes = tuple(map(as_route, routes))
         check_routes(self.routes, depth)
         check_width(hidden_size, num_heads)
-        check_patches(input_size, patch_size)
-        side, width = input_size // patch_size, hidden_size
+        self.grid, width = rows_and_columns(input_size, patch_size), hidden_size
         last_width = decoder_hidden_size if decoder_depth else width
 
-        self.pos_embed = layers.position_table(side, width)
+        self.pos_embed = layers.position_table(self.grid, width)
         self.x_embedder = layers.PatchEmbedder(in_channels, width, patch_size)
         self.t_embedder = layers.TimeEmbedder(width)
         self.y_embedder: nn.Module | None = None
@@ -55,7 +57,7 @@ class DiT(nn.Module):
         )
         if decoder_depth:
             check_width(last_width, decoder_num_heads, "decoder_")
-            self.decoder_pos_embed = layers.position_table(side, last_width)
+            self.decoder_pos_embed = layers.position_table(self.grid, last_width)
             self.mask_token = nn.Parameter(0.02 * torch.randn(1, 1, last_width))
             self.decoder_layer = layers.Projection(width, last_width, width)
         self.decoder_blocks = nn.ModuleList(
@@ -73,7 +75,7 @@ class DiT(nn.Module):
         keep: Tensor | None = None,
         route_keep: Sequence[Tensor] | None = None,
     ) -> Tensor:
-        """(B, C, S, S) to the same. The label `num_classes`, or None, means no class.
+        """(B, C, H, W) to the same. The label `num_classes`, or None, means no class.
 
         With a `condition_width`, the labels are vectors (B, condition_width), and zeros mean none.
         Masked: only the tokens in `keep` (B, n) enter the blocks. Routed: only those in
@@ -105,10 +107,9 @@ class DiT(nn.Module):
         On a grid a few tokens wide, most of DiT's frequencies hardly move, and a small model
         spends thousands of steps learning to tell the places apart.
         """
-        side = self.input_size // self.patch_size
         for name, table in self.named_parameters():
             if name.endswith("pos_embed"):
-                table.copy_(4 * layers.position_table(side, table.shape[2], spacing=100))
+                table.copy_(4 * layers.position_table(self.grid, table.shape[2], spacing=100))
 
     def _condition(self, t: Tensor, labels: Tensor | None) -> Tensor:
         c = self.t_embedder(t)

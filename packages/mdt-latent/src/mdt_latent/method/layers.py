@@ -6,15 +6,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mdt_latent.method.token_dropping import padded
+
 _TIME_FEATURES = 256
 
 
-def position_table(side: int, width: int, spacing: float = 1) -> nn.Parameter:
-    """(1, side², width): sines and cosines of the column, then of the row. Saved, never trained."""
+def position_table(grid: tuple[int, int], width: int, spacing: float = 1) -> nn.Parameter:
+    """(1, tokens, width): sines and cosines of the column, then of the row. Never trained."""
+    rows, columns = grid
     rates = 10_000 ** -(torch.arange(width // 4, dtype=torch.float64) / (width // 4))
-    angles = spacing * torch.arange(side, dtype=torch.float64)[:, None] * rates
+    angles = spacing * torch.arange(max(grid), dtype=torch.float64)[:, None] * rates
     line = torch.cat([angles.sin(), angles.cos()], dim=1)
-    table = torch.cat([line.repeat(side, 1), line.repeat_interleave(side, dim=0)], dim=1)
+    across, down = line[:columns].repeat(rows, 1), line[:rows].repeat_interleave(columns, dim=0)
+    table = torch.cat([across, down], dim=1)
     return nn.Parameter(table.float()[None], requires_grad=False)
 
 
@@ -28,7 +32,7 @@ class PatchEmbedder(nn.Module):
         self.proj = nn.Conv2d(channels, width, patch_size, stride=patch_size)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.proj(x).flatten(2).mT.contiguous()  # (B, L, D)
+        return self.proj(padded(x, self.proj.stride[0])).flatten(2).mT.contiguous()  # (B, L, D)
 
 
 class TimeEmbedder(nn.Module):

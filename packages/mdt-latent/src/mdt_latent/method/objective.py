@@ -23,7 +23,7 @@ class Loss(NamedTuple):
 
 
 def sample_latents(moments: Tensor, noise: Tensor, scale: float = SD_SCALE) -> Tensor:
-    """A scaled draw (B, C, S, S) from moments (B, 2C, S, S): the mean, then the log-variance."""
+    """A scaled draw (B, C, H, W) from moments (B, 2C, H, W): the mean, then the log-variance."""
     mean, log_variance = moments.chunk(2, dim=1)
     return scale * (mean + (0.5 * log_variance.clamp(-30, 20)).exp() * noise)
 

@@ -43,12 +43,10 @@ def check_width(width: int, heads: int, prefix: str = "") -> None:
         )
 
 
-def check_patches(input_size: int, patch_size: int) -> None:
-    if input_size % patch_size:
-        raise UserError(
-            f"Latents of side {input_size} cannot be cut into patches of {patch_size}. "
-            "Change --model.patch-size or --image-size."
-        )
+def rows_and_columns(size: int | Sequence[int], patch_size: int = 1) -> tuple[int, int]:
+    """The patches that cover a square's side, or a height and width. The last may overhang."""
+    height, width = size if isinstance(size, Sequence) else (size, size)
+    return -(-height // patch_size), -(-width // patch_size)
 
 
 def as_route(route: Mapping[str, Any] | Sequence[Any]) -> Route:

@@ -5,24 +5,31 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from gencore import UserError
-from mdt_latent.method.sizes import Route
+from mdt_latent.method.sizes import Route, rows_and_columns
 
 Mode = Literal["masked", "routed"]
 
 
+def padded(x: Tensor, patch_size: int) -> Tensor:
+    """(B, C, H, W) with zeros below and to the right, up to whole patches."""
+    below, right = -x.shape[2] % patch_size, -x.shape[3] % patch_size
+    return F.pad(x, (0, right, 0, below)) if below or right else x
+
+
 def to_patches(x: Tensor, patch_size: int) -> Tensor:
-    """(B, C, S, S) to (B, L, p²C): row-major, and (row, column, channel) within a patch."""
-    grid = x.unflatten(3, (-1, patch_size)).unflatten(2, (-1, patch_size))
+    """(B, C, H, W) to (B, L, p²C): row-major, and (row, column, channel) within a patch."""
+    grid = padded(x, patch_size).unflatten(3, (-1, patch_size)).unflatten(2, (-1, patch_size))
     return grid.permute(0, 2, 4, 3, 5, 1).flatten(3).flatten(1, 2)
 
 
-def from_patches(patches: Tensor, patch_size: int, size: int) -> Tensor:
-    side = size // patch_size
-    grid = patches.unflatten(2, (patch_size, patch_size, -1)).unflatten(1, (side, side))
-    return grid.permute(0, 5, 1, 3, 2, 4).flatten(4).flatten(2, 3)
+def from_patches(patches: Tensor, patch_size: int, size: int | Sequence[int]) -> Tensor:
+    (height, width), tokens = rows_and_columns(size), rows_and_columns(size, patch_size)
+    grid = patches.unflatten(2, (patch_size, patch_size, -1)).unflatten(1, tokens)
+    return grid.permute(0, 5, 1, 3, 2, 4).flatten(4).flatten(2, 3)[..., :height, :width]
 
 
 def take(tokens: Tensor, keep: Tensor) -> Tensor:

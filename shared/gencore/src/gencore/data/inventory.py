@@ -8,7 +8,7 @@ from pathlib import Path
 
 from gencore.data.formats.file_lists import Stamp, extension, is_image, list_names, stamp, walk
 
-UNREADABLE_PICTURES = {"heic", "heif", "jxl", "jp2", "j2k", "exr", "hdr", "tga", "pcx", "dds"}
+UNREADABLE_PICTURES = {"jxl", "jp2", "j2k", "exr", "hdr", "tga", "pcx", "dds"}
 UNREADABLE_PICTURES |= {"psd", "xcf", "kra", "svg", "eps", "pdf", "ico", "dcm", "nii", "fits"}
 UNREADABLE_PICTURES |= {"raw", "dng", "cr2", "cr3", "nef", "arw", "orf", "raf", "rw2", "pef"}
 TABLES = {"csv", "tsv", "json", "jsonl", "ndjson", "parquet", "arrow", "xls", "xlsx", "ods"}

@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from PIL import Image
 
+from gencore.data.rendering import UNREAD, Decoded, Rendering
+
 if TYPE_CHECKING:
     from gencore.data.inventory import Inventory
 
@@ -26,7 +28,7 @@ class Sample:
 
     key: str
     """Names the sample in messages: a relative path, or shard and key."""
-    load_image: Callable[[int | None], Image.Image] | None = None
+    load_image: Callable[[int | None], Decoded] | None = None
     captions: tuple[str, ...] = ()
     label: int | None = None
     metadata: dict[str, Any] | None = None
@@ -38,12 +40,21 @@ class Sample:
     """Whether its pixels may differ slightly from a full decoding and Pillow's resize."""
     encoded: bytes | None = None
     """The bytes of the image's file, where it has no `path`."""
+    rendering: Rendering = Rendering()  # noqa: RUF009 (frozen)
 
-    def image(self, min_side: int | None = None) -> Image.Image:
-        """The picture, upright and in RGB. If `fast`, a JPEG may shrink down to `min_side`."""
+    def image(self, min_side: int | None = None, channels: int = 3) -> Image.Image:
+        """The picture, upright, in L, RGB or RGBA. If `fast`, a JPEG may shrink to `min_side`."""
         if self.load_image is None:
             raise BadSample("it has no image")
-        return self.load_image(min_side if self.fast else None)
+        picture, rendering = self.load_image(min_side if self.fast else None), self.rendering
+        if rendering.plain_images and getattr(picture, "format", None) == "HEIF":
+            raise BadSample("HEIC is not read with --source.plain-images")
+        if UNREAD in picture.info and not (rendering.first_picture or rendering.plain_images):
+            raise BadSample(
+                f"it has {picture.info[UNREAD]}; save each as a file, or give "
+                "--source.first-picture to read only the first"
+            )
+        return rendering(picture, channels)
 
 
 Found = Sample | tuple[str, BadSample]
@@ -69,6 +80,8 @@ class Source(ABC):
     """What samples were seen to hold: "image", "caption", "label", and members or columns."""
     inventory: "Inventory | None" = None
     """Where captions and classes came from, and the notes on what was left out."""
+    look: Any = None
+    """The `Look` at its pictures, once it is opened. `look_of` gives one for any source."""
     first_digest: str | None = None
     """Of remote shards, a hash of their names and first sample, which tells them at any address."""
 

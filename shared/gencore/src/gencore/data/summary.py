@@ -1,21 +1,15 @@
 """Telling the user what a source holds, before any work is done on it."""
 
-import io
-import itertools
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import closing, suppress
-from functools import lru_cache
+from contextlib import closing
 from typing import TypeVar
-
-import numpy as np
-from PIL import Image
 
 from gencore.console import is_heard, say
 from gencore.data.formats.file_lists import extension, is_image, list_names
-from gencore.data.images import open_image, to_rgb
 from gencore.data.loader.records import records
+from gencore.data.look import look_of
 from gencore.data.order import visit
 from gencore.data.source import IndexedSource, Sample, Source
 from gencore.secrets import shown_address
@@ -67,6 +61,8 @@ def summary_lines(source: Source) -> Iterator[str]:
     yield f"  classes: {classes}" + f": {names}" * bool(names)
     captions = inventory.captions_from or "the dataset" * ("caption" in source.fields)
     yield f"  captions: {f'from {captions}' if captions else 'none'}"
+    if (look := look_of(source)).shapes:
+        yield f"  pictures: {look}"
 
 
 class SampleNotes:
@@ -97,10 +93,6 @@ class SampleNotes:
                     yield f"Samples with another image or a mask, .{name}, which is not read"
                 elif raw is not sample.encoded and extension(name) not in _READ:
                     yield f"Images with a .{name} beside them, which is not read"
-        if file := sample.path or sample.encoded:
-            # An image that cannot be read is skipped by name when its turn comes.
-            with suppress(Exception), open_image(file) as image:
-                yield from _unseen_properties(image)
 
     def notes(self, saw_all: bool) -> list[str]:
         among = "" if saw_all else f" of {self.count:,} looked at"
@@ -108,30 +100,3 @@ class SampleNotes:
             f"{finding} ({len(keys):,}{among}): {list_names(keys, 4)}."
             for finding, keys in sorted(self._found.items())
         ]
-
-
-def _unseen_properties(image: Image.Image) -> Iterator[str]:
-    """What makes an image look otherwise to the model than it was meant to."""
-    profile, gamma = image.info.get("icc_profile"), image.info.get("gamma", 1 / 2.2)
-    if _shifts_colours(profile, image.mode == "L") if profile else abs(gamma * 2.2 - 1) > 0.1:
-        yield "Images with a colour profile or gamma other than sRGB's, which is not applied"
-    is_deep = ";16" in f"{image.mode}{getattr(image, 'tile', '')}"
-    if image.mode in ("F", "I"):
-        yield "Images with a depth of 32 bits, whose range is guessed and may be clipped"
-    elif is_deep and np.asarray(to_rgb(image)).max() <= 64:
-        yield "16-bit images that use 14 bits or fewer, and so are nearly black"
-
-
-@lru_cache(maxsize=16)
-def _shifts_colours(profile: bytes, is_grey: bool) -> bool:
-    from PIL import ImageCms
-
-    colours = np.array([[*itertools.product((40, 128, 215), repeat=3)]], np.uint8)
-    chart = Image.fromarray(colours).convert("L" if is_grey else "RGB")
-    try:
-        shown = ImageCms.profileToProfile(
-            chart, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode="RGB"
-        )  # type: ignore[arg-type]
-    except ImageCms.PyCMSError:  # for CMYK, or damaged
-        return True
-    return bool(np.abs(np.asarray(shown, int) - np.asarray(chart.convert("RGB"))).max() > 6)

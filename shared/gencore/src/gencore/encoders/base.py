@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from gencore.errors import UserError
 from gencore.files import is_unicode
+from gencore.pictures import with_channels
 
 Device = torch.device | str
 Tokens = list[Hashable]
@@ -122,10 +123,10 @@ class ImageEncoder:
 
 def as_rgb(images: torch.Tensor) -> torch.Tensor:
     """float32 (B, 3, H, W) in [0, 1]."""
-    if images.ndim != 4 or images.shape[1] not in (1, 3):
-        raise UserError(f"Images must have the shape (B, 3 or 1, H, W), not {tuple(images.shape)}.")
+    if images.ndim != 4 or images.shape[1] not in (1, 3, 4):
+        raise UserError(f"Images must be (B, 1, 3 or 4, H, W), not {tuple(images.shape)}.")
     pixels = images / 255 if images.dtype == torch.uint8 else images.float().clamp(0, 1)
-    return pixels.expand(-1, 3, -1, -1)
+    return with_channels(pixels, 3)
 
 
 def check_size(name: str, size: int, patch: object) -> None:

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from gencore.pictures import grid, to_uint8
+from gencore.pictures import grid, to_uint8, with_channels
 from gencore.processes import World
 
 RATIO = 1 / 3
@@ -38,7 +38,7 @@ class CopySearch:
         self._world, self._samples = world, list[Tensor]()
 
     def add(self, images: Tensor) -> Tensor:
-        """(B, 1 or 3, H, W) samples of this rank. Returns them, so that it can stand in a loop."""
+        """(B, C, H, W) samples of this rank. Returns them, so that it can stand in a loop."""
         room = MOST_SAMPLES // self._world.size - len(self._samples)
         self._samples.extend(_shrunk(images[:room], _SHOWN_SIDE))
         return images
@@ -101,7 +101,7 @@ def _search(
 
 def _shrunk(images: Tensor, side: int) -> Tensor:
     """uint8 (B, 3, side, side) on the CPU. Smaller images are enlarged."""
-    images = to_uint8(images).cpu().expand(-1, 3, -1, -1)
+    images = with_channels(to_uint8(images).cpu(), 3)
     return F.interpolate(images.float(), side, mode="area").round().to(torch.uint8)
 
 

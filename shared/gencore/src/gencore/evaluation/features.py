@@ -20,7 +20,7 @@ _INCEPTION_WIDTH = 2048
 
 @dataclass(frozen=True)
 class Features:
-    """Maps (B, 3 or 1, H, W) images, uint8 or float in [0, 1], to float32 (B, width)."""
+    """Maps (B, 1, 3 or 4, H, W) images, uint8 or float in [0, 1], to float32 (B, width)."""
 
     label: str
     """Ends the name of each score, as in `fid_inception` and `kid_dinov2`."""

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from gencore.console import say, warn
-from gencore.data import DataOptions, ImageTransform, open_source, scan
+from gencore.data import DataOptions, ImageTransform, Rendering, look_of, open_source, scan
 from gencore.data.cache.manifest import content_digest
 from gencore.data.order import spread
 from gencore.data.source import IndexedSource, Source
@@ -73,6 +73,9 @@ def from_source(
         count = min(count or len(source), len(source))
     key = [_VERSION, source.fingerprint, features.label, features.size, repr(transform), count]
     key += ["squash"] * getattr(transform, "squash", False)
+    rendering, channels = look_of(source).rendering, getattr(transform, "channels", 3)
+    if channels != 3 or not (rendering.plain_images or rendering == Rendering()):
+        key += [channels, repr(rendering)]
     digest = hashlib.sha256(json.dumps(key).encode()).hexdigest()[:16]
     path = cache_dir / f"{features.label}-{digest}.npz" if cache_dir and world.is_main else None
     # A name does not pin a network's weights, but its answer to a fixed picture does.

@@ -15,6 +15,7 @@ from gencore.evaluation.reference import from_npz, from_source
 from gencore.evaluation.statistics import Statistics, compare, summarise
 from gencore.hub import require
 from gencore.processes.world import World
+from gencore.settings.schema import Size, sides
 
 
 class ImageScorer:
@@ -31,7 +32,7 @@ class ImageScorer:
         reference: Source | str | Path,
         world: World,
         *,
-        image_size: int,
+        image_size: Size,
         reference_count: int | None = None,
         cache_dir: Path | str | None = None,
         feature_size: int | None = None,
@@ -64,7 +65,7 @@ class ImageScorer:
     def score(self, batches: Iterable[torch.Tensor]) -> dict[str, float]:
         """The scores of all ranks' images together, with the counts behind them. Collective.
 
-        Each batch is (B, 3 or 1, image_size, image_size), uint8 or float in [0, 1].
+        Each batch is (B, C, H, W) at `image_size`, uint8 or float in [0, 1].
         """
         samples = summarise(self._rows(batches), self._features.width, self._world, "samples")
         return self._world.on_main(lambda: self._compare(samples))
@@ -72,7 +73,7 @@ class ImageScorer:
     def _rows(self, batches: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
         spoiled = 0
         for images in batches:
-            if images.shape[2:] != (self._image_size, self._image_size):
+            if images.shape[2:] != sides(self._image_size):
                 raise UserError(
                     f"Samples of shape {tuple(images.shape)} cannot be compared with reference "
                     f"images of {self._image_size} px. Use one image size for both."

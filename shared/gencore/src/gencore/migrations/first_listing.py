@@ -29,6 +29,7 @@ from gencore.data.open import list_samples
 from gencore.data.source import Source
 from gencore.errors import UserError
 from gencore.migrations.records import FIRST_RULES_NOTE, has_first_rules
+from gencore.migrations.settings import upgraded_source
 from gencore.secrets import REMOTE
 from gencore.settings.data_options import DataOptions
 
@@ -48,6 +49,7 @@ def for_cache(options: DataOptions, manifest: dict[str, Any]) -> DataOptions:
 
 def for_model(options: DataOptions, stored: Mapping[str, Any]) -> DataOptions:
     """`options` with the `stored` settings for reading data."""
+    stored = upgraded_source(stored)
     options = replace(options, **{key: stored[key] for key in stored.keys() - {"reader"}})
     # The second release added `table`, and `reader`, which is 1 in the runs that it took over.
     is_first = "table" not in stored or stored.get("reader") == 1

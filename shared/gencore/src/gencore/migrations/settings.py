@@ -26,11 +26,17 @@ _TYPED_AT_FIRST = (
     *("node_rank", "master_address", "master_port", "collective_timeout", "workers"),
     *("deterministic", "tf32"),
 )
+_PLAIN_IMAGES = {"source.plain_images": True, "source.ground": "white", "source.pixel_art": False}
 
 
 def upgraded_values(values: Mapping[str, Any]) -> dict[str, Any]:
     """Values by dotted key."""
     return {_RENAMED.get(k, k): value for k, value in values.items() if k != "source.reader"}
+
+
+def upgraded_source(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A model's settings for reading data. The first two releases took no look at pictures."""
+    return {"plain_images": True, **stored}
 
 
 def upgraded_file(
@@ -53,7 +59,7 @@ def upgraded_record(
     """A checkpoint's settings as requested and as used, by dotted key, and the typed keys."""
     if "settings_format" in state:
         return asked, used, state["typed"]
-    added = _implied_by_name(state["package"], used["preset"])
+    added = _implied_by_name(state["package"], used["preset"]) | _PLAIN_IMAGES
     typed = _TYPED_AT_FIRST if state.get("typed") is None else state["typed"]
     keys = [re.sub(r"\.\d$", "", key) for key in upgraded_values(dict.fromkeys(typed))]
     if state["package"] == "mdt-latent":  # only the network's sizes recorded it
@@ -69,7 +75,7 @@ def _implied_by_name(package: str, preset: str) -> dict[str, Any]:
     in_modern = {"largest_pixel_size": 64, "pixel_scale": 2.0, "cache_images": True}
     own: dict[str, dict[str, Any]] = {
         "prior": {"demo_encoders": is_demo},
-        "mdt-latent": {"demo_encoders": is_demo, **(in_modern if is_modern else {})},
+        "mdt-latent": {"demo_encoders": is_demo, "channels": 3, **(in_modern if is_modern else {})},
         "paella": {
             "drop_levels": False,  # the stored levels are the ones that were left
             "init_from_codes": is_modern,

@@ -3,6 +3,7 @@ from .command_line import parse_training as parse_training
 from .command_line import print_configs as print_configs
 from .command_line import read_settings_file as read_settings_file
 from .command_line import renamed as renamed
+from .common import AS_ORIGINALS_READ as AS_ORIGINALS_READ
 from .common import FOR_OWN_DATA as FOR_OWN_DATA
 from .common import DataReading as DataReading
 from .common import RunConfig as RunConfig
@@ -11,6 +12,7 @@ from .machine import DeviceChoice as DeviceChoice
 from .machine import MachineConfig as MachineConfig
 from .optimizer import TrainingConfig as TrainingConfig
 from .schema import BelowOne as BelowOne
+from .schema import Channels as Channels
 from .schema import Count as Count
 from .schema import Depth as Depth
 from .schema import Fraction as Fraction
@@ -19,8 +21,11 @@ from .schema import Positive as Positive
 from .schema import PositiveCount as PositiveCount
 from .schema import SampleCount as SampleCount
 from .schema import Side as Side
+from .schema import Size as Size
 from .schema import Width as Width
+from .schema import as_size as as_size
 from .schema import flatten as flatten
+from .schema import sides as sides
 from .schema import to_plain as to_plain
 from .schema import updated as updated
 from .suggestions import suggest as suggest

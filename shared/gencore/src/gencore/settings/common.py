@@ -38,6 +38,8 @@ CONFIG_FORMAT = 2
 # What the presets `small` and `modern` share. These fast paths change results a little.
 _FAST = {"precision": "auto", "tf32": True, "source.fast_images": True}
 FOR_OWN_DATA: dict[str, Any] = {"needs_data": True, **_FAST}
+# What the presets `original` share: data is read, and lost, as the research code does it.
+AS_ORIGINALS_READ = {"plain_images": True, "max_bad_share": 0.5, "skip_broken_shards": True}
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 _DURATION = re.compile(
     r"(\d*\.?\d+)(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:ours?|rs?)?|d(?:ays?)?)"

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from tyro.conf import Suppress
 
@@ -28,6 +28,16 @@ class DataOptions:
     """Use only this many samples, always the same ones, spread over the whole dataset."""
     fast_images: bool = False
     """Decode large JPEGs at a reduced size, and resize with torch. Pixels differ slightly."""
+    levels: tuple[float, float] | None = None
+    """The values of black and white in pictures of more than 8 bits. By default, from the data."""
+    ground: Literal["white", "black", "grey"] | None = None
+    """What a model without alpha sees behind transparency. By default, a ground that contrasts."""
+    pixel_art: bool | None = None
+    """Resize by repeating or averaging pixels. By default, for small pictures in few colours."""
+    first_picture: bool = False
+    """Of a file with several pages, frames or bands, read the first. Otherwise it is unusable."""
+    plain_images: bool = False
+    """Take no look at the pictures: all are RGB on white, without colour profiles or a range."""
     max_bad_share: float = 0.05
     """Stop when more than this share of the samples cannot be used."""
     stream_timeout: float = 60.0
@@ -53,6 +63,8 @@ class DataOptions:
             raise UserError(
                 f"source.stream_timeout must be a positive number, not {self.stream_timeout}."
             )
+        if self.levels and not -math.inf < self.levels[0] < self.levels[1] < math.inf:
+            raise UserError(f"source.levels must be black and then white, not {self.levels}.")
         if "{}" not in self.class_caption:
             raise UserError(
                 f"source.class_caption is {self.class_caption!r}, which leaves out the class. "

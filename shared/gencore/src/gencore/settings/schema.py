@@ -4,12 +4,13 @@ import dataclasses
 import functools
 import math
 import os
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from annotated_types import Ge, Gt, Le, Lt
-from pydantic import TypeAdapter
+from pydantic import AfterValidator, TypeAdapter
 
 from gencore.errors import UserError
 from gencore.settings.suggestions import suggest
@@ -29,6 +30,26 @@ SampleCount = Annotated[int, Ge(1), Le(MOST_SAMPLES)]
 Side = Annotated[int, Ge(1), Le(4096)]
 Width = Annotated[int, Ge(1), Le(16384)]
 Depth = Annotated[int, Ge(1), Le(256)]
+Channels = Literal["auto", 1, 3, 4]
+
+
+def sides(size: str | int | Sequence[int]) -> tuple[int, int]:
+    """The height and width of a square's side, of "WIDTHxHEIGHT", or of (height, width)."""
+    if isinstance(size, str):
+        size = [int(side) for side in reversed(re.split("[xX×]", size, maxsplit=1))]
+    return (size[0], size[-1]) if isinstance(size, Sequence) else (size, size)
+
+
+def as_size(height: int, width: int) -> str | int:
+    """As --image-size is written."""
+    return width if height == width else f"{width}x{height}"
+
+
+def _checked_size(size: str | int) -> str | int:
+    return as_size(*map(_adapter(Side).validate_python, sides(size)))
+
+
+Size = Annotated[str | int, AfterValidator(_checked_size)]
 
 _BOUNDS = {Ge: "{.ge} or more", Gt: "above {.gt}", Le: "at most {.le}", Lt: "below {.lt}"}
 _TYPE_NAMES = {
@@ -144,6 +165,8 @@ def _respelt(value: Any, hint: Any) -> Any:
 
 def _describe(hint: Any) -> str:
     origin, arguments = get_origin(hint), get_args(hint)
+    if hint == Size:
+        return "a side such as 128, or a width and height such as 128x96 (1 or more, at most 4096)"
     if origin is Annotated:
         rules = [_BOUNDS[type(rule)].format(rule) for rule in arguments if type(rule) in _BOUNDS]
         kind = "a number" if arguments[0] is float and rules else _describe(arguments[0])

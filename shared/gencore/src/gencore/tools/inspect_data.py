@@ -5,7 +5,7 @@ import re
 import statistics
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ from tqdm import tqdm
 from gencore import UserError
 from gencore.command import to_json
 from gencore.console import printable
-from gencore.data import BadSample, Cache, IndexedSource, Sample, Source, open_source
+from gencore.data import BadSample, Cache, IndexedSource, Sample, Source, look_of, open_source
 from gencore.data.loader.bad_samples import AT_START, BAD, BROKEN, Skip, SkipStreak
 from gencore.data.loader.records import records
 from gencore.data.order import spread
@@ -63,7 +63,7 @@ def inspect_data(args: Inspect) -> None:
             continue
         looked_at.add(record)
         try:
-            image = record.image() if has_images else None
+            image = record.image(channels=look_of(source).channels) if has_images else None
         except BadSample as error:
             found.skips.append(Skip(BAD, record.key, str(error)))
             continue
@@ -90,7 +90,7 @@ def _records(source: Source, limit: int | None) -> Iterator[Sample | Skip]:
 
 def _summarise(source: Source, found: _Findings, limit: int | None) -> dict[str, Any]:
     assert source.inventory is not None
-    names = dict(enumerate(source.classes))
+    names, look = dict(enumerate(source.classes)), look_of(source)
     bad = [skip for skip in found.skips if skip.kind == BAD]
     read = found.usable + len(found.skips)
     return {
@@ -99,6 +99,7 @@ def _summarise(source: Source, found: _Findings, limit: int | None) -> dict[str,
         "splits": source.inventory.splits,
         "classes_from": source.inventory.classes_from,
         "captions_from": source.inventory.captions_from,
+        "pictures": {"size": look.size, "channels": look.channels, **asdict(look.rendering)},
         "read_all": read >= len(source) if isinstance(source, IndexedSource) else read != limit,
         "usable": found.usable,
         "skipped": len(bad),

@@ -32,7 +32,7 @@ def may_overfit(config: RunConfig, data: Any, remedy: str) -> bool:
 
 
 def augment(images: Tensor, probability: float = 0.12) -> tuple[Tensor, Tensor]:
-    """Square float images (B, C, S, S), each transformed at random, and the labels (B, 9).
+    """Float images (B, C, H, W), each transformed at random, and the labels (B, 9).
 
     Half are mirrored. Each of the other five transforms has this `probability`.
     """
@@ -49,6 +49,9 @@ def augment(images: Tensor, probability: float = 0.12) -> tuple[Tensor, Tensor]:
     stretched = _rotation(axis) @ _scaling(along, 1 / along) @ _rotation(-axis)
     matrix = _scaling(1 - 2 * mirror, 1 - 2 * flip) @ _rotation(turn) @ stretched
     matrix = 2 ** (0.2 * zoom[:, None, None]) * matrix
+    if (aspect := images.shape[3] / images.shape[2]) != 1:  # or a turn would shear the picture
+        matrix[:, 0, 1] /= aspect
+        matrix[:, 1, 0] *= aspect
     theta = torch.cat([matrix, 0.25 * torch.stack([x, y], dim=1)[..., None]], dim=2)
     grid = F.affine_grid(theta, list(images.shape), align_corners=False)
     moved = F.grid_sample(images, grid, padding_mode="reflection", align_corners=False)

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from gencore.console import say
+from gencore.data.decoding import read_image
 from gencore.data.formats import records
 from gencore.data.formats.file_lists import cache_folder, digest, extension, file_digest
 from gencore.data.formats.sample_table import SampleTable
 from gencore.data.formats.splits import SplitChoice, split_word
-from gencore.data.images import decode_image
 from gencore.data.source import BadSample, Sample
 from gencore.errors import UserError
 from gencore.files import replacing
@@ -173,7 +173,7 @@ class ArrowTable(SampleTable):
             image = (self.root / self.containers[self.entry(index)[0]]).parent / image
         return Sample(
             self.key(index),
-            load_image=None if image is None else partial(decode_image, image),
+            load_image=None if image is None else partial(read_image, image),
             captions=records.read_captions(row, self.options),
             label=records.read_label(row.get(self.details["label"]), self.details["numbers"]),
             metadata={k: v for k, v in row.items() if not isinstance(v, bytes | dict)},

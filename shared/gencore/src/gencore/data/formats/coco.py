@@ -8,11 +8,11 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from gencore.data.decoding import read_image
 from gencore.data.formats.file_lists import PackedStrings, digest, entries
 from gencore.data.formats.records import read_captions
 from gencore.data.formats.sample_table import SampleTable
 from gencore.data.formats.splits import SplitChoice
-from gencore.data.images import decode_image
 from gencore.data.source import BadSample, Sample
 from gencore.errors import UserError
 from gencore.files import decode_text
@@ -112,7 +112,7 @@ class Coco(SampleTable):
         if not isinstance(image["file_name"], str):
             raise BadSample("its file_name is not text")
         path = self.root / self.details["folder"] / image["file_name"]
-        sample = Sample(self.key(index), partial(decode_image, path), tuple(captions), path=path)
+        sample = Sample(self.key(index), partial(read_image, path), tuple(captions), path=path)
         sample.metadata = image
         if "annotations" in self.fields:
             sample.members = _OnDemand(annotations=partial(self._annotations, image["id"]))

@@ -14,7 +14,7 @@ from gencore.run_folder import FOLDERS, PLAN_NAME, WRITTEN, is_run
 
 IMAGE_SUFFIXES = (
     *("jpg", "jpeg", "png", "webp", "avif", "bmp", "gif", "tif", "tiff", "jfif", "ppm", "pgm"),
-    *("heic", "heif"),  # Pillow cannot read these; listed so that they are reported, not ignored.
+    *("heic", "heif"),
 )
 _SYSTEM_NAMES = {"__macosx", "thumbs.db", "desktop.ini", "$recycle.bin", "@eadir", "__pycache__"}
 _SYSTEM_NAMES |= {"lost+found", "system volume information"}

@@ -21,7 +21,6 @@ from gencore.data.formats.image_tables import read_tables
 from gencore.data.formats.metadata_tables import Row
 from gencore.data.formats.sample_table import SampleTable
 from gencore.data.formats.splits import SplitChoice, locate_splits, split_in_name
-from gencore.data.inventory import UNREADABLE_PICTURES
 from gencore.settings.data_options import DataOptions
 
 MOST_SIZES = 100_000  # Each start asks for the size of this many images; of more, for a spread.
@@ -167,5 +166,3 @@ def _note_gaps(
     if source.classes or inventory.classes_from:
         bare = [name for name, label in labels.items() if label is None]
         inventory.note_files("Images without a class, skipped where one is needed", bare)
-    unreadable = [name for name in labels if extension(name) in UNREADABLE_PICTURES]
-    inventory.note_files("HEIC pictures cannot be opened", unreadable, "Convert them.")

@@ -12,11 +12,12 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
+from gencore.data.decoding import read_image
 from gencore.data.formats import records
 from gencore.data.formats.file_lists import list_names
 from gencore.data.formats.splits import SplitChoice
-from gencore.data.images import decode_image, to_rgb
 from gencore.data.order import spread
+from gencore.data.rendering import Decoded, Deep, Rendering
 from gencore.data.source import BadSample, IndexedSource, Sample
 from gencore.errors import UserError
 from gencore.settings import RunConfig
@@ -199,12 +200,12 @@ def _array(image: torch.Tensor | np.ndarray) -> np.ndarray:
     return (image.float() if image.is_floating_point() else image).numpy(force=True)
 
 
-def _picture(image: Any, pixel_range: tuple[int, int] | None, min_side: int | None) -> Image.Image:
+def _picture(image: Any, pixel_range: tuple[int, int] | None, min_side: int | None) -> Decoded:
     if isinstance(image, Mapping) and image.get("bytes"):  # an Image feature that is not decoded
-        return decode_image(image["bytes"], min_side)
+        return read_image(image["bytes"], min_side)
     if isinstance(image, Image.Image):
         try:
-            return to_rgb(ImageOps.exif_transpose(image))
+            return ImageOps.exif_transpose(image)
         except OSError as error:
             raise BadSample(f"the image cannot be read: {error}") from error
     if not isinstance(image, torch.Tensor | np.ndarray):
@@ -214,12 +215,14 @@ def _picture(image: Any, pixel_range: tuple[int, int] | None, min_side: int | No
     if pixels.ndim != 3 or min(pixels.shape[0], pixels.shape[2]) > 4 or not pixels.size:
         raise BadSample(f"its image has shape {pixels.shape}, not (C, H, W) or (H, W, C)")
     pixels = pixels.transpose(1, 2, 0) if len(pixels) <= 4 else pixels
+    if pixels.dtype in (np.uint16, np.int16):
+        return Deep(pixels, {})
     low, high = pixel_range if pixel_range and pixels.dtype.kind == "f" else (0, 255)
     if not _is_within(pixels.min(), pixels.max(), (low, high)):
         raise BadSample(f"its pixels do not run from {low} to {high}")
     levels = ((pixels.astype(np.float32) - low) * (255 / (high - low))).round().clip(0, 255)
     levels = levels[..., 0] if levels.shape[2] == 1 else levels
-    return to_rgb(Image.fromarray(levels.astype(np.uint8)))
+    return Image.fromarray(levels.astype(np.uint8))
 
 
 def _fingerprint(length: int, samples: list[Sample]) -> str:
@@ -227,5 +230,5 @@ def _fingerprint(length: int, samples: list[Sample]) -> str:
     for sample in samples:
         digest.update(repr((sample.captions, sample.label)).encode())
         with suppress(BadSample):
-            digest.update(sample.image().tobytes())
+            digest.update(replace(sample, rendering=Rendering(plain_images=True)).image().tobytes())
     return digest.hexdigest()

@@ -8,9 +8,9 @@ from functools import lru_cache, partial
 from typing import Any
 
 from gencore.class_names import class_key
+from gencore.data.decoding import read_image
 from gencore.data.formats.file_lists import IMAGE_SUFFIXES, extension, list_names
 from gencore.data.formats.splits import SplitChoice
-from gencore.data.images import decode_image
 from gencore.data.source import BadSample, Sample, Source
 from gencore.files import decode_text
 from gencore.settings.data_options import DataOptions
@@ -109,7 +109,7 @@ def sample_from_members(key: str, members: Mapping[str, bytes], options: DataOpt
     image, label = image_column(members, options), label_column(row, options)
     return Sample(
         key,
-        load_image=partial(decode_image, members[image]) if image else None,
+        load_image=partial(read_image, members[image]) if image else None,
         captions=read_captions(row, options),
         label=read_label(row[label], {}) if label else None,
         metadata=metadata,

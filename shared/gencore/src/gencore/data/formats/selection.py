@@ -11,6 +11,7 @@ from gencore.data.formats.file_lists import digest, list_names
 from gencore.data.formats.records import fields_of
 from gencore.data.inventory import Inventory
 from gencore.data.loader.bad_samples import accepting
+from gencore.data.look import Look, look_at
 from gencore.data.source import BadSample, Found, IndexedSource, Sample, Source, StreamSource
 from gencore.errors import UserError
 from gencore.files import is_unicode
@@ -35,6 +36,7 @@ class _View(Source):
         self.split, self.classes, self.fields = source.split, source.classes, source.fields
         self.first_digest, self.inventory = source.first_digest, source.inventory
         self.may_lack_shards, self.max_bad_share = source.may_lack_shards, source.max_bad_share
+        self.look = source.look
 
     def key(self, index: int) -> str:
         return self._source.key(int(self._chosen[index]))
@@ -104,6 +106,9 @@ class _Selection(_View):
         for field in need:
             if field not in self.fields and not (field == "caption" and self._is_blank):
                 raise UserError(self._explain_missing(field, source, options))
+        if self.look is None:
+            self.look = Look()  # the samples need one while they are looked at
+            self.look = look_at(self, options)
 
     def require_complete(self) -> None:
         assert self.inventory is not None
@@ -137,7 +142,7 @@ class _Selection(_View):
         return message
 
     def _complete(self, sample: Sample) -> Sample:
-        label, sample.fast = sample.label, self._fast
+        label, sample.fast, sample.rendering = sample.label, self._fast, self.look.rendering
         if self._class_caption and label is not None and label < len(self.classes):
             name = self.classes[label].replace("_", " ")
             sample.captions = (self._class_caption.replace("{}", name),)

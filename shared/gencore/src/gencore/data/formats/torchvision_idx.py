@@ -18,7 +18,6 @@ from PIL import Image
 
 from gencore.data.formats.file_lists import cache_folder, digest, entries
 from gencore.data.formats.splits import SplitChoice
-from gencore.data.images import to_rgb
 from gencore.data.source import BadSample, IndexedSource, Sample
 from gencore.errors import UserError
 from gencore.hub import require
@@ -58,7 +57,7 @@ class _Pairs(IndexedSource):
             image, target = self._dataset[index]
         except OSError as error:
             raise BadSample(f"the image cannot be read: {error}") from error
-        image = to_rgb(Image.fromarray(image) if isinstance(image, np.ndarray) else image)
+        image = Image.fromarray(image) if isinstance(image, np.ndarray) else image
         label = int(target) if isinstance(target, int | np.integer) and target >= 0 else None
         return Sample(self.key(index), lambda min_side: image, label=label)
 

@@ -6,6 +6,8 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import nn
 
+from gencore.data.rendering import Rendering
+from gencore.migrations.settings import upgraded_source
 from gencore.runs.models.saved_model import SavedModel
 
 N = TypeVar("N", bound=nn.Module)
@@ -26,6 +28,11 @@ class BasePipeline(nn.Module, Generic[N]):
     @property
     def device(self) -> torch.device:
         return next(self.network.parameters()).device
+
+    @property
+    def rendering(self) -> Rendering:
+        """How its training pictures were read, with the `levels` that 0 and 255 stand for."""
+        return Rendering.of(upgraded_source(self.saved.config.get("source", {})))
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
         return self.network(*inputs, **options)
