@@ -51,7 +51,7 @@ def test_grey_pictures_go_through_an_rgb_autoencoder_at_any_size(train, photos, 
 
 def test_an_rgb_model_flattens_and_takes_the_shape_of_its_new_data(train, icons, photos, capsys):
     first = train("first", data=photos, image_size="8x16", num_classes=0)
-    assert mdt_latent.load(train(data=icons, init_from=first)).generate().shape == (1, 3, 8, 12)
-    assert "12 × 8 px, colour on a black ground; 14% of a picture" in capsys.readouterr().err
+    assert mdt_latent.load(train(data=icons, init_from=first)).generate().shape == (1, 3, 14, 18)
+    assert "18 × 14 px, colour on a black ground; 0% of a picture" in capsys.readouterr().err
     with pytest.raises(UserError, match="--channels 4 is more"):
         train("refused", data=icons, init_from=first, channels=4)

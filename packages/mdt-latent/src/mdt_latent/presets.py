@@ -97,7 +97,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "max_steps": 10_000,
         "global_batch_size": 32,
         "sample_every": 2500,
-        "val_share": 0.02,
+        "val_share": None,
     },
     "original": {
         "source": AS_ORIGINALS_READ,

@@ -176,7 +176,8 @@ def test_a_vae_prepares_what_it_gives_directly(photos, tmp_path, train, make_vae
     torch.testing.assert_close(latents, 0.5 * (drawn - 0.25))
     torch.testing.assert_close(stored.space.to_codec(latents), drawn)
     for run, data in (("a", {"data": photos, "codec": name}), ("b", {"data": tmp_path / "out"})):
-        assert mdt_latent.load(train(run, **data)).generate(num=2).shape == (2, 3, 16, 16)
+        model = mdt_latent.load(train(run, image_size=16, **data))
+        assert model.generate(num=2).shape == (2, 3, 16, 16)
 
     moved = shutil.move(name, tmp_path / "moved")
     assert opened(tmp_path / "out", codec=moved).space.codec == str(moved)

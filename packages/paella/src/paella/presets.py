@@ -56,7 +56,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "max_steps": 10_000,
         "global_batch_size": 32,
         "sample_every": 2500,
-        "val_share": 0.02,
+        "val_share": None,
         "sampling": {"temperature": (1.3, 0.7), "guidance": 3.0, "typical_mass": None},
     },
     "original": {

@@ -62,7 +62,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "max_steps": 10_000,
         "global_batch_size": 16,
         "sample_every": 2500,
-        "val_share": 0.02,
+        "val_share": None,
         # This sampler and weighting suit a short run from scratch, and not a trained model.
         "inherit": (
             "sampling.sigma_min",

@@ -55,7 +55,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "max_steps": 10_000,
         "global_batch_size": 16,
         "sample_every": 2500,
-        "val_share": 0.02,
+        "val_share": None,
         "when": _when(init_from={"lr": 3e-3 / 5}),
     },
     "original": {

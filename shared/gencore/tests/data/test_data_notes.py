@@ -16,8 +16,6 @@ from gencore.tools.inspect_data import inspect_data
 
 PNG = picture()
 SRGB = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
-# The same profile with its red and blue primaries exchanged.
-SWAPPED = SRGB.replace(b"rXYZ", b"----").replace(b"bXYZ", b"rXYZ").replace(b"----", b"bXYZ")
 
 
 def encoded(pixels, format="PNG", **options):
