@@ -42,7 +42,7 @@ class Setup:
         world.seed(config.seed)
         model, self.objective = _model_and_objective(config, sizes)
         if start is not None:
-            start = carry_over(start, model, inputs.condition, inputs.origin)
+            start = carry_over(start, model, inputs.condition, data.space.classes, inputs.origin)
         _announce(model, self.objective, inputs)
         model.to(world.device)
 
@@ -190,12 +190,13 @@ def _validation(run: Run[Config], data: TrainingData, objective: Any) -> Validat
             scenes = demo_scenes(data.image_size or data.input_size, condition, split="held_out")
             return ValidationData(scenes, transform, encode=encode)
         source = open_source(name, options, need=(), split="held_out")
-        theirs, ours = list(source.classes), list(data.space.classes)
-        if ours and theirs != ours[: len(theirs)]:
+        labels = data.space.labels_of(source.classes) if data.space.classes else []
+        if None in labels:
+            name = source.classes[labels.index(None)]
             raise UserError(
-                f"{source.name} has other classes than the training data: {theirs[:9]}."
+                f"{source.name} has other classes than the training data, such as {name}."
             )
-        return ValidationData(source, transform, encode=encode)
+        return ValidationData(source, replace(transform, renumbering=labels), encode=encode)
 
     def loss(model: nn.Module, batch: dict[str, Any]) -> Tensor:
         return objective(model, batch["latents"], batch["labels"])["loss"]

@@ -36,7 +36,7 @@ from mdt_latent.data.conditions import CAPTION, EMBEDDING, Condition, encoder_na
 from mdt_latent.data.encode_once import encoding, picture_recipe
 from mdt_latent.data.latent_shards import MANIFEST, layout
 from mdt_latent.data.latent_space import STATISTICS
-from mdt_latent.data.open import check_image_size, open_data
+from mdt_latent.data.open import check_captions, check_image_size, open_data
 from mdt_latent.evaluate import read_prompts, training_images
 from mdt_latent.flags import Export, Prepare, Sample
 from mdt_latent.method.conv_dit import ConvDiT
@@ -270,6 +270,7 @@ def prepare(args: Prepare) -> None:
         config = replace(config, source=Rendering.of(vars(config.source)).applied_to(args.source))
         data = open_data(config, world)
         check_image_size(config, data)
+        check_captions(config, data)
         recipe: dict[str, Any] = {
             "package": Config.PACKAGE,
             "codec": data.space.codec,

@@ -71,6 +71,8 @@ class EvalConfig:
     """One for each image, such as 1,2,5-10. The first num_samples are used."""
     class_idx: Count | None = None
     """Generate this class only, not random ones."""
+    even_classes: bool = False
+    """Draw all classes equally often, and not as often as the real images have them."""
     internal_guidance: float = 1.0
     """For conv_dit: guidance away from the estimate of its early blocks; 1 is none."""
     sampler: Literal["heun", "ipndm"] = "heun"
@@ -158,6 +160,8 @@ class Config(TrainingConfig):
     text_encoder: str | None = None
     """For captions: a transformers name or folder, open_clip:ARCHITECTURE/WEIGHTS, or demo. Unset:
     MiniLM."""
+    text_length: Side | None = 77
+    """Captions are cut to this many tokens. None: the text encoder's limit."""
     image_encoder: str | None = None
     """Likewise for image embeddings, where it is DINOv2-small."""
     demo_encoders: bool = True
@@ -236,7 +240,7 @@ class Config(TrainingConfig):
         *("model", "mode", "mask_ratio", "routes", "codec", "latent_scale", "sigma_data"),
         *("image_size", "input_size", "in_channels", "num_classes", "bold_positions", "dropout"),
         *("augment", "repa", "condition", "text_encoder", "image_encoder", "image_encoder_size"),
-        *("cache", "channels"),
+        *("text_length", "cache", "channels"),
     )
     LADDER: ClassVar[Sequence[tuple[Mapping[str, Any], int]]] = presets.LADDER
     SIZES: ClassVar[tuple[str, ...]] = ("model",)

@@ -6,6 +6,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
@@ -28,12 +29,13 @@ from gencore.pictures import grid, save_image, save_picture
 from gencore.processes import World, on_every_rank
 from gencore.settings import Size, sides
 from mdt_latent.data.conditions import Conditioner
+from mdt_latent.data.infer import label_row
 from mdt_latent.data.open import DEMO_SCENES
 from mdt_latent.flags import Evaluate
 from mdt_latent.linear_probe import LinearProbe
 from mdt_latent.pipeline import Pipeline, load
 
-_GRID_IMAGES = 16
+_GRID_IMAGES, _MOST_LABELS = 16, 20_000
 # These settings of an evaluation make its scores no less comparable.
 _INCIDENTAL = ("every", "seeds", "batch_size", "feature_batch_size", "save_images", "subdirs")
 
@@ -93,6 +95,8 @@ class Evaluator:
         if options.class_idx is not None:
             label = model.space.label(options.class_idx, model.network.num_classes)
             self._labels = torch.full((len(self._seeds),), label)
+        elif isinstance(reference, Source) and (labels := _classes_of(reference, model)):
+            self._labels = torch.tensor(labels[world.rank :: world.size])
         self._scorer = self._probe = None
         if reference is None:
             return
@@ -154,6 +158,26 @@ class Evaluator:
             named["oracle_accuracy_unseen"] = accuracy
         places = world.concatenate(torch.arange(len(shown)) * world.size + world.rank)
         return named, grid(gathered(shown, world)[places.argsort()[:_GRID_IMAGES]])
+
+
+def _classes_of(reference: Source, model: Pipeline) -> list[int]:
+    """One for each sample, each as often as the real images have it. Empty for random ones."""
+    options, count = model.options, model.network.num_classes
+    if (
+        options.even_classes
+        or isinstance(reference, Scenes)
+        or not (count and "label" in reference.fields)
+    ):
+        return []
+    is_named = model.space.classes and reference.classes
+    ours = dict(enumerate(model.space.labels_of(reference.classes) if is_named else range(count)))
+    batches = scan(
+        reference, label_row, batch_size=1024, limit=options.reference_count or _MOST_LABELS
+    )
+    found = (ours.get(label) for batch in batches for label in batch["label"].tolist())
+    labels = sorted(label for label in found if label is not None)
+    places = np.random.RandomState(0).permutation(options.num_samples) + 0.5
+    return [labels[int(place * len(labels) / len(places))] for place in places if labels]
 
 
 def scale_name(scale: float) -> str:

@@ -1,9 +1,12 @@
 """The earlier model that a run starts from, ours or an original's, and the settings it dictates."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from gencore import UserError
 from gencore.console import say, warn
@@ -76,6 +79,8 @@ def adopt_settings(config: Config, start: Checkpoint, origin: str) -> Config:
         config = config.with_untyped(settings_of(earlier))
     elif config.init_from and config.condition not in ("auto", earlier.kind):
         del values["num_classes"]
+    elif config.init_from and earlier.kind == "class":  # unless the data names its classes
+        config = config.with_untyped({"num_classes": values.pop("num_classes")})
     return config.adopt(values | {"sigma_data": sigma_data}, origin)
 
 
@@ -91,8 +96,13 @@ def settings_of(condition: Condition) -> dict[str, Any]:
     return {"condition": condition.kind, **settings}
 
 
-def carry_over(start: Checkpoint, model: Network, condition: Condition, origin: str) -> Checkpoint:
-    """Give `model` all weights of `start` that can serve it. Returns `start` as it then fits."""
+def carry_over(
+    start: Checkpoint, model: Network, condition: Condition, names: Sequence[str], origin: str
+) -> Checkpoint:
+    """Give `model` all weights of `start` that can serve it. Returns `start` as it then fits.
+
+    `names` are those of the model's classes.
+    """
     own, earlier = model.state_dict(), condition_of(start)
     fresh: tuple[str, ...] = ("projector.",)  # REPA's belongs to the teacher of one run
     if (earlier.kind, earlier.encoder) != (condition.kind, condition.encoder):
@@ -108,17 +118,47 @@ def carry_over(start: Checkpoint, model: Network, condition: Condition, origin: 
             f"Not carried over as they were: the position embeddings, which are interpolated from "
             f"{before[1]} × {before[0]} to {after[1]} × {after[0]} tokens."
         )
+    rows = (
+        _class_rows(start, model.num_classes, names, origin)
+        if earlier.kind == condition.kind == "class"
+        else None
+    )
     start = replace(start, average=dict(start.average), weights=dict(start.weights))
     for weights in (start.average, start.weights):  # the first only to check that it fits too
         for key in list(weights):
             if key.startswith((*fresh, PREFIX)):
                 del weights[key]
+            elif rows and key.startswith("y_embedder."):
+                weights[key] = _with_rows(weights[key], rows, own[key])
             elif key.endswith("pos_embed") and before != after:
                 grid = weights[key].mT.unflatten(2, before)
                 weights[key] = F.interpolate(grid, after, mode="bicubic").flatten(2).mT.contiguous()
         weights.update({key: value for key, value in own.items() if key.startswith(fresh)})
         load_weights(model, weights, origin)
     return start
+
+
+def _class_rows(
+    start: Checkpoint, count: int, names: Sequence[str], origin: str
+) -> list[int | None]:
+    """For each of `count` classes its row in the earlier table, or None if it is new."""
+    before = len(next(rows for key, rows in start.weights.items() if "y_embedder" in key)) - 1
+    space = LatentSpace(**start.description["space"]) if start.description else LatentSpace()
+    if not names or (not space.classes and before == count):  # only numbers can be compared
+        rows = [row if row < before else None for row in range(count)]
+    else:
+        space = replace(space, classes=space.classes or [*map(str, range(before))])
+        rows = space.labels_of(names) + [None] * (count - len(names))
+    new = [names[n] if n < len(names) else str(n) for n, row in enumerate(rows) if row is None]
+    listed = f"New: {', '.join(new[:20])}{', ...' * (len(new) > 20)}." if new else "None is new."
+    say(f"{count - len(new)} of the {count} classes carry over from {origin}. {listed}")
+    return rows
+
+
+def _with_rows(table: Tensor, rows: Sequence[int | None], fresh: Tensor) -> Tensor:
+    """A new class starts at random around "no class", which is the last row."""
+    own = [table[-1] + fresh[n] if row is None else table[row] for n, row in enumerate(rows)]
+    return torch.stack([*own, table[-1]])
 
 
 def _heads(sizes: dict[str, Any], config: Config, origin: str) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from mdt_latent.config import Config
 from mdt_latent.data.codecs import PIXELS, PREFIX, Codec, load_codec, stored_codec
 from mdt_latent.data.conditions import Condition
 from mdt_latent.data.encode_once import cached, should_cache
-from mdt_latent.data.open import TrainingData, check_image_size, open_data
+from mdt_latent.data.open import TrainingData, check_captions, check_image_size, open_data
 from mdt_latent.init_from import SIZES, adopt_settings, find_start, settings_of
 from mdt_latent.migrations import upgraded_description
 from mdt_latent.original.checkpoints import Checkpoint
@@ -44,10 +44,13 @@ def open_inputs(run: Run[Config]) -> Inputs:
         earlier = start.description if start else upgraded_description(run.saved_description or {})
         space = earlier["space"] if earlier else {}
         data = replace(data, space=data.space.with_statistics_of(space))
+    if start and config.init_from and data.space.classes and not config.is_typed("num_classes"):
+        data = replace(data, transform=replace(data.transform, num_classes=len(data.space.classes)))
     if run.is_new:
         if data.codec is None and os.path.isdir(folder := data.space.codec or ""):
             data = replace(data, codec=load_codec(folder, world.device, data.in_channels))
         check_image_size(config, data)
+        check_captions(config, data)
         if config.is_typed("routes") and config.routes and config.mode in ("plain", "masked"):
             raise UserError(f"--mode {config.mode} has no routes. Leave out it or --routes.")
     condition = data.conditioner.condition

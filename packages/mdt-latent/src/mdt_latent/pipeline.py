@@ -132,7 +132,7 @@ class Pipeline(BasePipeline[Network]):
         kind, width = self.condition.kind, self.condition.width
         is_text = not isinstance(conditions, Tensor) and all(isinstance(c, str) for c in conditions)
         if kind == CAPTION and is_text:
-            return self.conditioner().of_captions(cast(Sequence[str], conditions))
+            return self.conditioner().of_prompts(cast(Sequence[str], conditions))
         if not (isinstance(conditions, Tensor) and width):
             takes = {CAPTION: "prompts", EMBEDDING: "images or their embeddings"}
             raise UserError(

@@ -27,6 +27,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     "small": {
         **FOR_OWN_DATA,
+        "text_length": None,
         "demo_encoders": False,
         "model": {
             "depth": 6,
@@ -57,6 +58,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     "modern": {
         **FOR_OWN_DATA,
+        "text_length": None,
         "demo_encoders": False,
         "choose_size": True,
         "model": {
@@ -120,6 +122,7 @@ PRESETS: dict[str, dict[str, Any]] = {
             "reference_count": None,
             "features": "inception",
             "save_images": True,
+            "even_classes": True,
         },
         "mode": None,
         "codec": SD_VAE,

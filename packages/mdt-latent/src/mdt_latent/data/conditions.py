@@ -3,7 +3,7 @@
 import io
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, Self
 
@@ -14,10 +14,11 @@ from torch import Tensor
 
 from gencore import UserError
 from gencore.data import BadSample, ImageTransform, Sample, distinct
-from gencore.encoders import load_image_encoder, load_text_encoder
+from gencore.encoders import check_captions, check_prompts, load_image_encoder, load_text_encoder
 from gencore.processes import upload, without_fp16
 
 CAPTION, EMBEDDING = "caption", "image-embedding"
+_USUAL_LENGTH = 77
 VECTORS = "condition_vectors"
 """A column of a run's cache and, with .npy, a member of a shard: a vector for each caption."""
 
@@ -65,15 +66,20 @@ class Conditioner:
     The encoder is loaded when it is first needed.
     """
 
-    def __init__(self, condition: Condition, device: torch.device) -> None:
-        self.condition, self.device = condition, device
+    def __init__(
+        self, condition: Condition, device: torch.device, text_length: int | None = None
+    ) -> None:
+        """Without a `text_length`, captions are read to the encoder's limit."""
+        self.condition, self.device, self._text_length = condition, device, text_length
         # In a folder of classes, batch after batch has the same caption.
         self._pooled = lru_cache(maxsize=1)(self._encode_distinct)
 
     @classmethod
-    def with_encoder(cls, kind: str, name: str, size: int | None, device: torch.device) -> Self:
+    def with_encoder(
+        cls, kind: str, name: str, size: int | None, device: torch.device, text_length: int | None
+    ) -> Self:
         """Loads the encoder now, and reads the rest of the condition from it."""
-        self = cls(Condition(kind, encoder_name(name), image_size=size), device)
+        self = cls(Condition(kind, encoder_name(name), image_size=size), device, text_length)
         encoder = self._encoder
         self.condition = replace(self.condition, width=encoder.width)
         if kind == EMBEDDING:
@@ -88,6 +94,21 @@ class Conditioner:
         if "encoder_image" in batch:
             return self.of_images(batch["encoder_image"])
         return self.of_captions(batch["caption"]) if "caption" in batch else batch.get("label")
+
+    @property
+    def recipe(self) -> dict[str, Any]:
+        """What decides the rows of a cache."""
+        is_long = self.condition.kind == CAPTION and self._encoder.length > _USUAL_LENGTH
+        return {"condition": asdict(self.condition)} | (
+            {"text_length": self._encoder.length} if is_long else {}
+        )
+
+    def check_captions(self, captions: Sequence[str], most_lost: float) -> None:
+        check_captions([self._encoder], captions, most_lost, "--text-encoder")
+
+    def of_prompts(self, prompts: Sequence[str]) -> Tensor:
+        check_prompts([self._encoder], prompts)
+        return self.of_captions(prompts)
 
     def of_captions(self, captions: Sequence[str]) -> Tensor:
         unique, places = distinct(captions)
@@ -112,7 +133,7 @@ class Conditioner:
         assert name is not None
         encoder: Any
         if self.condition.kind == CAPTION:
-            encoder = load_text_encoder(name, self.device)
+            encoder = load_text_encoder(name, self.device, max_length=self._text_length)
         else:
             encoder = load_image_encoder(name, self.device, size=self.condition.image_size)
         if width and encoder.width != width:

@@ -67,7 +67,7 @@ def cached(run: Run[Config], data: TrainingData) -> TrainingData:
     assert isinstance(data.source, IndexedSource)
     recipe: dict[str, Any] = {
         "package": Config.PACKAGE,
-        "condition": asdict(data.conditioner.condition),
+        **data.conditioner.recipe,
     }
     recipe |= {"codec": data.codec and data.codec.fingerprint, "side": data.input_size}
     recipe |= picture_recipe(data)

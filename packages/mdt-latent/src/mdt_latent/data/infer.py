@@ -65,7 +65,7 @@ def count_classes(
     if wanted is not None and wanted < names:
         raise UserError(
             f"{source.name} has {names} classes, but `num_classes` is {wanted}. "
-            "Raise it, or leave it out; with --init-from or on a resume, it is that model's."
+            "Raise it, or leave it out."
         )
     return wanted or names
 
@@ -77,7 +77,7 @@ def _from_labels(source: Source, wanted: int | None) -> int:
             "Give --num-classes."
         )
     limit = _LABELS_TO_CHECK if wanted else _LABELS_TO_COUNT
-    batches = scan(source, _label_row, batch_size=limit, limit=limit)
+    batches = scan(source, label_row, batch_size=limit, limit=limit)
     labels = [pair for b in batches for pair in zip(b["label"].tolist(), b["key"], strict=True)]
     highest, key = max(labels, default=(-1, ""))
     if wanted is None:
@@ -103,7 +103,7 @@ def _shape_row(sample: Sample, rng: np.random.Generator) -> dict[str, Any]:
     return {"shape": LatentShape.of(read_latent(sample.members))}
 
 
-def _label_row(sample: Sample, rng: np.random.Generator) -> dict[str, Any]:
+def label_row(sample: Sample, rng: np.random.Generator) -> dict[str, Any]:
     return {"label": -1 if sample.label is None else sample.label}
 
 
@@ -126,7 +126,7 @@ def choose_conditioner(
     if source is not None:
         _require_input(kind, source)
     name = name or ("demo" if config.demo_encoders else ENCODERS[kind])
-    return Conditioner.with_encoder(kind, name, size, world.device)
+    return Conditioner.with_encoder(kind, name, size, world.device, config.text_length)
 
 
 def classes_for(
@@ -140,6 +140,8 @@ def classes_for(
             )
         return 0
     wanted = config.num_classes if config.num_classes is not None else known or None
+    if config.init_from and 0 < (wanted or 0) < names and not config.is_typed("num_classes"):
+        wanted = names
     if config.condition == "class" and wanted == 0:
         raise UserError("--num-classes 0 leaves --condition class no classes. Leave out one.")
     return count_classes(source, names, wanted, world, required=config.condition == "class")

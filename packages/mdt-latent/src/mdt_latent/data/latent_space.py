@@ -2,7 +2,6 @@
 
 import difflib
 import re
-import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gencore import UserError
+from gencore.class_names import class_key
 from gencore.pictures import premultiplied, with_channels
 from gencore.processes import upload
 from gencore.settings import Size, sides
@@ -79,13 +79,21 @@ class LatentSpace:
     def class_name(self, label: int) -> str:
         return self.classes[label] if label < len(self.classes) else f"class {label}"
 
+    def labels_of(self, names: Sequence[str]) -> list[int | None]:
+        """The label here of each of another set's classes, or None where there is no such class."""
+        exact = {name: label for label, name in enumerate(self.classes)}
+        alike = {class_key(name): label for name, label in exact.items()}
+        return [exact.get(name, alike.get(class_key(name))) for name in names]
+
     def label(self, wanted: int | str, num_classes: int) -> int:
         """A class by its name, in any letter case and spacing, or else by its number."""
         if not num_classes:
             raise UserError("This model has no classes. Leave the class out.")
         text, names = str(wanted).strip(), list(self.classes)
         if isinstance(wanted, str):
-            alike = [label for label, name in enumerate(names) if _plain(name) == _plain(text)]
+            alike = [
+                label for label, name in enumerate(names) if class_key(name) == class_key(text)
+            ]
             if text in names or len(alike) == 1:
                 return names.index(text) if text in names else alike[0]
         count = len(names) or num_classes
@@ -94,7 +102,3 @@ class LatentSpace:
         nearest = difflib.get_close_matches(text, names, n=5, cutoff=0)
         hint = f", or a name such as {', '.join(map(repr, nearest))}" if nearest else ""
         raise UserError(f"There is no class {text!r}. Give a number from 0 to {count - 1}{hint}.")
-
-
-def _plain(name: str) -> str:
-    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFKC", name)).strip().casefold()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gencore import UserError
 from gencore.console import say
-from gencore.data import Look, Rendering, Source, look_of, open_source
+from gencore.data import Look, Rendering, Source, look_of, open_source, some_captions
 from gencore.demo import Scenes
 from gencore.pictures import premultiplied, straight, to_uint8
 from gencore.processes import World
@@ -17,7 +17,7 @@ from gencore.settings import Size, as_size, sides
 from gencore.training import augment
 from mdt_latent.config import Config
 from mdt_latent.data.codecs import PIXELS, Codec, codec_name, load_codec
-from mdt_latent.data.conditions import Condition, Conditioner
+from mdt_latent.data.conditions import CAPTION, VECTORS, Condition, Conditioner
 from mdt_latent.data.infer import choose_conditioner, classes_for, usual_shape
 from mdt_latent.data.latent_shards import PLAIN, find_manifest
 from mdt_latent.data.latent_space import LatentSpace
@@ -135,6 +135,15 @@ def scaled(size: Size, factor: int) -> Size:
 def demo_scenes(size: Size, condition: Condition, **options: Any) -> Scenes:
     """An image encoder gets them as sharp as prior's demo does, and the crop then shrinks them."""
     return Scenes(max(*sides(size), condition.image_size or 0), **options)
+
+
+def check_captions(config: Config, data: TrainingData) -> None:
+    if (
+        config.data
+        and data.conditioner.condition.kind == CAPTION
+        and VECTORS not in data.source.fields
+    ):
+        data.conditioner.check_captions(some_captions(data.source), config.source.max_bad_share)
 
 
 def check_image_size(config: Config, data: TrainingData) -> None:

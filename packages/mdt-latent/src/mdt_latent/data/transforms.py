@@ -1,5 +1,6 @@
 """From a source's samples to rows of a batch. A sample that does not fit is skipped."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -63,6 +64,8 @@ class LatentTransform:
     content: CentreCrop | LatentShape
     num_classes: int
     condition: Condition = field(default=Condition(), kw_only=True)
+    renumbering: Sequence[int | None] = field(default=(), kw_only=True)
+    """The model's label for each of the data's, where they differ."""
 
     def __call__(self, sample: Sample, rng: np.random.Generator) -> dict[str, Any]:
         row = self.condition.row(sample, rng)
@@ -71,7 +74,7 @@ class LatentTransform:
                 raise BadSample("it has no label")
             if not 0 <= sample.label < self.num_classes:
                 raise BadSample(f"its label {sample.label} is not below {self.num_classes}")
-            row["label"] = sample.label
+            row["label"] = self.renumbering[sample.label] if self.renumbering else sample.label
         if CACHED in sample.members:
             return row | {"latent": sample.members[CACHED]}
         if isinstance(self.content, CentreCrop):
