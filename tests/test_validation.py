@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import re
 
 import pytest
 from PIL import Image
@@ -79,3 +80,18 @@ def test_eval_is_recorded_and_an_untrained_model_copies_nothing(trainer, train, 
         assert (scores["copied_share"], scores["searched_count"]) == (0, 8)
         assert scores["reference_count"] <= 8  # those that were read, not the limit
         assert Image.open(next(tmp_path.glob("run/samples/*-copies.png"))).height > 4 * 64
+
+
+def test_copies_stay_on_one_side_of_the_split(train, tmp_path):
+    data, held_out = picture_folder(tmp_path / "data", 12), picture_folder(tmp_path / "val", 4)
+    for path in list(data.rglob("*.JPG")):
+        for folder in (data, held_out) if path.stem == "0" else (data,):
+            copy = folder / path.parent.name / f"copy of {path.stem}.png"
+            Image.open(path).save(copy)
+            copy.with_suffix(".txt").write_text("a copy")
+    rows, said = train("named", data, "--val-data", held_out, "--max-steps", 1)
+    assert rows[0]["val_count"] == 4 and "1 of 5 held-out samples are copies" in said
+    train("share", data, "--val-share", 0.15, "--max-steps", 1)
+    state = json.loads(next(tmp_path.glob("share/checkpoints/*/state.json")).read_text())
+    numbers = [re.search(r"\d+", key)[0] for key in state["remembered"]["share"][1]]
+    assert numbers and all(numbers.count(number) == 2 for number in numbers)

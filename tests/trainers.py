@@ -125,7 +125,8 @@ def picture_folder(root, count):
     for index in range(count):
         folder = root / ("cats", "dogs")[index % 2]
         folder.mkdir(parents=True, exist_ok=True)
-        Image.effect_mandelbrot((48, 40), (-2, -1, index / 9, 1), 9).save(folder / f"{index}.JPG")
+        top = -0.3 if root.name.startswith(("val", "test")) else -1  # no copies of training's
+        Image.effect_mandelbrot((48, 40), (-2, top, index / 9, 1), 9).save(folder / f"{index}.JPG")
         (folder / f"{index}.txt").write_text(f"picture {index} of {folder.name}")
     return root
 

@@ -8,7 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from loading_fakes import Numbers, Vectorised, describe, drop_all, drop_odd, reject
 
-from gencore.data import is_held_out
 from gencore.data.batches import Batches
 from gencore.data.order import Generators, derive, random_words, shuffled
 from gencore.errors import UserError
@@ -196,10 +195,10 @@ def test_other_data_or_another_filter_is_refused_on_resume():
 
 def test_held_out_samples_are_never_trained_on_by_any_seed():
     source = Numbers(40)
-    held_out = set(np.flatnonzero(is_held_out(source, 0.25)))
-    assert 4 < len(held_out) < 16
+    held_out = set(range(0, 40, 4))
+    flags = np.arange(40) % 4 == 0
     for seed in (0, 1):
         batches = Batches(
-            source, describe, World(), global_batch_size=40, seed=seed, val_share=0.25
+            source, describe, World(), global_batch_size=40, seed=seed, val_share=flags
         )
         assert set(next(batches)[0]["id"].tolist()) == set(range(40)) - held_out

@@ -108,7 +108,9 @@ def test_a_held_out_share_is_never_trained_on_and_is_the_same_at_any_address():
     source = Shards([40] * 3)
     batches = scan(source, describe, batch_size=120, keep=ShareFilter(0.25, True, None))
     held_out = set(next(batches)["id"].tolist())
-    trained = {label for label, _ in take(make(source, val_share=0.25), 60)}
+    trained = {
+        label for label, _ in take(make(source, val_share=ShareFilter(0.25, False, None)), 60)
+    }
     assert 15 < len(held_out) < 45 and trained == set(source.labels()) - held_out
     places = ("https://a.org/x/", "/data/", "(a command, withheld) ")
     keep = ShareFilter(0.5, True, None)

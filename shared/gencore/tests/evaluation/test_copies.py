@@ -60,3 +60,10 @@ def test_held_out_images_that_resemble_training_ones_make_the_rule_stricter():
     assert scores(similar, training)["copied_share"] == 1
     assert scores(similar, training, [similar])["copied_share"] <= 0.1
     assert scores(training, training, [similar])["copied_share"] == 1
+
+
+def test_held_out_copies_of_training_images_do_not_blind_the_rule():
+    training = pictures(10, seed=0)
+    similar = training + 0.25 * (pictures(10, seed=1) - 0.5)
+    held_out = [training[:3] + 0.004, pictures(10, seed=2)]
+    assert scores(similar, training, held_out)["copied_share"] == 1

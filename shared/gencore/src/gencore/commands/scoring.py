@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
@@ -22,9 +23,9 @@ from gencore.data import (
     Source,
     Transform,
     is_cache,
-    is_held_out,
     scan,
 )
+from gencore.data.held_out import choose_share, flags
 from gencore.errors import UserError
 from gencore.evaluation import CopySearch, ImageScorer, Means
 from gencore.overwriting import claim_chosen
@@ -83,7 +84,7 @@ def copy_scores(
 ) -> dict[str, float]:
     """Compares the samples with the model's training images, and saves the sheet. Collective."""
     try:
-        _, training, held_out = _images(*images, world)
+        _, training, held_out = _images(images, world)
     except UserError as error:
         warn(f"copied_share is left out, since the training images cannot be read: {error}")
         return {}
@@ -116,7 +117,7 @@ def checked_samples(
     with opened(args, load) as (model, world):
         source = None
         try:
-            source, training, held_out = _images(*images_of(model), world)
+            source, training, held_out = _images(images_of(model), world)
         except UserError as error:
             say(f"The model is not checked for copies of its training pictures: {error}")
         if source is None or args.allow_copies or model.saved.is_demo():  # scenes are nobody's
@@ -141,11 +142,16 @@ def checked_samples(
     return grid(samples[torch.linspace(0, len(samples) - 1, _SHOWN).long()])
 
 
+class Part(NamedTuple):
+    source: Source
+    among: np.ndarray | None = None
+    """Flags the samples that belong to it, if not all do."""
+
+
 @muted()
-def _images(
-    saved: SavedModel, open_images: Opener, transform: Transform, world: World
-) -> tuple[Source, Callable[[], Any], Any]:
-    """The training source, a way to pass over this rank's share of it, and any held-out images."""
+def training_and_held_out(images: TrainingImages) -> tuple[Part, Part | None]:
+    """The samples that the model was trained on, and those that it was validated on, if any."""
+    saved, open_images, transform = images
     if "data" not in saved.config:
         raise UserError("the model does not record them.")
     data, options = saved.config["data"], recorded_options(saved, DataOptions())
@@ -161,20 +167,32 @@ def _images(
     if other and (other.name, other.split) == (training.name, training.split):
         other = None
 
-    def batches(source: Source, limit: int | None, among: Any = None) -> Any:
-        found = scan(source, transform, world, batch_size=256, limit=limit, among=among)
+    if (
+        other is None
+        and isinstance(training, IndexedSource)
+        and saved.config.get("val_share", 0) != 0
+    ):
+        sizes = saved.config["val_share"], saved.config["val_samples"]
+        share = choose_share(training, transform, *sizes, by_name=options.plain_images)
+        measured, left_out = (flags(training, keys) for keys in share)
+        return Part(training, ~left_out), Part(training, measured) if measured.any() else None
+    return Part(training), None if other is None else Part(other)
+
+
+@muted()
+def _images(images: TrainingImages, world: World) -> tuple[Source, Callable[[], Any], Any]:
+    """The training source, a way to pass over this rank's share of it, and any held-out images."""
+    training, held_out = training_and_held_out(images)
+
+    def batches(part: Part, limit: int | None) -> Any:
+        found = scan(
+            part.source, images.transform, world, batch_size=256, limit=limit, among=part.among
+        )
         return (batch["image"] for batch in found)
 
-    if other is None and isinstance(training, IndexedSource) and saved.config.get("val_share"):
-        flags = is_held_out(training, saved.config["val_share"])
-        return (
-            training,
-            lambda: batches(training, None, ~flags),
-            batches(training, _HELD_OUT_IMAGES, flags),
-        )
-    limit = None if isinstance(training, IndexedSource) else _MOST_OF_A_STREAM
-    held_out = () if other is None else batches(other, _HELD_OUT_IMAGES)
-    return training, lambda: batches(training, limit), held_out
+    limit = None if isinstance(training.source, IndexedSource) else _MOST_OF_A_STREAM
+    real = () if held_out is None else batches(held_out, _HELD_OUT_IMAGES)
+    return training.source, lambda: batches(training, limit), real
 
 
 def record_evaluation(

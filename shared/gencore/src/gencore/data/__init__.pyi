@@ -21,7 +21,6 @@ from .look import look_of as look_of
 from .look import with_rendering as with_rendering
 from .open import DataOptions as DataOptions
 from .open import open_source as open_source
-from .order import is_held_out as is_held_out
 from .rendering import Rendering as Rendering
 from .scan import draw_samples as draw_samples
 from .scan import scan as scan

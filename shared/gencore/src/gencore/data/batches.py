@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Generator, Iterator
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from gencore.data.loader.indexed import IndexedFeed, select
 from gencore.data.loader.preflight import probe
 from gencore.data.loader.streamed import StreamFeed
 from gencore.data.loader.workers import read_ahead
-from gencore.data.order import ShareFilter, is_held_out
+from gencore.data.order import ShareFilter
 from gencore.data.source import Filter, IndexedSource, Source, StreamSource, Transform
 from gencore.errors import UserError
 from gencore.processes.world import World
@@ -26,6 +27,7 @@ class Batches(Iterator[list[Batch]], AbstractContextManager["Batches"]):
     """`next(batches)` is a list of `accumulation` equal micro-batches on this rank's device.
 
     All ranks make it together, and call `state_dict` and `counts` together.
+    `val_share` is what to leave out: a flag for each sample, or a stream's filter.
     """
 
     def __init__(
@@ -40,7 +42,7 @@ class Batches(Iterator[list[Batch]], AbstractContextManager["Batches"]):
         workers: int = 0,
         keep: Filter | None = None,
         max_bad_share: float | None = None,
-        val_share: float = 0,
+        val_share: np.ndarray | ShareFilter | None = None,
     ) -> None:
         self._batch_size = _share_of_one_rank(global_batch_size, world.size)
         self.accumulation = _accumulation(self._batch_size, device_batch_size)
@@ -57,7 +59,7 @@ class Batches(Iterator[list[Batch]], AbstractContextManager["Batches"]):
         self._feed: IndexedFeed | StreamFeed
         share = (seed, self._batch_size, world.rank, world.size)
         if isinstance(source, StreamSource):
-            keep = ShareFilter(val_share, False, keep) if val_share else keep
+            keep = replace(val_share, keep=keep) if isinstance(val_share, ShareFilter) else keep
             self._feed = StreamFeed(source, transform, keep, *share, max(workers, 1))
             probe(self._feed)
             return
@@ -69,11 +71,11 @@ class Batches(Iterator[list[Batch]], AbstractContextManager["Batches"]):
             self._up_front.usable = len(source) - self._up_front.counts[BAD]
             self._up_front.check_bad_share(source.name, source.max_bad_share, whole=True)
             self._warnings.name(self._up_front.examples, every_rank=False)
-        if val_share:
-            others = np.flatnonzero(~is_held_out(source, val_share))
+        if isinstance(val_share, np.ndarray):
+            others = np.flatnonzero(~val_share)
             kept = others if kept is None else np.intersect1d(kept, others)
             if not len(kept):
-                raise UserError(f"--val-share {val_share} leaves nothing to train on. Lower it.")
+                raise UserError("--val-share leaves nothing to train on. Lower it.")
         self._feed = IndexedFeed(source, transform, None, *share, kept)
         probe(self._feed, kept=kept)
         self.samples_per_epoch = self._feed.size

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gencore.data.source import Filter, IndexedSource, Sample
+from gencore.data.source import Filter, Sample
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _ROUNDS = 8
@@ -74,11 +74,6 @@ def spread(size: int, count: int) -> np.ndarray:
     edges = np.arange(count + 1) * size // count
     jitter = uniform(random_words(derive("spread"), np.arange(count)))
     return edges[:-1] + (jitter * np.diff(edges)).astype(np.int64)
-
-
-def is_held_out(source: IndexedSource, share: float) -> np.ndarray:
-    """For `--val-share`, a flag for each sample. Only its name counts, so a cache has the same."""
-    return np.array([name_hash(source.key(index)) < share for index in range(len(source))], bool)
 
 
 def name_hash(name: str | bytes) -> float:

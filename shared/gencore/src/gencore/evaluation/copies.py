@@ -13,7 +13,8 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from gencore.pictures import grid, to_uint8, with_channels
+from gencore.data.twins import are_twins, sketch
+from gencore.pictures import grid, to_picture, to_uint8, with_channels
 from gencore.processes import World
 
 RATIO = 1 / 3
@@ -60,7 +61,11 @@ class CopySearch:
         scores, limit = {}, RATIO
         if len(real):
             # Where real images resemble each other that much, a copy must be closer than they are.
-            limit = min(max(float(of_real.quantile(_FALSE_ALARMS)), RATIO / 4), RATIO)
+            # One that is itself a copy of a training image says nothing about that.
+            pairs = zip(real, nearest[len(samples) :], strict=True)
+            unseen = of_real[torch.tensor([not _are_twins(*pair) for pair in pairs])]
+            if len(unseen):
+                limit = min(max(float(unseen.quantile(_FALSE_ALARMS)), RATIO / 4), RATIO)
             scores["copied_share_real"] = float((of_real < limit).double().mean())
         scores["copied_share"] = float((of_samples < limit).double().mean())
         rows = of_samples.argsort(stable=True)[:_ROWS]
@@ -97,6 +102,10 @@ def _search(
     distances, owners = world.concatenate(distances[None]).min(0)
     nearest = world.sum(nearest * (owners == world.rank)[:, None, None, None])
     return distances, nearest, sum(world.gather(count))
+
+
+def _are_twins(one: Tensor, other: Tensor) -> bool:
+    return bool(are_twins(sketch(to_picture(one)), sketch(to_picture(other))).any())
 
 
 def _shrunk(images: Tensor, side: int) -> Tensor:

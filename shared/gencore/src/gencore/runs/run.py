@@ -226,7 +226,7 @@ class Run(Generic[C]):
         source: Source,
         transform: Transform,
         keep: Filter | None = None,
-        val_share: float = 0,
+        val_share: Any = None,
     ) -> Batches:
         """The loader that the settings describe. Its workers end with the run."""
         config, self.source = self.config, self.source or source

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,15 @@ import torch
 from torch import Tensor
 
 from gencore.console import muted, say, warn
-from gencore.data import DataOptions, Filter, IndexedSource, Source, Transform, is_held_out, scan
+from gencore.data import DataOptions, Filter, IndexedSource, Source, StreamSource, Transform, scan
+from gencore.data.held_out import (
+    FOR_A_VERDICT,
+    USUAL_SHARE,
+    Share,
+    choose_share,
+    flags,
+    seen_in_training,
+)
 from gencore.data.loader.collate import Batch, to_device
 from gencore.data.order import ShareFilter
 from gencore.errors import UserError
@@ -54,9 +62,11 @@ class Validation:
         self._run, self._world, self._loss, self._training = run, run.world, loss, training
         self._held_out = held_out_examples(run.config, training.source, open_held_out)
         self._flags: np.ndarray | None = None
-        self.share = 0.0
+        self.share: np.ndarray | ShareFilter | None = None
         """The share of the training source that `run.batches` must leave out."""
-        if self._held_out is None and run.config.val_share:
+        if self._held_out and run.config.data and run.config.eval_every != 0:
+            self._pass_over_copies(self._held_out)
+        if self._held_out is None and run.config.val_share != 0:
             self._divide(training, run.config)
         if self._held_out is None and run.config.eval_every:
             warn("there is no held-out data for --eval-every. Give --val-data or --val-share.")
@@ -83,23 +93,43 @@ class Validation:
             _ = self._sets  # read now, since that is paid once and not at every interval
         return Job(every, measure, steps=cost, setting="eval_every")
 
-    def _divide(self, training: ValidationData, config: RunConfig) -> None:
-        if not isinstance(training.source, IndexedSource):
-            held_out, others = (
-                replace(training, keep=ShareFilter(config.val_share, is_held, training.keep))
-                for is_held in (True, False)
+    def _pass_over_copies(self, held_out: ValidationData) -> None:
+        own, config = held_out.source, self._run.config
+        training = self._run.source or self._training.source
+        if config.source.plain_images or not (
+            isinstance(own, IndexedSource) and isinstance(training, IndexedSource)
+        ):
+            return
+        find = partial(seen_in_training, own, training, held_out.transform, config.val_samples)
+        looked_at, seen = self._run.remembered(f"seen/{own.fingerprint}/{config.val_samples}", find)
+        if seen:
+            warn(
+                f"{len(seen):,} of {len(looked_at):,} held-out samples are copies of training "
+                f"pictures, such as {seen[0]}, so val_loss leaves them out."
             )
+            self._flags = flags(own, {*looked_at} - {*seen})
+            if not self._flags.any():
+                self._held_out = self._flags = None
+
+    def _divide(self, training: ValidationData, config: RunConfig) -> None:
+        if isinstance(source := training.source, StreamSource):
+            share = config.val_share or self._run.remembered("share", partial(_of_stream, source))
+            others = ShareFilter(share, False, training.keep, not config.source.plain_images)
             try:
-                self._held_out = _probed(held_out)
-                self._training, self.share = others, config.val_share
-                say(f"Holding out {config.val_share:.1%} of the stream's samples, for val_loss.")
+                self._held_out = _probed(replace(training, keep=replace(others, held_out=True)))
+                self._training, self.share = replace(training, keep=others), others
+                say(f"Holding out {share:.1%} of the stream's samples, for val_loss.")
             except UserError as error:
                 say(f"The held-out share gives no val_loss: {error}")
             return
-        flags = is_held_out(training.source, config.val_share)
-        say(f"Holding out {flags.sum():,} of {len(flags):,} samples, for val_loss.")
-        if flags.any():
-            self._held_out, self._flags, self.share = training, flags, config.val_share
+        assert isinstance(source, IndexedSource)
+        measured, left_out = held_out_share(self._run, source, training.transform)
+        more = f", and {len(left_out) - len(measured):,} copies or others" * (left_out != measured)
+        count = (self._run.source or source).unit_count()
+        say(f"Holding out {len(measured):,} of {count:,} samples{more}, for val_loss.")
+        self.share = flags(source, left_out)
+        if (is_measured := flags(source, measured)).any():
+            self._held_out, self._flags = training, is_measured
 
     def _interval(self, cost: float) -> int:
         config = self._run.config
@@ -117,7 +147,7 @@ class Validation:
         assert self._held_out is not None
         held_out = list(self._read(self._held_out, self._flags, self._run.config.val_samples))
         count = sum(len(batch["key"]) for batch in held_out)
-        others = None if self._flags is None else ~self._flags
+        others = ~self.share if isinstance(self.share, np.ndarray) else None
         return {
             "val_loss": held_out,
             "train_loss": list(self._read(self._training, others, count or 1)),
@@ -151,6 +181,20 @@ class Validation:
         return scores
 
 
+def held_out_share(run: Run[Any], source: IndexedSource, transform: Transform) -> Share:
+    """What `--val-share` takes of the run's data, which `source` is or caches. Collective."""
+    whole, config = run.source if isinstance(run.source, IndexedSource) else source, run.config
+    sizes, by_name = (config.val_share, config.val_samples), config.source.plain_images
+    find = partial(choose_share, whole, transform, *sizes, by_name=by_name)
+    return Share(*run.remembered("share", find))
+
+
+def _of_stream(source: StreamSource) -> float:
+    """Chance decides how many a share of a stream holds, so it aims above what a verdict needs."""
+    wanted = 1.5 * FOR_A_VERDICT
+    return min(max(wanted / source.rough_count(wanted / USUAL_SHARE), USUAL_SHARE), 0.15)
+
+
 def held_out_examples(
     config: RunConfig,
     training: Source,
@@ -164,7 +208,7 @@ def held_out_examples(
         identities = {(one.fingerprint, one.first_digest) for one in (found.source, training)}
         if len(identities) > 1 and config.val_data != config.data:
             return _probed(found)
-    elif training.split is None or (config.eval_every == 0 and not config.val_share):
+    elif training.split is None or (config.eval_every == 0 and config.val_share == 0):
         return None
     try:
         with muted():
