@@ -242,7 +242,7 @@ def test_a_plan_is_not_kept_for_another_size(tmp_path, clock):
 
 
 def test_the_clock_is_stored_as_it_goes_and_leaves_out_downloads(tmp_path, clock):
-    first, second = Clock(180, clock.now, World()), Clock(180, clock.now, World())
+    first, second = (Clock(ToyConfig(time_budget="3m", started=clock.now), World()) for _ in "12")
     with (tmp_path / "weights.incomplete").open("wb"):
         clock.now += 500
         first.tick(tmp_path)

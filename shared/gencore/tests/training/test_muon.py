@@ -56,6 +56,22 @@ def test_a_groups_scale_does_not_compound_and_a_matrix_may_lack_a_gradient():
     assert plain.all() and not unused.any()
 
 
+@pytest.mark.parametrize("world", [World(precision="bf16"), World(kind="cuda")])
+def test_the_accelerators_forms_agree_and_keep_nan_from_the_weights(world):
+    def stepped(world, gradient):
+        matrix = torch.zeros(8, 16, requires_grad=True)
+        matrix.grad = gradient.clone()
+        Muon([matrix], [matrix], world=world).step()
+        return matrix
+
+    gradient = torch.randn(8, 16)
+    plain, fast = stepped(World(), gradient), stepped(world, gradient)
+    assert (fast - plain).norm() < 0.05 * plain.norm()
+    assert torch.equal(fast, plain) == (world.precision == "fp32")
+    gradient[0, 0] = torch.inf
+    assert world.kind == "cpu" or not stepped(world, gradient).any()
+
+
 def test_it_resumes_exactly():
     def start():
         layer = torch.nn.Linear(4, 6)

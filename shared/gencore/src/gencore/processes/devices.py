@@ -12,6 +12,7 @@ import torch
 
 from gencore.errors import UserError
 from gencore.processes import gaudi
+from gencore.processes.world import World
 from gencore.ranks import Placement
 from gencore.settings import MachineConfig
 
@@ -21,6 +22,7 @@ BACKENDS = {"cpu": "gloo", "cuda": "nccl", "hpu": "hccl"}
 _PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989}
 _PEAKS |= {"A100": 312, "L40S": 362}
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_USABLE_MEMORY = 0.85
 
 
 def choose_kind(asked: str, placement: Placement) -> str:
@@ -104,6 +106,31 @@ def choose_precision(asked: str, kind: str) -> str:
     if asked == "fp16" and kind == "hpu":
         raise UserError("Gaudi has no loss scaling for fp16. Use --precision bf16 or fp32.")
     return asked
+
+
+def precisions_to_try(world: World) -> tuple[str, ...]:
+    """Those that only a measurement can choose from; none if `auto` is sure. Collective."""
+    if world.kind == "cuda" and world.any(not torch.cuda.is_bf16_supported(False)):
+        return "fp32", "fp16"
+    has_bf16 = world.kind == "mps" and torch.backends.mps.is_macos_or_newer(14, 0)
+    return ("fp32", "bf16") if has_bf16 or cpus_have_bf16(world) else ()
+
+
+def cpus_have_bf16(world: World) -> bool:
+    """Whether all ranks train on processors with bfloat16 in hardware. Others emulate it slowly."""
+    return world.kind == "cpu" and not world.any(not torch.cpu._is_avx512_bf16_supported())
+
+
+@contextmanager
+def leaving_room(device: torch.device) -> Iterator[None]:
+    """Work that nearly fills a GPU counts as too large: previews and collectives need some too."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        room = _USABLE_MEMORY * torch.cuda.mem_get_info()[1]
+    yield
+    if device.type == "cuda" and torch.cuda.max_memory_allocated() > room:
+        raise torch.OutOfMemoryError("nearly out of memory")
 
 
 def peak_flops(device: torch.device, precision: str, tf32: bool) -> float | None:

@@ -1,34 +1,27 @@
 """`--time-budget`: time some throwaway steps, then plan as many as the time allows."""
 
 import math
-import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
-from functools import partial
-from typing import Any, Generic, Protocol, TypeVar
+from contextlib import suppress
+from typing import Any
 
-from gencore.command import is_out_of_memory
-from gencore.console import muted, say
-from gencore.runs.dry_run import bytes_of, seconds_of, time_steps
+from gencore.console import say
+from gencore.processes.devices import precisions_to_try
+from gencore.runs.dry_run import bytes_of
 from gencore.runs.job import Job
 from gencore.runs.pace import length_that_fits
 from gencore.runs.run import Run
+from gencore.runs.trial import S, Timing, Trial
 from gencore.settings import RunConfig, flatten
 from gencore.training.augmentation import MANY_EPOCHS
-
-
-class HasJobs(Protocol):
-    @property
-    def jobs(self) -> Sequence[Job]: ...
-
-
-S = TypeVar("S", bound=HasJobs)
 
 # The most of the time that each may take.
 _PREVIEW_SHARE, _VALIDATION_SHARE, _SAVING_SHARE = 0.025, 0.015, 0.005
 _PREVIEWS, _FEWEST_STEPS = 4, 10
 # A size that needs more passes over the data than this has memorised it before it is better.
 _MOST_EPOCHS_FOR_A_SIZE = 500
+# Compiling takes a minute or two, and gains far less on a CPU. It is tried from these budgets on.
+_SECONDS_FOR_COMPILING = {"cuda": 3600, "cpu": 4 * 3600}
 # Training waits for a checkpoint's copy in memory, and at its end for the disk too.
 _COPIED_BYTES_PER_S, _WRITTEN_BYTES_PER_S, _REPORT_SECONDS = 2e9, 2e8, 0.5
 
@@ -43,11 +36,11 @@ def plan_budget(
     """
     if run.config.time_budget is None:
         return
-    if not run.is_planned:
+    if not (run.plan and run.plan.step_seconds):
         say(f"Timing some steps, to plan for {run.config.time_budget}.")
-        with _Trial(run, set_up, take_step) as trial:
-            size, reason = _choose_size(run, trial)
-            settings, costs = _plan(run, trial, size)
+        with Trial(run, set_up, take_step) as trial:
+            timing, reason = _choose_size(run, trial)
+            settings, costs = _plan(run, trial, _time_as_it_will_run(run, trial, timing))
         run.follow(settings, **costs)
         if reason:
             say(f"A larger model {reason}.")
@@ -55,100 +48,74 @@ def plan_budget(
         say(f"Plan for {run.config.time_budget}: {run.plan}.")
 
 
-class _Trial(ExitStack, Generic[S]):
-    """The latest rehearsal of a run. Its measures are seconds, and the same on all ranks."""
-
-    def __init__(
-        self, run: Run[Any], set_up: Callable[[Run[Any]], S], take_step: Callable[[S, int], None]
-    ) -> None:
-        super().__init__()
-        self._run, self._set_up, self._take_step = run, set_up, take_step
-        self._is_first = True
-
-    def time(self, settings: Mapping[str, Any]) -> None:
-        run = self._run
-        self.close()
-        self.settings, self._setup, self.run = settings, None, run  # frees the last model
-        enough = min(run.config.budget_seconds() / 300, 10)
-        with muted():
-            self.run = self.enter_context(run.rehearsal(run.config.with_untyped(settings)))
-            began = time.perf_counter()
-            self._setup = self._set_up(self.run)
-            start = time.perf_counter() - began
-            take_step = partial(self._take_step, self._setup)
-            first, step = time_steps(self.run, take_step, lambda n, took: n >= 2 and took > enough)
-        # Much of a first start is imports, which the run will not pay for again.
-        start = (start + max(first - step, 0)) / (2 if self._is_first else 1)
-        self.start, self.step = run.world.gather([start, step])[0]
-        self._is_first = False
-
-    def steps_left(self) -> float:
-        return (self._run.seconds_left() - self._run.cache_seconds - self.start) / self.step
-
-    def jobs(self) -> list[tuple[Job, float]]:
-        """Each with its cost in steps."""
-        assert self._setup is not None
-        jobs, costs = self._setup.jobs, []
-        for job in jobs:
-            seconds = job.seconds
-            if job.every and not (job.seconds or job.steps):
-                with muted():
-                    seconds = seconds_of(job.do, self.run.config.max_steps, self.run)
-            costs.append(job.steps + seconds / self.step if job.every else 0)
-        return list(zip(jobs, self._run.world.gather(costs)[0], strict=True))
-
-
-def _choose_size(run: Run[Any], trial: _Trial[Any]) -> tuple[Mapping[str, Any], str]:
+def _choose_size(run: Run[Any], trial: Trial[Any]) -> tuple[Timing, str]:
     """The largest size that has the pictures and the steps that it needs, and why not the next."""
     config = run.config
-    size: Mapping[str, Any] = {}
-    trial.time(size)
+    timing = _fastest(run, trial, {}) or trial.time({})  # under FSDP it may fit all the same
     is_free = run.is_new and not (config.init_from or config.is_typed(*config.SIZES))
     for larger, least_steps in config.LADDER if config.choose_size and is_free else ():
         samples = least_steps * config.with_untyped(larger).global_batch_size
-        if trial.run.sample_count(needed := samples // _MOST_EPOCHS_FOR_A_SIZE) < needed:
-            return size, f"needs {needed:,} training samples, or it memorises them"
+        if run.sample_count(needed := samples // _MOST_EPOCHS_FOR_A_SIZE) < needed:
+            return timing, f"needs {needed:,} training samples, or it memorises them"
         too_slow = f"is better only after {least_steps:,} steps, for which the time is too short"
-        if trial.steps_left() < 1.5 * least_steps:  # a larger size is slower than that
-            return size, too_slow
-        try:
-            trial.time(larger)
-        except RuntimeError as error:
-            if not is_out_of_memory(error) or run.world.size > 1:  # others would wait for ever
-                raise
-            return size, "does not fit in memory"
-        if trial.steps_left() < least_steps:
-            return size, too_slow
-        size = larger
-    return size, ""
+        if trial.steps_left(timing) < 1.5 * least_steps:  # a larger size is slower than that
+            return timing, too_slow
+        if (measured := _fastest(run, trial, larger)) is None:
+            return timing, "does not fit in memory at any device batch"
+        if trial.steps_left(measured) < least_steps:
+            return timing, too_slow
+        timing = measured
+    return timing, ""
+
+
+def _fastest(run: Run[Any], trial: Trial[Any], size: Mapping[str, Any]) -> Timing | None:
+    """A size at its best precision. None if it does not fit."""
+    is_free = run.is_new and run.config.precision == "auto" and not run.config.is_typed("precision")
+    precisions = precisions_to_try(run.world) if is_free else ()
+    choices = [{"precision": precision} for precision in precisions] or [{}]
+    timings = [trial.fit(flatten(size) | choice) for choice in choices]
+    return min(filter(None, timings), key=lambda timing: timing.step, default=None)
+
+
+def _time_as_it_will_run(run: Run[Any], trial: Trial[Any], timing: Timing) -> Timing:
+    """Leaves the trial with that rehearsal, and compiled if that is faster."""
+    config, settings = trial.config_with(timing.settings), timing.settings
+    # What a trainer does against overfitting depends on the length, and changes a step's cost.
+    length, each = max(int(trial.steps_left(timing)), 1), config.global_batch_size / MANY_EPOCHS
+    fewer, more = sorted([config.max_steps * each, length * each])
+    if run.is_new and fewer <= run.sample_count(more) < more:
+        timing = trial.time(settings := {**settings, "max_steps": length})
+    is_free = run.is_new and config.choose_size and not config.is_typed("compile")
+    repays = run.seconds_left() > _SECONDS_FOR_COMPILING.get(run.world.kind, math.inf)
+    if is_free and repays and not config.dry_run:
+        say("Compiling, to see whether that pays.")
+        with suppress(RuntimeError):  # as on a machine without a compiler
+            compiled = trial.time({**settings, "compile": True}, may_compile=True)
+            if compiled.step < 0.95 * timing.step:
+                return compiled
+    is_current = trial.latest is timing and not config.compile
+    return timing if is_current else trial.time(settings, may_compile=True)
 
 
 def _plan(
-    run: Run[Any], trial: _Trial[Any], size: Mapping[str, Any]
+    run: Run[Any], trial: Trial[Any], timing: Timing
 ) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The settings for a run of this size, and its costs."""
-    config = run.config.with_untyped(size)
-    if trial.settings is not size:
-        trial.time(size)
-    # What a trainer does against overfitting depends on the length, and changes a step's cost.
-    done = trial.run.done
-    lengths = sorted([trial.run.config.max_steps, done + max(int(trial.steps_left()), 1)])
-    fewer, more = (length * config.global_batch_size / MANY_EPOCHS for length in lengths)
-    if run.is_new and fewer <= trial.run.sample_count(more) < more:
-        trial.time({**size, "max_steps": done + max(int(trial.steps_left()), 1)})
-
+    """The settings for a run of the trial's latest size, and its costs."""
+    size = {key: value for key, value in timing.settings.items() if key != "max_steps"}
+    config, done = trial.config_with(size), trial.run.done
     jobs, state = trial.jobs(), sum(map(bytes_of, trial.run.parts.values()))
-    closing = (_REPORT_SECONDS + state / _WRITTEN_BYTES_PER_S) / trial.step
+    closing = (_REPORT_SECONDS + state / _WRITTEN_BYTES_PER_S) / timing.step
     least = closing + sum(cost for _, cost in jobs) + _FEWEST_STEPS
     what = f"{_FEWEST_STEPS} steps and the last preview"
-    run.require_time(run.cache_seconds + trial.start + least * trial.step, what)
+    run.require_time(run.cache_seconds + timing.start + least * timing.step, what)
 
-    steps = max(trial.steps_left() - closing, 1)
-    settings = _intervals(config, jobs, done, steps, trial.step, state)
-    jobs = [(_rescheduled(job, config, settings), cost) for job, cost in jobs]
-    settings = config.for_length(trial.run.capped(length_that_fits(done, steps, jobs))) | settings
-    costs = {"step_seconds": trial.step, "job_steps": [cost for _, cost in jobs]}
-    return flatten(size) | settings, costs | {"closing_steps": closing}
+    steps = max(trial.steps_left(timing) - closing, 1)
+    intervals = _intervals(config, jobs, done, steps, timing.step, state)
+    jobs = [(_rescheduled(job, config, intervals), cost) for job, cost in jobs]
+    length = length_that_fits(done, steps, jobs)
+    settings = size | config.for_length(min(length, run.most_steps() or length)) | intervals
+    costs = {"step_seconds": timing.step, "job_steps": [cost for _, cost in jobs]}
+    return settings, costs | {"closing_steps": closing}
 
 
 def _intervals(

@@ -1,9 +1,10 @@
 """Timing some steps, which the time budget does too, and what `--dry-run` judges from them."""
 
+import itertools
 import math
 import shutil
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from pathlib import Path
 from statistics import fmean
@@ -22,9 +23,10 @@ from gencore.runs.run import Run
 _TIMED_SECONDS, _TIMED_STEPS = 2, 20
 
 
-def seconds_of(work: Callable[[int], object], step: int, run: Run[Any]) -> float:
+def seconds_of(work: Callable[[int], object], steps: Iterable[int], run: Run[Any]) -> float:
     start = time.perf_counter()
-    work(step)
+    for step in steps:
+        work(step)
     torch.zeros((), device=run.world.device).item()  # waits for an accelerator
     return time.perf_counter() - start
 
@@ -35,13 +37,15 @@ def time_steps(
     """The seconds of a first step, which pays for compiling and allocating, and of a usual one.
 
     Steps are taken until `is_enough(count, seconds)` holds for those after the first. They come
-    from all over the run, since a step's cost may change as it goes on.
+    from all over the run, since a step's cost may change as it goes on. They are timed in growing
+    groups, within which the loader works ahead of an accelerator as it does in training.
     """
     left = range(run.done + 1, max(run.config.max_steps, run.done + 1) + 1)
+    steps = (left[-1 - int(0.618 * number % 1 * len(left))] for number in itertools.count())
     laps: list[float] = []
     while not (laps and run.world.any(is_enough(len(laps) - 1, sum(laps[1:])))):
-        step = left[-1 - int(0.618 * len(laps) % 1 * len(left))]
-        laps.append(seconds_of(take_step, step, run))
+        count = max(len(laps) // 3, 1)
+        laps += [seconds_of(take_step, itertools.islice(steps, count), run) / count] * count
         run.check_health()
     # Allocators and caches settle during the first steps.
     return laps[0], fmean(laps[1 + (len(laps) - 1) // 5 :] or laps)

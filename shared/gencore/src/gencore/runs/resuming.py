@@ -63,9 +63,18 @@ def digest(config: RunConfig, ranks: int) -> str:
     return hashlib.sha256(json.dumps([values, ranks]).encode()).hexdigest()[:16]
 
 
+def for_ranks(config: C, ranks: int) -> C:
+    """For a new run whose size is left to us: the nearest batch that the ranks can share."""
+    share = config.global_batch_size / ranks
+    if share.is_integer() or not (config.choose_size or config.time_budget):
+        return config
+    unit = 2 ** max(int(share).bit_length() - 3, 0)  # so that a share splits into micro-batches
+    return config.with_untyped({"global_batch_size": ranks * unit * max(round(share / unit), 1)})
+
+
 def with_own_revisions(config: C, *, has_plan: bool) -> C:
     """A budget run's config.yaml goes on by the clock in its folder, and repeats it elsewhere."""
-    if not config.revisions:
+    if not (config.revisions and config.time_budget):
         return config
     if has_plan:
         return replace(config, revisions=()).with_typed({*config.typed_keys()} - {"revisions"})
@@ -96,10 +105,10 @@ def continued(
     if given["preset"] != asked["preset"]:  # the other one's values are then asked for
         kept = set()
     # Forgetting a flag must not delete checkpoints.
-    opened_with = config.precision
     config = config.with_untyped({key: used[key] for key in (*kept, "keep_last", "revisions")})
-    if config.precision != opened_with:
-        world.precision = choose_precision(config.precision, world.kind)
+    if config.precision == asked["precision"] == "auto":  # what the run made of it holds
+        config = replace(config, precision=used["precision"])
+    world.precision = choose_precision(config.precision, world.kind)
     now = config.flat()
     changed = [key for key in now if now[key] not in (asked[key], used[key])]
     fixed = [key for key in now if _is_fixed(key, config)]

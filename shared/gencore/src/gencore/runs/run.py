@@ -23,8 +23,8 @@ from gencore.errors import RunError, Stopped, UserError
 from gencore.files import write_text
 from gencore.locks import scratch_folder
 from gencore.processes import StopSignal, World
+from gencore.processes.devices import choose_precision, cpus_have_bf16
 from gencore.run_folder import (
-    CLOCK_NAME,
     CONFIG_NAME,
     METRICS_NAME,
     MODEL_NAME,
@@ -37,15 +37,15 @@ from gencore.runs.checkpoints.ema_snapshots import drop_snapshots_after, write_s
 from gencore.runs.checkpoints.format import read_part, read_state, withhold_tokens
 from gencore.runs.checkpoints.rotation import Checkpoints, Stateful, list_checkpoints
 from gencore.runs.claiming import claim
-from gencore.runs.clock import Clock
 from gencore.runs.history import end_of_step
 from gencore.runs.job import Job
 from gencore.runs.logs.log import Log
 from gencore.runs.logs.report import LiveReport
 from gencore.runs.models.best import Best
 from gencore.runs.models.saved_model import SavedModel, from_checkpoint, write_model
-from gencore.runs.pace import Pace, length_that_fits
+from gencore.runs.pace import Pace
 from gencore.runs.plan import Plan
+from gencore.runs.timekeeper import Timekeeper
 from gencore.secrets import withheld
 from gencore.settings import RunConfig
 from gencore.settings.data_options import DataOptions
@@ -58,6 +58,7 @@ from gencore.training.updates import Updater, require_an_update
 C = TypeVar("C", bound=RunConfig)
 
 _SAMPLES_OF_A_DRY_CACHE = 64
+_PARAMETERS_FOR_BF16 = 3_000_000
 
 
 class Run(Generic[C]):
@@ -86,15 +87,12 @@ class Run(Generic[C]):
         """Where to write: `home`, or in a dry run a temporary folder."""
         self.saved_description: dict[str, Any] | None = None
         """The `description` in the checkpoint that will be resumed; None in a new run."""
-        self.plan: Plan | None = None
-        """What `--time-budget` chose, which `config` follows."""
         self.held_out: str | None = None
         """Tells the samples of `val_loss` from others. `Validation` sets it before `resume`."""
         self.cache_seconds = self.cache_bytes = 0.0
         """In a dry run, the estimated cost of the cache that it left unwritten."""
         self._as_given, self._request = self.config, resuming.request(self.config)
-        self._clock = Clock(config.budget_seconds(), config.started, world)
-        self._pace: Pace | None = None
+        self._time: Timekeeper | None = None
         self._exits = ExitStack()
         self._checkpoint: Path | None = None
         self._post_hoc: PostHocEMA | None = None
@@ -108,17 +106,23 @@ class Run(Generic[C]):
         return self._checkpoint is None
 
     @property
-    def is_planned(self) -> bool:
-        return self.plan is not None and self.plan.step_seconds > 0
+    def plan(self) -> Plan | None:
+        """What `--time-budget` chose, which `config` follows."""
+        return self._time.plan if self._time else None
+
+    @property
+    def _pace(self) -> Pace | None:
+        return self._time.pace if self._time else None
 
     def __enter__(self) -> Self:
         with ExitStack() as exits:
             name = self.world.on_main(lambda: claim(self.home, self.config, exits))
             if self.config.dry_run:
                 self.folder = exits.enter_context(scratch_folder())
+            has_plan = (self.home / PLAN_NAME).exists()
+            self.config = resuming.with_own_revisions(self.config, has_plan=has_plan)
             if self.config.time_budget:
-                self.plan = Plan.read(self.home)
-                self.config = resuming.with_own_revisions(self.config, has_plan=bool(self.plan))
+                self._time = Timekeeper(self.config, self.world, self.home, self.folder)
             state = None
             if name is not None:
                 self._checkpoint = self.home / "checkpoints" / name
@@ -130,10 +134,12 @@ class Run(Generic[C]):
                 )
                 self.saved_description = state["description"]
                 self._remembered = state.get("remembered", {})
-            if self.config.time_budget:
-                self._start_clock(state, exits)
+            if self._time:
+                self.config = self._time.start(self.config, state or {}, exits)
             elif self.config.revisions and self.config.revisions[-1][2] != self.config.max_steps:
                 self.config = self.config.stretched(state["step"] if state else 0)
+            if not (state and state["config"].get("time_budget")):
+                self.follow(self.plan.settings if self.plan else {})
             may_write = not self.config.dry_run
             options = sample_lists.options_of_run(self.home, self.config.source, state, may_write)
             self.config = replace(self.config, source=options)
@@ -148,23 +154,12 @@ class Run(Generic[C]):
 
         Downloads are not counted. Without a budget it is infinite.
         """
-        return self._clock.seconds_left() if self.config.time_budget else math.inf
+        return self._time.clock.seconds_left() if self._time else math.inf
 
     def require_time(self, seconds: float, what: str) -> None:
         """Refuse a new run whose budget has not `seconds` left for `what`. Call on every rank."""
-        if not self.is_new:
-            return
-        seconds, left = self.world.gather(seconds)[0], self.seconds_left()
-        if seconds > left:
-            earlier = self._clock.earlier
-            least = 1.25 * (self._clock.budget - left - earlier + seconds)  # times vary
-            text = f"{math.ceil(least / 60)}m" if least > 90 else f"{5 * math.ceil(least / 5)}s"
-            lost = f" Jobs that saved nothing had used {earlier:.0f} s of it." * bool(earlier)
-            raise UserError(
-                f"--time-budget {self.config.time_budget} is too short: starting leaves "
-                f"{max(left, 0):.0f} s, and {what} would take {seconds:.1f} s.{lost} "
-                f"Give --time-budget {text} or more."
-            )
+        if self._time and self.is_new:
+            self._time.clock.limit().require(self.world.gather(seconds)[0], what)
 
     def choose(self, settings: Callable[[], Mapping[str, Any]]) -> None:
         """Take `settings()` where the user gave none, before `plan_budget`. Call on every rank.
@@ -178,35 +173,39 @@ class Run(Generic[C]):
     def follow(self, settings: Mapping[str, Any], **costs: Any) -> None:
         """Take `settings` where the user gave none, and store them in the plan."""
         free = {key: value for key, value in settings.items() if not self.config.is_typed(key)}
-        self.config = self.config.with_untyped(free).resolved()
-        if self.config.time_budget is None:
-            return
-        plan = self.plan or Plan(self._clock.budget, request=self._digest())
-        self.plan = plan = replace(plan, settings=plan.settings | free, **costs)
-        if self.is_planned:
-            done = read_state(self._checkpoint)["step"] if self._checkpoint else 0
-            self.config = self.config.stretched(done)
-        self.world.on_main(lambda: plan.write(self.folder))
+        if free:
+            self.config = self.config.with_untyped(free).resolved()
+        if self.is_new:
+            self.config = resuming.for_ranks(self.config, self.world.size)
+        if "precision" in free:
+            self.world.precision = choose_precision(self.config.precision, self.world.kind)
+        if self._time:
+            self._time.add_to_plan(free, **costs)
+            if self._time.plan.step_seconds:
+                done = read_state(self._checkpoint)["step"] if self._checkpoint else 0
+                self.config = self.config.stretched(done)
 
     def sample_count(self, enough: float) -> float:
         """Of the training data. A stream's is estimated, and counted no further than `enough`."""
         source: Any = self.source
         return (source.sample_count() or source.rough_count(enough)) if source else math.inf
 
-    def capped(self, length: int) -> int:
-        """No more steps than the settings allow on the training data."""
-        count = self.source.sample_count() if self.source else None
-        return min(length, self.config.most_steps(count) or length)
+    def most_steps(self) -> int | None:
+        return self.config.most_steps(self.source.sample_count() if self.source else None)
 
     @contextmanager
-    def rehearsal(self, config: C) -> Iterator[Self]:
+    def rehearsal(self, config: C, *, alone: bool = False) -> Iterator[Self]:
         """A dry run from the same checkpoint with other settings, for the time budget to time."""
         twin = copy.copy(self)
         steps = 2 * read_state(self._checkpoint)["step"] if self._checkpoint else 0
         steps = max(steps, config.max_steps)
         twin.config = replace(config.resolved(), dry_run=True, time_budget=None, max_steps=steps)
-        twin.config = replace(twin.config, revisions=())
+        twin.config, twin._time = replace(twin.config, revisions=()), None
         with ExitStack() as twin._exits:
+            twin._exits.callback(setattr, self.world, "precision", self.world.precision)
+            self.world.precision = choose_precision(config.precision, self.world.kind)
+            if alone:
+                twin.world, twin._remembered = self.world.alone(), dict(self._remembered)
             twin.folder = twin._exits.enter_context(scratch_folder())
             yield twin
 
@@ -286,8 +285,6 @@ class Run(Generic[C]):
         takes over from a checkpoint of the original code, at a step below `max_steps`.
         """
         self.config = config or self.config
-        if self.config.time_budget and not self.is_planned:
-            raise UserError("This trainer calls no `plan_budget`, so give it --max-steps instead.")
         self.parts = parts = {**parts, "post_hoc": self._post_hoc} if self._post_hoc else parts
         self.exported = export
         self._notes: dict[str, Any] = {
@@ -308,8 +305,10 @@ class Run(Generic[C]):
             unfit = [name for name in parts if parts[name] is self._batches and self.cache_seconds]
             self._checkpoints.restore(self._checkpoint, leave=unfit)
             done = state["step"]
-        if self.config.time_budget:
-            self._take_up_the_pace(state, done)
+        elif self.config.precision == "auto":
+            self._derive_precision()
+        if self._time:
+            self.config = self._time.begin(self.config, state, self.most_steps())
         self._notes["config"] = to_plain(self.config)
         self.stop = self._exits.enter_context(StopSignal(self.world))
         networks = (part.skeleton if isinstance(part, EMA) else part for part in parts.values())
@@ -318,7 +317,9 @@ class Run(Generic[C]):
         log = self.home / METRICS_NAME
         is_logged = log.exists() and end_of_step(log, done) > end_of_step(log, done - 1)
         self._owes_jobs = state.get("owes_jobs", False) and not is_logged
-        self.best = Best(self.folder, self.config, self.world, self.held_out)
+        self.best = Best(
+            self.folder, self.config, self.world, self.held_out, self._checkpoints.writer
+        )
         self._notes |= self.best.notes_after(state, done - self._owes_jobs)
         self.world.barrier()  # all ranks have read before anything is changed
         if self.world.is_main:
@@ -370,6 +371,7 @@ class Run(Generic[C]):
         is_kept = config.keep_every > 0 and step % config.keep_every == 0
         saving = stopping or is_kept or self.is_due(step, config.save_every)
         self._checkpoints.wait(block=False)
+        self.best.wait(block=False)
         # Before the checkpoint, since a resumed run never comes back to this step.
         if (
             self._post_hoc
@@ -404,6 +406,7 @@ class Run(Generic[C]):
 
         def export() -> None:
             self._checkpoints.wait()
+            self.best.wait()
             checkpoints = list(list_checkpoints(self.folder / "checkpoints").values())
             write_model(from_checkpoint(checkpoints[-1]), self.folder / MODEL_NAME)
             for checkpoint in checkpoints:
@@ -420,67 +423,12 @@ class Run(Generic[C]):
         say(f"Done. Weights: {self.folder / MODEL_NAME}  Report: {self.folder / REPORT_NAME}")
         return self.folder
 
-    def _digest(self) -> str:
-        return resuming.digest(self._as_given, self.world.size)
-
-    def _start_clock(self, state: Mapping[str, Any] | None, exits: ExitStack) -> None:
-        """Goes on with the stored plan and the time used, unless they are of other settings."""
-        if self.plan and self.is_planned and state and state["config"].get("time_budget"):
-            done, length = state["step"], state["config"]["max_steps"]
-            self.config = self.config.with_untyped({"max_steps": length})
-            self._clock.go_on_from(self.home, self.plan.seconds * done / length)
-            if done >= length and not self._extends(state):
-                return
-        else:
-            if self.plan and self.plan.request == self._digest():
-                self._clock.go_on_from(self.home, 0)
-            else:
-                self.plan = None
-            self.world.barrier()  # all ranks have read both
-            if self.plan is None:
-                self._forget_plan()
-            exits.push(self._forget_if_refused)
-            self.follow(self.plan.settings if self.plan else {})
-        exits.enter_context(self._clock.running(self.folder))
-
-    def _forget_if_refused(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind and issubclass(kind, UserError) and not hasattr(self, "done"):
-            self._forget_plan()
-
-    def _forget_plan(self) -> None:
-        for name in (PLAN_NAME, CLOCK_NAME) if self.world.is_main else ():
-            (self.folder / name).unlink(missing_ok=True)
-
-    def _extends(self, state: Mapping[str, Any]) -> bool:
-        """Whether this job's budget is larger than that of the checkpoint, and can be used."""
-        before = replace(self.config, time_budget=state["config"].get("time_budget"))
-        return self._clock.budget > before.budget_seconds() and not state.get("early_end")
-
-    def _take_up_the_pace(self, state: Mapping[str, Any], done: int) -> None:
-        assert self.plan is not None
-        if state and self._extends(state):
-            steps = self.seconds_left() / self.plan.step_seconds - self.plan.closing_steps
-            length = self.capped(length_that_fits(done, steps - sum(self.plan.job_steps), ()))
-            self.config = self.config.with_untyped({"max_steps": length}).stretched(done)
-        if self.config.revisions:
-            self._pace = Pace(self.plan, self._clock, self.world, state)
-
-    def _keep_pace(self, pace: Pace, step: int, jobs: Sequence[Job]) -> None:
-        had_ended = pace.early_end
-        length, progress = pace.revision(step, self.config, jobs)
-        if (length := self.capped(length)) == self.config.max_steps:
-            return
-        if pace.early_end != had_ended:
-            say(f"Ending early, at step {length:,}. {pace.early_end}")
-        self.config = self.config.revised(step, progress, length)
-        self._notes["config"] = to_plain(self.config)
-        self.log.move_end(length)
-
-        def store() -> None:
-            write_text(self.folder / CONFIG_NAME, self.config.to_yaml(with_tokens=False))
-            pace.plan.write(self.folder)
-
-        self.world.on_main(store)
+    def _derive_precision(self) -> None:
+        """On a CPU `auto` depends on the model, since small products gain nothing by bfloat16."""
+        networks = [part for part in self.parts.values() if isinstance(part, nn.Module)]
+        size = sum(p.numel() for net in networks for p in net.parameters() if p.requires_grad)
+        if size >= _PARAMETERS_FOR_BF16 and cpus_have_bf16(self.world):
+            self.config, self.world.precision = replace(self.config, precision="bf16"), "bf16"
 
     def _way_forward(self) -> str:
         """What to do if the data is no longer the run's."""
@@ -515,9 +463,11 @@ class Run(Generic[C]):
         if is_whole:
             scores, is_last = self.log.scores_of_this_step, step == self.config.max_steps
             self.best.consider(step, scores.get(self.config.best_by), self.model_at, is_last)
-            if self._pace and not is_last:
+            if self._time and self._pace and not is_last:
                 self._pace.count_losses(step, scores)
-                self._keep_pace(self._pace, step, jobs)
+                if (config := self._time.revised(self.config, step, jobs)) is not self.config:
+                    self.config, self._notes["config"] = config, to_plain(config)
+                    self.log.move_end(config.max_steps)
         if self.log.end_step(step, write=step == self.config.max_steps) and is_whole:
             self._write_line(step)
         return is_whole

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import ParamsT
@@ -21,7 +23,8 @@ class Muon(torch.optim.AdamW):
 
     A kernel counts as a matrix with a row for each output. Its update has a root mean square of
     about `size` · lr; 0.2 is typical of AdamW. A group's `lr_scale` multiplies its rate.
-    torch's own Muon takes no kernels, and works in bfloat16, which most CPUs emulate slowly.
+    The ranks of `world` share the orthogonalising, and do it in bfloat16 if they train in that.
+    torch's own Muon takes no kernels, and always uses bfloat16, which many CPUs emulate slowly.
     """
 
     def __init__(
@@ -31,12 +34,13 @@ class Muon(torch.optim.AdamW):
         *,
         size: float = 0.2,
         iterations: int = 5,
+        world: World | None = None,
         **settings: Any,
     ) -> None:
         self._matrices, self._size, self._iterations = set(matrices), size, iterations
-        # On an accelerator, `Updater` would trust a fused optimizer to skip a non-finite update.
-        on_cpu = all(matrix.device.type == "cpu" for matrix in self._matrices)
-        super().__init__(parameters, fused=(on_cpu and bool(self._matrices)) or None, **settings)
+        self._world = world or World()
+        can_fuse = self._world.kind != "hpu" and bool(self._matrices)
+        super().__init__(parameters, fused=can_fuse or None, **settings)
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -54,19 +58,35 @@ class Muon(torch.optim.AdamW):
             group["lr"] = rate
 
     def _step_alike(self, matrices: list[Tensor], group: dict[str, Any]) -> None:
-        directions = [full_tensor(self._nesterov(matrix, group["betas"][0])) for matrix in matrices]
-        updates = orthogonalise(torch.stack(directions).flatten(2), self._iterations)
+        """A few launches for all matrices of one shape."""
+        gradients: list[Any] = [matrix.grad for matrix in matrices]
+        for matrix in matrices:
+            matrix.grad = None  # so AdamW passes over it
+            if not (state := self.state[matrix]):  # AdamW's loader expects a step
+                state.update(step=torch.zeros(()), exp_avg=torch.zeros_like(matrix))
+        momenta, beta = [self.state[matrix]["exp_avg"] for matrix in matrices], group["betas"][0]
+        torch._foreach_lerp_(momenta, gradients, 1 - beta)
+        torch._foreach_lerp_(gradients, momenta, beta)  # Nesterov's look ahead
+        updates = self._orthogonalise(torch.stack([*map(full_tensor, gradients)]).flatten(2))
+        if self._world.kind != "cpu":  # `Updater` trusts a fused optimizer to skip a bad update
+            updates.nan_to_num_(0.0, 0.0, 0.0)
         rate = group["lr"] * self._size * max(updates.shape[1:]) ** 0.5
-        for matrix, update in zip(matrices, updates, strict=True):
-            if group["weight_decay"]:
-                matrix.mul_(1 - group["lr"] * group["weight_decay"])
-            matrix.sub_(shard_like(update.reshape(matrix.shape), matrix), alpha=rate)
+        if group["weight_decay"]:
+            torch._foreach_mul_(matrices, 1 - group["lr"] * group["weight_decay"])
+        shaped = updates.contiguous().view(len(matrices), *matrices[0].shape)
+        torch._foreach_add_(matrices, [*map(shard_like, shaped, matrices)], alpha=-rate)
 
-    def _nesterov(self, matrix: Any, beta: float) -> Tensor:
-        gradient, matrix.grad = matrix.grad, None  # so AdamW passes over it
-        if not (state := self.state[matrix]):  # AdamW's loader expects a step
-            state.update(step=torch.zeros(()), exp_avg=torch.zeros_like(matrix))
-        return gradient.lerp(state["exp_avg"].lerp_(gradient, 1 - beta), beta)
+    def _orthogonalise(self, directions: Tensor) -> Tensor:
+        world, count, dtype = self._world, len(directions), directions.dtype
+        if world.precision == "bf16":
+            directions = directions.bfloat16()
+        if world.size == 1 or count == 1:
+            return orthogonalise(directions, self._iterations).to(dtype)
+        shares = F.pad(directions, (0, 0, 0, 0, 0, -count % world.size)).chunk(world.size)
+        own = orthogonalise(shares[world.rank], self._iterations).contiguous()
+        every = [torch.empty_like(own) for _ in shares]
+        dist.all_gather(every, own)
+        return torch.cat(every)[:count].to(dtype)
 
 
 def orthogonalise(matrices: Tensor, iterations: int) -> Tensor:
@@ -100,7 +120,7 @@ def make_optimizer(
     adam: dict[str, Any] = {"betas": config.betas, "eps": config.eps}
     if config.optimizer == "muon":
         hidden = [weight for name, weight in named.items() if is_hidden(name, weight)]
-        return Muon(groups or named.values(), hidden, **shared, **adam, **muon)
+        return Muon(groups or named.values(), hidden, world=world, **shared, **adam, **muon)
     kinds: dict[str, tuple[type[Optimizer], dict[str, Any]]] = {
         "adamw": (torch.optim.AdamW, adam),
         "adam": (torch.optim.Adam, adam | {"amsgrad": config.amsgrad}),

@@ -63,7 +63,8 @@ class Checkpoints:
     ) -> None:
         self._folder, self._world, self._parts, self._keep_last = folder, world, parts, keep_last
         self._staged: dict[str, Tensor] = {}  # reused: fresh pages would double the pause
-        self._writer = ThreadPoolExecutor(1, "checkpoint")
+        self.writer = ThreadPoolExecutor(1, "checkpoint")
+        """What is handed to it is on the disk before any later checkpoint is."""
         self._writing: Future[None] | None = None
 
     def restore(self, checkpoint: Path, leave: Collection[str] = ()) -> None:
@@ -102,7 +103,7 @@ class Checkpoints:
                 torch.cuda.synchronize()  # once, for all of the copies
             self._staged = staged
             state = {**copy.deepcopy(dict(notes)), "step": step, "parts": parts}
-            self._writing = self._writer.submit(self._write, step, state, keep)
+            self._writing = self.writer.submit(self._write, step, state, keep)
 
     def wait(self, *, block: bool = True) -> None:
         """Raise the error of the last write, once it has ended."""
@@ -111,7 +112,7 @@ class Checkpoints:
             writing.result()
 
     def close(self) -> None:
-        self._writer.shutdown()
+        self.writer.shutdown()
 
     def _buffer_for(self, key: str, tensor: Tensor) -> Tensor:
         buffer = self._staged.get(key)

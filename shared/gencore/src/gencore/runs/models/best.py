@@ -2,6 +2,8 @@
 
 import shutil
 from collections.abc import Callable, Mapping
+from concurrent.futures import Executor, Future
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +24,17 @@ class Best:
     Those files are `.best/STEP_VALUE.safetensors`. Only those after the step `since` compete.
     """
 
-    def __init__(self, run: Path, config: RunConfig, world: World, held_out: str | None) -> None:
+    def __init__(
+        self, run: Path, config: RunConfig, world: World, held_out: str | None, writer: Executor
+    ) -> None:
         """`held_out` tells this job's held-out samples from others."""
         self._run, self._folder, self._config, self._world = run, run / ".best", config, world
         self._sign = -1 if any(word in config.best_by for word in _HIGHER_IS_BETTER) else 1
         self._held_out, self.since = held_out, 0
         self._starts_anew = self._has_score = False
+        self._value = self._sign * float("inf")  # known to the main rank
+        self._writer = writer
+        self._writing: Future[None] | None = None
 
     def notes_after(self, state: Mapping[str, Any], step: int) -> dict[str, Any]:
         """Go on from a checkpoint's `state` at `step`. Returns what later checkpoints must note."""
@@ -46,20 +53,24 @@ class Best:
             self._has_score |= value is not None
             if is_last and not self._has_score:
                 warn(f"no score called {config.best_by} was logged, so --best-by kept no model.")
-        if value is not None and world.on_main(lambda: self.is_beaten_by(value)):
-            model = model_at(step)
-            world.on_main(lambda: self.replace(model, value, step - step % config.save_every))
+        if value is None or not world.gather(self._sign * value < self._sign * self._value)[0]:
+            return
+        model, self._value = model_at(step), value
+        if world.is_main:
+            self.wait()
+            tensors = {name: t.detach().to("cpu", copy=True) for name, t in model.tensors.items()}
+            self._writing = self._writer.submit(self._write, replace(model, tensors=tensors), value)
 
-    def is_beaten_by(self, value: float) -> bool:
-        kept = {step: path for step, path in self._kept().items() if step > self.since}
-        best = float(kept[max(kept)].stem.partition("_")[2]) if kept else self._sign * float("inf")
-        return self._sign * value < self._sign * best
+    def wait(self, *, block: bool = True) -> None:
+        """Raise the error of the last write, once it has ended."""
+        if self._writing is not None and (block or self._writing.done()):
+            writing, self._writing = self._writing, None
+            writing.result()
 
-    def replace(self, model: SavedModel, value: float, last_save: int) -> None:
-        """`last_save` is the step of the newest checkpoint, which may not be written yet."""
+    def _write(self, model: SavedModel, value: float) -> None:
         write_model(model, self._folder / f"{model.step}_{value!r}.safetensors")
         kept = self._kept()
-        marks = [*list(list_checkpoints(self._run / "checkpoints"))[-2:], last_save, model.step]
+        marks = [*list(list_checkpoints(self._run / "checkpoints"))[-2:], model.step]
         needed = {max((step for step in kept if step <= mark), default=0) for mark in marks}
         for step in kept.keys() - needed:
             kept[step].unlink()
@@ -69,9 +80,11 @@ class Best:
         kept = self._kept()
         if kept and max(kept) > step:
             (self._run / BEST_NAME).unlink(missing_ok=True)
-        for later in (later for later in kept if later > step):
-            kept[later].unlink()
+        for later in [later for later in kept if later > step]:
+            kept.pop(later).unlink()
         self._publish()
+        if kept and max(kept) > self.since:
+            self._value = float(kept[max(kept)].stem.partition("_")[2])
         if self._starts_anew:
             say("The held-out samples have changed, so the comparison of models starts anew.")
         if self._starts_anew and self._kept():
@@ -85,4 +98,7 @@ class Best:
     def _publish(self, name: str = BEST_NAME) -> None:
         if kept := self._kept():
             with replacing(self._run / name) as aside:
-                shutil.copyfile(kept[max(kept)], aside)
+                try:
+                    aside.hardlink_to(kept[max(kept)])
+                except OSError:  # some file systems have no links
+                    shutil.copyfile(kept[max(kept)], aside)
