@@ -11,12 +11,12 @@ import torch
 from PIL import Image
 
 from gencore import UserError
-from gencore.data import DataOptions
+from gencore.data import DataOptions, ImageTransform
 from gencore.pictures import grid
 from gencore.runs.checkpoints.format import read_part
 from gencore.settings import parse_training
 from seqaware_ddpm import Config, load
-from seqaware_ddpm.data.images import Squares, open_images
+from seqaware_ddpm.data.images import open_images
 
 
 def metrics(folder):
@@ -29,7 +29,10 @@ def live_weights(folder, step):
 
 def pixels(path, size, **options):
     source, rng = open_images(str(path), DataOptions(**options), size), np.random.default_rng(0)
-    return [Squares(size)(sample, rng)["image"].transpose(1, 2, 0) for sample in source]
+    return [
+        ImageTransform(size, resample="bilinear")(sample, rng)["image"].transpose(1, 2, 0)
+        for sample in source
+    ]
 
 
 def noise(*shape):

@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from gencore.console import say, warn
-from gencore.data import DataOptions, Source
+from gencore.data import DataOptions, ImageTransform, Look, Source, look_of, with_rendering
 from gencore.layers import swap_in_cpu_kernels
 from gencore.processes import World
 from gencore.runs import Job, Run, SavedModel, Validation, ValidationData, load_weights
-from gencore.settings import flatten, to_plain, updated
+from gencore.settings import flatten, sides, to_plain, updated
 from gencore.training import (
     AUGMENT_LABEL_COUNT,
     EMA,
@@ -25,7 +25,7 @@ from gencore.training import (
     may_overfit,
 )
 from seqaware_ddpm.config import Config
-from seqaware_ddpm.data.images import Squares, open_images
+from seqaware_ddpm.data.images import central_crop, open_images
 from seqaware_ddpm.evaluate import Monitor
 from seqaware_ddpm.method.guidance import Guide
 from seqaware_ddpm.method.light_unet import LightUNet
@@ -43,7 +43,6 @@ from seqaware_ddpm.pipeline import (
     split_weights,
 )
 
-_MAX_IMAGE_CHANNELS = 3
 _NOT_HIDDEN = "temb|modulation|augment_proj|linear_out"
 
 
@@ -60,8 +59,25 @@ def open_inputs(run: Run[Config]) -> Inputs:
     inherited = log_folder.checkpoint_to_take_over(run)
     config = replace(run.config, resume_training=False)  # not a setting to repeat elsewhere
     start = read_ddpm(config.init_from) if config.init_from and run.is_new else None
-    run.config = config if start is None else _shaped_like(start, config)
-    return Inputs(_training_images(run.config, run.world), start, inherited)
+    source = _training_images(config, run.world)
+    look = Look() if inherited else look_of(source)
+    config = config if start is None else _shaped_like(start, config, look)
+    run.config = with_rendering(_fitted(config, look), look_of(source).rendering)
+    return Inputs(source, start, inherited)
+
+
+def _fitted(config: Config, look: Look) -> Config:
+    """With the size and the channels that suit the pictures."""
+    size = config.image_size or look.size_near(config.usual_size, _multiple(config))
+    channels = look.channels_for(config.channels, config.model.channels or 4, "the UNet")
+    look.announce(size, channels)
+    values = {"image_size": size, "channels": channels}
+    return updated(config, values | {"model.channels": config.model.channels or channels})
+
+
+def _multiple(config: Config) -> int:
+    """Of the sides that the UNet need not pad."""
+    return 2 ** (len(config.model.ch_mult) - (config.model.architecture == "ddpm"))
 
 
 def resolve(config: Config, source: Source, training_count: int | None) -> Config:
@@ -80,9 +96,9 @@ class Setup:
 
     def __init__(self, run: Run[Config], inputs: Inputs) -> None:
         config, source, world = run.config, inputs.source, run.world
-        squares = Squares(config.image_size, channels=config.model.channels)
-        validation = _validation(run, source, squares)
-        flipped = replace(squares, flip=config.random_flip)
+        crop = central_crop(config.design())
+        validation = _validation(run, source, crop)
+        flipped = replace(crop, flip=config.random_flip)
         self.batches = run.batches(source, flipped, val_share=validation.share)
         run.config = config = resolve(config, source, self.batches.samples_per_epoch)
         self.run, self.epoch_steps = run, _epoch_steps(config, self.batches.samples_per_epoch)
@@ -120,18 +136,20 @@ class Setup:
         ]
 
 
-def _shaped_like(start: SavedModel, config: Config) -> Config:
+def _shaped_like(start: SavedModel, config: Config, look: Look) -> Config:
     """The weights leave dropout, the sampler and the size of the images free."""
     values = flatten(to_plain(design_of(start)))
     values["snr_gamma"] = start.config.get("snr_gamma")
     before = values.pop("model.image_size")
     config = config.with_untyped({key: values[key] for key in values.keys() & {*config.inherit}})
-    config = config.with_untyped({"image_size": before})
+    config = config.with_untyped({"image_size": look.size_like(before, _multiple(config))})
     if config.image_size != before:  # a convolutional UNet serves, if the same levels attend
         say(f"All weights carry over from {before} to {config.image_size} px.")
-        sides = values["model.attn_resolutions"]
-        values["model.attn_resolutions"] = [side * config.image_size // before for side in sides]
-    free = ("model.dropout", "sampling.", "snr_gamma")
+        old, new = (min(sides(size or before)) for size in (before, config.image_size))
+        attending = values["model.attn_resolutions"]
+        levels = [n for n in range(len(values["model.ch_mult"]) + 1) if old >> n in attending]
+        values["model.attn_resolutions"] = [max(1, new >> level) for level in levels]
+    free = ("model.dropout", "sampling.", "snr_gamma", "channels")
     fixed = {key: value for key, value in values.items() if not key.startswith(free)}
     config = config.adopt(fixed, str(config.init_from)).resolved()
     say(f"Starting from {config.init_from}, with its UNet and schedule.")
@@ -155,24 +173,24 @@ def _make_unet(config: Config, start: SavedModel | None, world: World) -> Networ
     return model.to(world.device)
 
 
-def _validation(run: Run[Config], source: Source, squares: Squares) -> Validation:
+def _validation(run: Run[Config], source: Source, crop: ImageTransform) -> Validation:
     """`val_loss` is the plain error of the predicted noise, so that runs with any λ compare."""
     process, device = Process(run.config.design()), run.world.device
     objective = SequenceObjective(alpha_bars(process.betas).to(device), lamda=0)
 
     def open_held_out(data: str | None, options: DataOptions) -> ValidationData:
-        return ValidationData(open_images(data, options, squares.size, held_out=True), squares)
+        return ValidationData(open_images(data, options, crop.size, held_out=True), crop)
 
     def loss(average: Network, batch: dict[str, Tensor]) -> Tensor:
         predictor = process.noise_predictor(average, device)
         return objective(predictor, process.from_bytes(batch["image"]))["loss"]
 
-    return Validation(run, ValidationData(source, squares), open_held_out, loss)
+    return Validation(run, ValidationData(source, crop), open_held_out, loss)
 
 
 def _training_images(config: Config, world: World) -> Source:
     config.require_data()
-    size = config.image_size
+    size = config.image_size or config.usual_size
     if config.dataset != "CIFAR10" or config.data != data_folder(config.exp, "CIFAR10", None):
         return open_images(config.data, config.source, size)
     if world.size > 1:  # one rank downloads
@@ -229,8 +247,8 @@ def optimizer_for(model: nn.Module, config: Config, world: World) -> torch.optim
     )
 
 
-def _is_inner_convolution(_name: str, weight: Tensor) -> bool:
-    return weight.ndim == 4 and min(weight.shape[:2]) > _MAX_IMAGE_CHANNELS
+def _is_inner_convolution(name: str, weight: Tensor) -> bool:
+    return weight.ndim == 4 and not re.search("conv_in|conv_out", name)
 
 
 def _is_hidden(name: str, weight: Tensor) -> bool:

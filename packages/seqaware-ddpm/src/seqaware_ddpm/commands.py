@@ -26,7 +26,9 @@ from gencore.console import say
 from gencore.data import DataOptions
 from gencore.evaluation import ImageScorer
 from gencore.overwriting import claim_chosen
+from gencore.pictures import to_uint8
 from gencore.processes import World, on_every_rank
+from gencore.settings import sides
 from seqaware_ddpm.config import Evaluation
 from seqaware_ddpm.evaluate import make_scorer, own_batches, real_images, training_images
 from seqaware_ddpm.flags import Export, Sample, checked_seeds
@@ -40,7 +42,7 @@ from seqaware_ddpm.original.checkpoints import (
 )
 from seqaware_ddpm.original.diffusers import pipeline_files
 from seqaware_ddpm.original.settings import STATISTICS, log_folder
-from seqaware_ddpm.pipeline import Pipeline, as_bytes, clean_estimate, load
+from seqaware_ddpm.pipeline import Pipeline, clean_estimate, load
 
 _EXAMPLE = """from diffusers import DDPMPipeline
 
@@ -117,7 +119,8 @@ def _scorer(args: Sample, model: Pipeline, world: World, count: int) -> ImageSco
         raise UserError("A score needs at least 2 images. Ask for more.")
     features = args.features or "inception"
     settings = Evaluation(num=count, features=features, feature_size=args.feature_size)
-    return make_scorer(real_images(name, DataOptions(), sizes.image_size), settings, sizes, world)
+    real = real_images(name, model.rendering.applied_to(DataOptions()), sizes.image_size)
+    return make_scorer(real, settings, model.design, world)
 
 
 def _append(line: str, log: str | None) -> None:
@@ -137,6 +140,14 @@ def export(args: Export) -> None:
                 f"{args.model} has the architecture light, whose blocks neither the original nor "
                 "diffusers has. Use --format safetensors."
             )
+        sizes = model.design.model
+        if sizes.is_padded() or (args.format == "original" and isinstance(sizes.image_size, str)):
+            raise UserError(
+                f"The code that reads --format {args.format} cannot draw this model's size of "
+                f"{sizes.image_size}. Use --format safetensors or onnx."
+            )
+        if sizes.channels == 4 or model.design.channels:
+            args.refuse_loss("the last step, from the network's channels to the pictures'")
         if model.guide is not None:
             args.refuse_loss("the model's guide, without which there is no autoguidance")
     if args.format == "diffusers":
@@ -177,19 +188,18 @@ def _as_onnx(model: Pipeline) -> OnnxSampler:
         return clean if sampling.sample_type in ("generalized", "ipndm") else clean.clamp(-1, 1)
 
     def finish(x0: Tensor) -> Tensor:
-        return as_bytes(model.process.to_unit(x0))
+        return to_uint8(model.process.to_unit(x0))
 
-    shape = network.in_channels, network.image_size, network.image_size
-    return OnnxSampler(shape, solve, estimate, finish, [model], {})
+    return OnnxSampler(network.image_shape, solve, estimate, finish, [model], {})
 
 
 def _card(model: Pipeline, args: Export) -> Card:
     sizes, config = model.design.model, model.saved.config
     network = "a light UNet" if sizes.architecture == "light" else "DDPM's UNet"
     loss = ", trained with the sequence-aware loss" * bool(config.get("lamda"))
-    side = sizes.image_size
+    height, width = sides(sizes.image_size)
     return Card(
-        f"A diffusion model with {network}{loss}. It draws {side} × {side} pixels.",
+        f"A diffusion model with {network}{loss}. It draws {width} × {height} pixels.",
         None if loss else {"Paper": "https://arxiv.org/abs/2006.11239"},
         'model.generate(num=4, pil=True)[0].save("sample.png")',
         partial(checked_samples, args, load, training_images, _draw),

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from gencore import UserError
 from gencore.settings import (
+    Channels,
     Count,
     Depth,
     Fraction,
@@ -15,9 +16,11 @@ from gencore.settings import (
     PositiveCount,
     SampleCount,
     Side,
+    Size,
     TrainingConfig,
     Width,
     other_names,
+    sides,
 )
 from seqaware_ddpm import presets
 from seqaware_ddpm.method.checks import (
@@ -33,8 +36,8 @@ from seqaware_ddpm.original import settings as original_settings
 class UNetConfig:
     """The UNet, for any size of image."""
 
-    channels: Literal[1, 3] = 3
-    """3 for colour, 1 for grey."""
+    channels: Literal[1, 3, 4] | None = None
+    """Those of the network. Unset: --channels, or as in --init-from."""
     ch: Width = 16
     """Base width."""
     ch_mult: tuple[Depth, ...] = (1, 2, 2)
@@ -42,7 +45,7 @@ class UNetConfig:
     num_res_blocks: Depth = 1
     """Residual blocks in a level on the way down; the way up has one more."""
     attn_resolutions: tuple[PositiveCount, ...] = ()
-    """Sides at which a level has attention. The middle always has."""
+    """Short sides at which a level has attention. The middle always has."""
     dropout: Fraction | None = None
     """Dropout inside residual blocks. Unset: 0.1 where `augment` says so, and otherwise 0."""
     resamp_with_conv: bool = True
@@ -55,22 +58,29 @@ class UNetConfig:
 
 @dataclass(frozen=True)
 class Architecture(UNetConfig):
-    image_size: Side = 16
+    channels: Literal[1, 3, 4] = 3
+    image_size: Size = 16
 
     def check(self) -> None:
         if self.architecture == "ddpm":
-            check_architecture(self.image_size, self.ch, self.ch_mult, self.num_groups)
+            check_architecture(self.ch, self.ch_mult, self.num_groups)
             return
-        check_levels(self.image_size, self.ch_mult, patch_size=2)
+        check_levels(self.ch_mult)
         if self.num_groups != Architecture.num_groups or not self.resamp_with_conv:
             raise UserError(
                 "`num_groups` and `resamp_with_conv` are settings of DDPM's UNet. Leave them out, "
                 "or give --model.architecture ddpm."
             )
 
+    def is_padded(self) -> bool:
+        """Whether DDPM's UNet must pad the images to halve them, which only ours does."""
+        return any(side % 2 ** (len(self.ch_mult) - 1) for side in sides(self.image_size))
+
     def arguments(self) -> dict[str, Any]:
         """The keywords of `UNet` or `LightUNet`."""
         sizes = asdict(self) | {"dropout": self.dropout or 0.0}
+        if isinstance(self.image_size, str):
+            sizes["image_size"] = sides(self.image_size)
         channels = sizes.pop("channels")
         if sizes.pop("architecture") == "light":
             del sizes["num_groups"], sizes["resamp_with_conv"]
@@ -143,6 +153,8 @@ class DDPMConfig:
     diffusion: Diffusion = field(default_factory=Diffusion)
     pixels: Pixels = field(default_factory=Pixels)
     sampling: Sampling = field(default_factory=Sampling)
+    channels: Literal[1, 3] | None = None
+    """Those of the pictures, where the network has more."""
 
     def check(self) -> None:
         diffusion = self.diffusion
@@ -202,8 +214,13 @@ class Config(TrainingConfig):
     of the original, or a diffusers DDPM such as google/ddpm-cifar10-32."""
     inherit: tuple[str, ...] = ()
     """Further settings that this model decides, unless they are given."""
-    image_size: Side = 16
-    """Side of the images. Each level of the UNet but the last halves it."""
+    image_size: Size | None = None
+    """Images are scaled and cropped to this side, or width and height such as 128x96. Unset: in
+    the shape of the pictures, and never enlarged."""
+    usual_size: Side = 16
+    """Where --image-size is unset, pictures get about as many pixels as a square of this side."""
+    channels: Channels = "auto"
+    """1 for grey, 3 for colour, 4 with transparency. auto: as the pictures are."""
     model: UNetConfig = field(default_factory=UNetConfig)
     diffusion: Diffusion = field(default_factory=Diffusion)
     pixels: Pixels = field(default_factory=Pixels)
@@ -223,7 +240,7 @@ class Config(TrainingConfig):
     ema: bool = True
     """Keep an exponential moving average (EMA) of the weights, which samples and is exported."""
     random_flip: bool = False
-    """Mirror half of the training images."""
+    """Mirror half of the training images without telling the network, so samples are too."""
     augment: bool | None = False
     """Non-leaky augmentation, with dropout of 0.1. None: dropout alone, past 100 epochs."""
     snapshot_freq: Count = 0
@@ -243,7 +260,7 @@ class Config(TrainingConfig):
     FIXED: ClassVar[tuple[str, ...]] = (
         *TrainingConfig.FIXED,
         *("image_size", "model", "diffusion", "pixels", "random_flip", "ema"),
-        *("augment", "sampling.guidance"),
+        *("augment", "sampling.guidance", "channels"),
     )
     LADDER: ClassVar[Sequence[tuple[Mapping[str, Any], int]]] = presets.LADDER
     SIZES: ClassVar[tuple[str, ...]] = tuple(
@@ -262,7 +279,10 @@ class Config(TrainingConfig):
 
     @classmethod
     def translate(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return super().translate(original_settings.in_our_terms(values))
+        ours = original_settings.in_our_terms(values)
+        if ours.get("model.channels") not in (None, "None", "null"):
+            ours.setdefault("channels", ours["model.channels"])
+        return super().translate(ours)
 
     @classmethod
     def default_preset(cls, given: Collection[str]) -> str:
@@ -285,5 +305,9 @@ class Config(TrainingConfig):
         return config
 
     def design(self) -> DDPMConfig:
-        model = Architecture(**vars(self.model), image_size=self.image_size)
-        return DDPMConfig(model, self.diffusion, self.pixels, self.sampling)
+        """Before a look at the data, the pictures are taken for RGB squares of the usual size."""
+        shown: Any = None if self.channels == "auto" else self.channels
+        sizes: dict[str, Any] = vars(self.model) | {"channels": self.model.channels or shown or 3}
+        model = Architecture(**sizes, image_size=self.image_size or self.usual_size)
+        fewer = shown if shown and shown < model.channels else None
+        return DDPMConfig(model, self.diffusion, self.pixels, self.sampling, fewer)

@@ -1,5 +1,6 @@
 """Judging samples in `-eval` and in training, by the oracle or against real images."""
 
+import math
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
@@ -22,16 +23,16 @@ from gencore.commands import (
     score_images,
     share_of,
 )
-from gencore.data import DataOptions, Source, cache_folder
+from gencore.data import DataOptions, Source, cache_folder, look_of
 from gencore.demo import judge
 from gencore.editing import Edit
 from gencore.evaluation import CopySearch, ImageScorer, open_reference, reference_size
-from gencore.pictures import grid
+from gencore.pictures import grid, with_channels
 from gencore.processes import World, on_every_rank
 from gencore.runs import Log, SavedModel, in_batches
-from gencore.settings import updated
-from seqaware_ddpm.config import Architecture, Config, Evaluation, Sampling
-from seqaware_ddpm.data.images import Squares, open_images
+from gencore.settings import Size, updated
+from seqaware_ddpm.config import Config, DDPMConfig, Evaluation, Sampling
+from seqaware_ddpm.data.images import central_crop, open_images
 from seqaware_ddpm.flags import Evaluate, checked_seeds
 from seqaware_ddpm.original.checkpoints import read_pickled_statistics
 from seqaware_ddpm.pipeline import Network, Pipeline, load
@@ -54,32 +55,32 @@ def own_batches(
 
 def judged(batches: Iterable[Tensor]) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
     """Each batch, with whether its images are well-formed scenes."""
-    return ((one, {"oracle_accuracy": judge(one.expand(-1, 3, -1, -1))}) for one in batches)
+    return ((one, {"oracle_accuracy": judge(with_channels(one, 3))}) for one in batches)
 
 
-def real_images(name: str, options: DataOptions, size: int) -> Source | Path:
+def real_images(name: str, options: DataOptions, size: Size) -> Source | Path:
     """Or the path of their statistics."""
     return open_reference(name, options, partial(open_images, size=size))
 
 
 def make_scorer(
-    reference: Source | Path, settings: Evaluation, sizes: Architecture, world: World
+    reference: Source | Path, settings: Evaluation, design: DDPMConfig, world: World
 ) -> ImageScorer:
     """Loads the features and the reference now, so that what is missing shows before sampling."""
     if isinstance(reference, Path) and reference.suffix.lower() == ".npy":
         with tempfile.TemporaryDirectory() as folder:
             plain = Path(folder, f"{reference.stem}.npz")
             np.savez(plain, **read_pickled_statistics(reference))
-            return make_scorer(plain, settings, sizes, world)
+            return make_scorer(plain, settings, design, world)
     return ImageScorer(
         settings.features,
         reference,
         world,
-        image_size=sizes.image_size,
+        image_size=design.model.image_size,
         reference_count=settings.reference_count or reference_size(settings.features, settings.num),
         cache_dir=cache_folder() / "statistics",
         feature_size=settings.feature_size,
-        transform=Squares(sizes.image_size, channels=sizes.channels),
+        transform=central_crop(design),
     )
 
 
@@ -87,16 +88,16 @@ def make_scorer(
 def evaluate(args: Evaluate) -> dict[str, Any]:
     """`seqaware-ddpm-eval`: FID, KID, precision and recall, or the demo's oracle."""
     with opened(args, load) as (model, world):
-        saved, sizes, search = model.saved, model.design.model, CopySearch(world)
+        saved, design, search = model.saved, model.design, CopySearch(world)
         sampling, settings = args.sampling(model.design), _settings(saved, args)
         model.check_sampler(sampling)
         how = {name: value for name, value in asdict(sampling).items() if name != "batch_size"}
         seeds = checked_seeds(range(first := args.seed or 0, first + settings.num))
         batches = own_batches(model, seeds, sampling, world)
-        if (reference := _reference(saved, args, settings, sizes.image_size)) is None:
+        if (reference := _reference(model, args, settings)) is None:
             scores = score_images(judged(batches), world, search=search)
         else:
-            scorer = make_scorer(reference, settings, sizes, world)
+            scorer = make_scorer(reference, settings, design, world)
             scores = score_images(((images, {}) for images in batches), world, scorer, search)
             how |= {"reference": str(reference), "feature_size": settings.feature_size}
             if isinstance(reference, Source):
@@ -111,7 +112,7 @@ def training_images(model: Pipeline) -> TrainingImages:
         return open_images(data, options, sizes.image_size, held_out)
 
     sizes = model.design.model
-    return TrainingImages(model.saved, opener, Squares(sizes.image_size, channels=sizes.channels))
+    return TrainingImages(model.saved, opener, central_crop(model.design))
 
 
 def _settings(saved: SavedModel, args: Evaluate) -> Evaluation:
@@ -125,12 +126,11 @@ def _settings(saved: SavedModel, args: Evaluate) -> Evaluation:
     return updated(settings, args.given("feature_size", "reference_count"))
 
 
-def _reference(
-    saved: SavedModel, args: Evaluate, settings: Evaluation, size: int
-) -> Source | Path | None:
+def _reference(model: Pipeline, args: Evaluate, settings: Evaluation) -> Source | Path | None:
     """None for a model of the demo's scenes."""
+    saved, size = model.saved, model.design.model.image_size
     if name := args.data or settings.reference:
-        return real_images(name, args.source, size)
+        return real_images(name, model.rendering.applied_to(args.source), size)
     if name := saved.config.get("data"):
         return real_images(name, recorded_options(saved, args.source), size)
     if not saved.is_demo():
@@ -155,10 +155,13 @@ class Monitor:
             Pipeline(model, design).check_sampler(design.sampler())
         if settings.every:
             other = settings.reference
-            reference = real_images(other, DataOptions(), model.image_size) if other else source
-            self._scorer = make_scorer(reference, settings, design.model, world)
+            options = look_of(source).rendering.applied_to(DataOptions())
+            reference = real_images(other, options, design.model.image_size) if other else source
+            self._scorer = make_scorer(reference, settings, design, world)
         is_large = sum(weight.numel() for weight in model.parameters()) > _LARGE_FOR_A_CPU
-        is_slow = model.image_size > 64 or (is_large and world.device.type == "cpu")
+        is_slow = math.prod(model.image_shape[1:]) > 64**2 or (
+            is_large and world.device.type == "cpu"
+        )
         self._shown = 16 if is_slow else 64
 
     def show(self, network: Network, step: int, log: Log, *, is_last: bool) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from gencore.drawing import Batch, Callback, plan_batches
 from gencore.editing import Edit, Picture, finished
 from gencore.layers import swap_in_cpu_kernels
-from gencore.pictures import to_uint8
+from gencore.pictures import premultiplied, straight, to_uint8, with_channels
 from gencore.runs import BasePipeline, SavedModel, load_into, read_model
 from gencore.sampling import ipndm_sample
 from gencore.settings import updated
@@ -42,6 +42,7 @@ class Process:
 
     def __init__(self, design: DDPMConfig) -> None:
         self.design, diffusion = design, design.diffusion
+        self.channels = design.channels or design.model.channels
         self._transform = {k: getattr(design.pixels, k) for k in ("rescaled", "logit_transform")}
         if diffusion.trained_betas is not None:
             self.betas = torch.tensor(diffusion.trained_betas, dtype=torch.float32, device="cpu")
@@ -70,7 +71,7 @@ class Process:
 
     def from_bytes(self, images: Tensor) -> Tensor:
         """uint8 training images as x0. Dequantization draws from the global generator."""
-        x, pixels = images / 255, self.design.pixels
+        x, pixels = with_channels(images, self.design.model.channels) / 255, self.design.pixels
         return self.from_unit(
             x,
             uniform_noise=torch.rand_like(x) if pixels.uniform_dequantization else None,
@@ -79,10 +80,11 @@ class Process:
 
     def from_unit(self, images: Tensor, **noise: Tensor | None) -> Tensor:
         """Images in [0, 1] as x0."""
+        images = premultiplied(with_channels(images, self.design.model.channels))
         return data_transform(images, **self._transform, **noise)  # type: ignore[arg-type]
 
     def to_unit(self, x0: Tensor) -> Tensor:
-        return inverse_data_transform(x0, **self._transform)
+        return with_channels(straight(inverse_data_transform(x0, **self._transform)), self.channels)
 
 
 class Pipeline(BasePipeline[Network]):
@@ -120,19 +122,20 @@ class Pipeline(BasePipeline[Network]):
         pil: bool = False,
         **changes: Any,
     ) -> Any:
-        """uint8 (num, 3, H, W). docs/python.md explains the keywords.
+        """uint8 (num, C, H, W). docs/python.md explains the keywords.
 
         `changes` are to the stored sampler, such as `guidance=2`. `floats` are in [0, 1], and stay
-        on the device and in the model's channels.
+        on the device.
         """
         given = {"timesteps": steps, "sample_type": sampler, **changes}
         sampling = self.design.sampler(**{key: x for key, x in given.items() if x is not None})
         edit = Edit.open(init_image, mask, strength)
+        edit = edit and edit.seen_by(self.rendering, self.process.channels)
         batches = plan_batches(num, seed, noise, frames, sampling.batch_size)
         images = torch.cat([self._draw(batch, sampling, edit, callback) for batch in batches])
         if floats:
             return finished(images.cpu(), edit, False) / 255 if edit and edit.mask else images
-        return finished(as_bytes(images).cpu(), edit, pil)
+        return finished(to_uint8(images).cpu(), edit, pil)
 
     def sample(self, seeds: Iterable[int], **changes: Any) -> Tensor:
         """An image in [0, 1] for each seed. `changes` are to the stored sampler: `timesteps=10`."""
@@ -179,8 +182,8 @@ class Pipeline(BasePipeline[Network]):
     def _draw(
         self, batch: Batch, sampling: Sampling, edit: Edit | None, callback: Callback | None
     ) -> Tensor:
-        channels, size, device = self.network.in_channels, self.network.image_size, self.device
-        shape, signals, steps = (channels, size, size), alpha_bars(self.betas).to(device), count()
+        shape, device = self.network.image_shape, self.device
+        signals, steps = alpha_bars(self.betas).to(device), count()
 
         def draws(seeds: Sequence[int]) -> Iterator[Tensor]:
             # Each image has its own generator, on the CPU, so no batch or device changes its noise.
@@ -194,17 +197,16 @@ class Pipeline(BasePipeline[Network]):
             net = guided(net, self.guide, sampling.guidance, times)
         predictor, start = self.noise_predictor(net), None
         if edit:
-            image = edit.pixels(size, size).to(device) / 255
-            x0 = self.process.from_unit(image if channels == 3 else image.mean(1, True))
+            x0 = self.process.from_unit(edit.pixels(*shape[1:]).to(device) / 255)
             from_scratch = not edit.skipped_steps(sampling.timesteps)
-            known = KnownImage(x0, edit.region(size, size).to(device), from_scratch)
+            known = KnownImage(x0, edit.region(*shape[1:]).to(device), from_scratch)
             predictor, start = known.guide(predictor, signals), known.start
 
         def watched(x: Tensor, t: Tensor) -> Tensor:
             error = predictor(x, t)
             if callback:
                 clean = clean_estimate(x, error, signals[t[0]])
-                callback(next(steps), as_bytes(self.process.to_unit(clean)).cpu())
+                callback(next(steps), to_uint8(self.process.to_unit(clean)).cpu())
             return error
 
         noise = (row.to(device) for row in batch.noise_rows(draws, shape))
@@ -213,11 +215,6 @@ class Pipeline(BasePipeline[Network]):
 
 def clean_estimate(x: Tensor, error: Tensor, alpha_bar: Tensor) -> Tensor:
     return (x - (1 - alpha_bar).sqrt() * error) / alpha_bar.sqrt()
-
-
-def as_bytes(images: Tensor) -> Tensor:
-    """Grey ones get three channels."""
-    return to_uint8(images).expand(-1, 3, -1, -1).contiguous()
 
 
 def new_network(design: DDPMConfig) -> Network:

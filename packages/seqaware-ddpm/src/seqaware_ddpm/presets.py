@@ -24,14 +24,13 @@ PRESETS: dict[str, dict[str, Any]] = {
     },
     "small": {
         **FOR_OWN_DATA,
-        "image_size": 32,
+        "usual_size": 32,
         "model": {"ch": 16, "ch_mult": (1, 2, 4), "num_groups": 4},
         "diffusion": _DDPM_SCHEDULE,
         "lr": 3e-3,
         "sampling": {"sample_type": "generalized", "skip_type": "quad", "timesteps": 20},
         "evaluation": {"num": 2000},
         "lamda": 1.0,
-        "random_flip": True,
         "ema_decay": 0.999,
         "max_steps": 10_000,
         "global_batch_size": 16,
@@ -40,7 +39,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "modern": {
         **FOR_OWN_DATA,
         "choose_size": True,
-        "image_size": 32,
+        "usual_size": 32,
         "model": {"architecture": "light", "ch": 32, "ch_mult": (1, 2, 3)},
         # quad spends fewer timesteps than linear on noise that drowns the image.
         "diffusion": _DDPM_SCHEDULE | {"beta_schedule": "quad", "prediction_type": "v_prediction"},
@@ -57,7 +56,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         "lamda": 0.0,
         "snr_gamma": 5.0,
         "augment": None,
-        "random_flip": True,
         "ema_decay": 0.995,
         "max_steps": 10_000,
         "global_batch_size": 16,
@@ -77,7 +75,9 @@ PRESETS: dict[str, dict[str, Any]] = {
         "source": AS_ORIGINALS_READ,
         "needs_data": True,
         "image_size": 32,
+        "channels": 3,
         "model": {
+            "channels": 3,
             "ch": 128,
             "ch_mult": (1, 2, 2, 2),
             "num_res_blocks": 2,
@@ -109,7 +109,7 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 _DDPM_UNET = PRESETS["original"]["model"] | {"architecture": "ddpm"}
-del _DDPM_UNET["ch"]
+del _DDPM_UNET["ch"], _DDPM_UNET["channels"]
 
 
 def _size(ch: int, batch: int, warmup_steps: int, sigma_min: float, **sizes: Any) -> dict[str, Any]:

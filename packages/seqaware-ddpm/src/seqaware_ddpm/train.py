@@ -37,7 +37,7 @@ def take_step(setup: Setup, step: int) -> None:
     config, world = run.config, run.world
     world.seed(config.seed, step, world.rank)  # so a resumed run draws the same noise
     for batch in updater.accumulate(next(setup.batches)):
-        x0 = setup.process.from_bytes(batch["image"])  # (B, C, S, S)
+        x0 = setup.process.from_bytes(batch["image"])  # (B, C, H, W)
         with world.autocast():
             losses = setup.objective(setup.predictor, x0)  # in method/objective.py
         updater.backward(losses["loss"])

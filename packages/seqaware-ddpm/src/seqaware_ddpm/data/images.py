@@ -3,12 +3,10 @@
 import math
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
 from PIL import Image
 
 from gencore import UserError
@@ -21,35 +19,30 @@ from gencore.data import (
     announce,
     decode_image,
     open_source,
+    read_image,
 )
 from gencore.data.formats import IndexedSelection, SampleTable, SplitChoice, digest, file_digest
 from gencore.demo import Scenes
 from gencore.files import decode_text
 from gencore.hub import require
+from gencore.settings import Size, sides
+from seqaware_ddpm.config import DDPMConfig
 
 _CELEBA_IMAGES, _CELEBA_PARTITION = "img_align_celeba", "list_eval_partition.txt"
 _CELEBA_SPLITS = {"train": "0", "valid": "1", "val": "1", "validation": "1", "test": "2"}
 _CELEBA_SIZE, _CELEBA_FACE = (178, 218), (25, 57, 25 + 128, 57 + 128)
 
 
-@dataclass(frozen=True)
-class Squares(ImageTransform):
-    """The original's bilinear resize, a central crop, and grey if there is one channel."""
-
-    resample: str = "bilinear"
-    channels: int = 3
-
-    def __call__(self, sample: Sample, rng: np.random.Generator) -> dict[str, Any]:
-        pixels = super().__call__(sample, rng)["image"]
-        if self.channels == 1:
-            pixels = np.array(Image.fromarray(pixels.transpose(1, 2, 0)).convert("L"))[None]
-        return {"image": pixels}
+def central_crop(design: DDPMConfig) -> ImageTransform:
+    """Gives pictures a model's size and channels, with the original's bilinear resize."""
+    channels = design.channels or design.model.channels
+    return ImageTransform(design.model.image_size, resample="bilinear", channels=channels)
 
 
 def open_images(
     data: str | None,
     options: DataOptions,
-    size: int,
+    size: Size,
     held_out: bool = False,
     *,
     is_cifar: bool = False,
@@ -57,7 +50,7 @@ def open_images(
     """None is the demo. With `is_cifar`, torchvision fills the folder `data` if it is empty."""
     split: Literal["train", "held_out"] = "held_out" if held_out else "train"
     if data is None:
-        return Scenes(size, split=split, count=options.max_samples or 20_000)
+        return Scenes(max(sides(size)), split=split, count=options.max_samples or 20_000)
     root = Path(os.path.abspath(os.path.expanduser(data)))
     names = os.listdir(root) if os.path.isdir(root) else []
     if (is_cifar and not names) or {"cifar-10-batches-py", "cifar-10-python.tar.gz"} & {*names}:
@@ -135,9 +128,9 @@ def _database(folder: Path) -> Any:
         raise UserError(f"Cannot open the LMDB {folder}: {error}. Copy it again.") from None
 
 
-def _stored_image(value: bytes, min_side: int | None) -> Image.Image:
+def _stored_image(value: bytes, min_side: int | None) -> Any:
     try:
-        return decode_image(value, min_side)
+        return read_image(value, min_side)
     except BadSample:
         side = math.isqrt(len(value) // 3)
         if side < 2 or 3 * side * side != len(value):

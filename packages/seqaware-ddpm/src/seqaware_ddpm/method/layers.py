@@ -1,10 +1,13 @@
 """The parts of DDPM's UNet. Attribute names are the checkpoints' keys."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+from seqaware_ddpm.method.checks import check_images
 
 
 def time_features(t: Tensor, width: int) -> Tensor:
@@ -16,9 +19,27 @@ def time_features(t: Tensor, width: int) -> Tensor:
 
 
 class Denoiser(nn.Module):
-    """What both UNets share: in training, they may be told how each image was augmented."""
+    """What both UNets share: they take any size, and may be told how each image was augmented.
+
+    `image_size` is a square's side, or a height and width.
+    """
 
     time_features: int
+
+    def __init__(self, image_size: int | Sequence[int], in_channels: int) -> None:
+        super().__init__()
+        height, width = image_size if isinstance(image_size, Sequence) else (image_size, image_size)
+        self.image_size, self.in_channels = image_size, in_channels
+        self.image_shape = in_channels, height, width
+
+    def padded(self, x: Tensor, unit: int) -> Tensor:
+        """With zeros below and to the right, up to multiples of `unit`."""
+        check_images(x.shape, self.image_shape)
+        below, right = (-side % unit for side in self.image_shape[1:])
+        return F.pad(x, (0, right, 0, below)) if below or right else x
+
+    def cropped(self, x: Tensor) -> Tensor:
+        return x[..., : self.image_shape[1], : self.image_shape[2]].contiguous()
 
     def read_augment_labels(self, count: int) -> None:
         """Add the layer for `count` such labels. Sampling does without it."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from seqaware_ddpm.method.checks import check_images, check_levels
+from seqaware_ddpm.method.checks import check_levels
 from seqaware_ddpm.method.layers import Denoiser
 
 PATCH_SIZE = 2
@@ -23,7 +23,7 @@ class LightUNet(Denoiser):
 
     def __init__(
         self,
-        image_size: int = 32,
+        image_size: int | Sequence[int] = 32,
         in_channels: int = 3,
         ch: int = 32,
         ch_mult: Sequence[int] = (1, 2, 3),
@@ -32,9 +32,8 @@ class LightUNet(Denoiser):
         dropout: float = 0.0,
         num_timesteps: int = 1000,
     ) -> None:
-        super().__init__()
-        check_levels(image_size, ch_mult, PATCH_SIZE)
-        self.image_size, self.in_channels = image_size, in_channels
+        super().__init__(image_size, in_channels)
+        check_levels(ch_mult)
         self.num_timesteps, self.time_features = num_timesteps, _TIME_FEATURES
         widths, time, patch = (
             [ch * factor for factor in ch_mult],
@@ -43,7 +42,7 @@ class LightUNet(Denoiser):
         )
 
         def level(index: int) -> nn.ModuleList:
-            attends = image_size // PATCH_SIZE >> index in attn_resolutions
+            attends = min(self.image_shape[1:]) // PATCH_SIZE >> index in attn_resolutions
             attends |= index == len(widths) - 1
             kinds = [False, *[True] * attends, *[False] * (index > 0)] * num_res_blocks
             return nn.ModuleList(Block(widths[index], time, dropout, kind) for kind in kinds)
@@ -62,7 +61,6 @@ class LightUNet(Denoiser):
 
     def forward(self, x: Tensor, t: Tensor, augment_labels: Tensor | None = None) -> Tensor:
         """As `UNet.forward`."""
-        check_images(x.shape, self.in_channels, self.image_size)
         rates = 10 ** torch.linspace(-0.2, 1.5, _TIME_FEATURES // 2, device=t.device)
         angles = (t / self.num_timesteps)[:, None] * rates
         features = torch.cat([angles.cos(), angles.sin()], dim=1) + self.time_offset(augment_labels)
@@ -73,6 +71,7 @@ class LightUNet(Denoiser):
                 h = block(h, time)
             return h
 
+        x = self.padded(x, PATCH_SIZE * 2 ** len(self.down))
         h = self.conv_in(F.pixel_unshuffle(x, PATCH_SIZE)).permute(0, 2, 3, 1).contiguous()
         skips = []
         for blocks, downsample in zip(self.down, self.downsample, strict=True):
@@ -82,7 +81,7 @@ class LightUNet(Denoiser):
         for blocks, upsample in zip(reversed(self.up), reversed(self.upsample), strict=True):
             h = through(blocks, skips.pop() + _on_planes(upsample, h))
         patches = self.linear_out(_modulate(h, *self.modulation(time).chunk(2, dim=3)))
-        return F.pixel_shuffle(patches.permute(0, 3, 1, 2), PATCH_SIZE).contiguous()
+        return self.cropped(F.pixel_shuffle(patches.permute(0, 3, 1, 2), PATCH_SIZE))
 
     def blocks(self) -> list[nn.Module]:
         """The units of FSDP and of activation checkpointing."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from seqaware_ddpm.method.checks import check_architecture, check_images
+from seqaware_ddpm.method.checks import check_architecture
 from seqaware_ddpm.method.layers import (
     Attention,
     Denoiser,
@@ -53,7 +53,7 @@ class UNet(Denoiser):
 
     def __init__(
         self,
-        image_size: int = 32,
+        image_size: int | Sequence[int] = 32,
         in_channels: int = 3,
         out_ch: int = 3,
         ch: int = 128,
@@ -64,14 +64,14 @@ class UNet(Denoiser):
         resamp_with_conv: bool = True,
         num_groups: int = 32,
     ) -> None:
-        super().__init__()
-        check_architecture(image_size, ch, ch_mult, num_groups)
-        self.image_size, self.in_channels, self.time_features = image_size, in_channels, ch
+        super().__init__(image_size, in_channels)
+        check_architecture(ch, ch_mult, num_groups)
+        self.time_features, side = ch, min(self.image_shape[1:])
         widths = [ch * factor for factor in ch_mult]
 
         def level(index: int, inputs: Sequence[int]) -> Level:
             blocks = [Residual(n, widths[index], 4 * ch, num_groups, dropout) for n in inputs]
-            return Level(blocks, widths[index], num_groups, image_size >> index in attn_resolutions)
+            return Level(blocks, widths[index], num_groups, side >> index in attn_resolutions)
 
         self.temb = TimeEmbedding(ch)
         self.conv_in = conv3x3(in_channels, ch)
@@ -100,10 +100,9 @@ class UNet(Denoiser):
         self.conv_out = conv3x3(widths[0], out_ch)
 
     def forward(self, x: Tensor, t: Tensor, augment_labels: Tensor | None = None) -> Tensor:
-        """The noise in images x (B, C, S, S) at times t (B,), which may be fractional."""
-        check_images(x.shape, self.in_channels, self.image_size)
+        """The noise in images x (B, C, H, W) at times t (B,), which may be fractional."""
         time = self.temb(t, self.time_offset(augment_labels))
-        h = self.conv_in(x)
+        h = self.conv_in(self.padded(x, 2 ** (len(self.down) - 1)))
         skips = [h]
         for level in cast(Sequence[Level], self.down):
             for block, attention in level.pairs():
@@ -118,7 +117,7 @@ class UNet(Denoiser):
                 h = attention(block(torch.cat([h, skips.pop()], dim=1), time))
             if hasattr(level, "upsample"):
                 h = level.upsample(h)
-        return self.conv_out(F.silu(self.norm_out(h))).contiguous()
+        return self.cropped(self.conv_out(F.silu(self.norm_out(h))))
 
     def blocks(self) -> list[nn.Module]:
         """The units of FSDP and of activation checkpointing."""

@@ -124,6 +124,7 @@ def is_exported_settings(path: Path) -> bool:
 def write_settings(design: DDPMConfig, dataset: str | None, path: Path) -> None:
     """What generate.py reads of a configuration. It passes over the keys that are ours alone."""
     values = to_plain(design)
+    del values["channels"]
     sizes = values["model"]
     channels = sizes.pop("channels")
     data = {"dataset": dataset, "image_size": sizes.pop("image_size"), "channels": channels}

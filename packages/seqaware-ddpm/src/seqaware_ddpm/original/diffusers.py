@@ -13,7 +13,7 @@ from gencore import UserError
 from gencore.files import decode_text
 from gencore.hub import fetch_file, fetching, is_repository, require, split_revision
 from gencore.runs import MODEL_NAME, SavedModel, read_torch_file
-from gencore.settings import to_plain, updated
+from gencore.settings import as_size, sides, to_plain, updated
 from seqaware_ddpm.config import Architecture, Config, DDPMConfig, Diffusion, Sampling
 from seqaware_ddpm.method.unet import UNet
 
@@ -158,18 +158,17 @@ def _block_types(attends: list[bool]) -> dict[str, Any]:
 
 def _architecture(network: Mapping[str, Any]) -> dict[str, Any]:
     widths, size = network["block_out_channels"], network["sample_size"]
-    if isinstance(size, list) and len(set(size)) == 1:
-        size = size[0]
-    if not isinstance(size, int) or any(width % widths[0] for width in widths):
-        raise ValueError("its images must be square, and its widths multiples of the first")
+    if not size or any(width % widths[0] for width in widths):
+        raise ValueError("it must record its size, and its widths must be multiples of the first")
+    side = min(sides(size))
     attends = _attending_levels(network)
     return {
-        "image_size": size,
+        "image_size": as_size(*sides(size)),
         "channels": network["in_channels"],
         "ch": widths[0],
         "ch_mult": [width // widths[0] for width in widths],
         "num_res_blocks": network.get("layers_per_block", 2),
-        "attn_resolutions": [size >> level for level, has in enumerate(attends) if has],
+        "attn_resolutions": [side >> level for level, has in enumerate(attends) if has],
         "dropout": network.get("dropout", 0.0),
         "num_groups": network.get("norm_num_groups", 32),
     }
@@ -236,17 +235,18 @@ def pipeline_files(
 
 
 def network_settings(sizes: Architecture) -> dict[str, Any]:
-    sides = [sizes.image_size >> level for level in range(len(sizes.ch_mult))]
+    height, width = sides(sizes.image_size)
+    short = [min(height, width) >> level for level in range(len(sizes.ch_mult))]
     return {
         "_class_name": "UNet2DModel",
-        "sample_size": sizes.image_size,
+        "sample_size": width if height == width else [height, width],
         "in_channels": sizes.channels,
         "out_channels": sizes.channels,
         "block_out_channels": [sizes.ch * factor for factor in sizes.ch_mult],
         "layers_per_block": sizes.num_res_blocks,
         "norm_num_groups": sizes.num_groups,
         "dropout": sizes.dropout,
-        **_block_types([side in sizes.attn_resolutions for side in sides]),
+        **_block_types([side in sizes.attn_resolutions for side in short]),
         **{key: ours for key, (ours, _) in _UNLIKE_DEFAULTS.items()},
     }
 

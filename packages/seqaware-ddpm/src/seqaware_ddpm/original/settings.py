@@ -68,7 +68,9 @@ STATISTICS = {
 def in_our_terms(values: dict[str, Any]) -> dict[str, Any]:
     """One file's or command line's values, and what the original takes them to mean."""
     if len({str(values[key]) for key in _CHANNEL_KEYS if key in values}) > 1:
-        raise UserError(f"{', '.join(_CHANNEL_KEYS)} must be equal: all 3, or all 1 for grey.")
+        raise UserError(
+            f"{', '.join(_CHANNEL_KEYS)} must be equal: all 3, all 1 for grey, or all 4."
+        )
     if "data.dataset" in values and "optim.optimizer" in values:  # a whole file of the original
         values = {"preset": "original", "optim.grad_clip": None, **values}
     if "doc" in values:

@@ -64,6 +64,8 @@ def upgraded_record(
     keys = [re.sub(r"\.\d$", "", key) for key in upgraded_values(dict.fromkeys(typed))]
     if state["package"] == "mdt-latent":  # only the network's sizes recorded it
         used = {**used, "dropout": state["description"]["sizes"].get("dropout", 0.0)}
+    if state["package"] == "seqaware-ddpm":
+        added["channels"] = used["model.channels"]
     if any(isinstance(part, dict) and part.get("streamed") for part in state["parts"].values()):
         used = {**used, "val_share": 0.0}  # nothing was held out of a stream
     return added | upgraded_values(asked), added | upgraded_values(used), keys
