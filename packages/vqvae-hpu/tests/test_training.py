@@ -31,7 +31,9 @@ def test_the_loop_equals_a_plain_one(train):
 
     world, config = World(), vqvae_hpu.Config.create(**TINY)
     data = open_dataset(None, DataOptions(), 16, masks=False)
-    batches = Batches(data.source, data.training_transform(), world, global_batch_size=4, seed=0)
+    batches = Batches(
+        data.source, data.training_transform(flips=True), world, global_batch_size=4, seed=0
+    )
     world.seed(0)
     gan = vqvae_hpu.VQGAN(describe(config), 2, 0.1, 1, 1, 0, 8, 1, pixel_loss="l2", pixel_weight=4)
     parts = {"": gan.vqvae, "discriminator.": gan.discriminator}

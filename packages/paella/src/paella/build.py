@@ -20,9 +20,9 @@ from paella.data.examples import (
     CACHED_TOKENIZER,
     Batch,
     Examples,
+    fit_pictures,
     fit_text,
     for_uncaptioned,
-    new_tokenizer,
     open_captioned,
 )
 from paella.data.text import NO_TEXT, TextReader
@@ -55,7 +55,7 @@ def open_inputs(run: Run[Config]) -> Inputs:
         config = as_in_model(config, start, tokenizer)
 
     earlier = run.saved_description or (start and start.description)
-    source = open_captioned(config.data, config.source, config.image_size)
+    source = open_captioned(config.data, config.source, config.side())
     if isinstance(source, Cache):
         config, tokenizer = as_in_cache(config, source, tokenizer, start)
     reads_text = tuple(earlier["text"]["text_encoders"]) != NO_TEXT if earlier else False
@@ -67,8 +67,8 @@ def open_inputs(run: Run[Config]) -> Inputs:
         config = fit_text(config, source, read_text)
     if start is not None:
         require_text_widths(start.description["sizes"], read_text)
-    tokenizer = (tokenizer or new_tokenizer(config, source)).to(world.device)
-    tokenizer.grid_for(config.image_size, config.image_size)
+    config, tokenizer = fit_pictures(config, source, tokenizer)
+    tokenizer.to(world.device).grid_for(config.side(), config.side())
     if run.is_new and tokenizer.trained_size not in (None, config.image_size):
         say(
             f"note: the tokenizer was trained at {tokenizer.trained_size} px, and this run uses "
@@ -89,7 +89,7 @@ def resolve(config: Config, examples: Examples) -> Config:
         overfits = may_overfit(config, count or examples.source, "--dropout")
         config = replace(config, dropout=0.1 if overfits else 0.0)
     down, up = config.unet.down_levels, config.unet.up_levels
-    grid = config.image_size // examples.tokenizer.stride
+    grid = config.side() // examples.tokenizer.stride
     while config.drop_levels and len(down) > 2 and grid < 2 ** len(down):  # mostly padding
         down, up = down[1:], (*up[:-2], up[-1])
     return updated(config, {"unet.down_levels": down, "unet.up_levels": up})
@@ -169,7 +169,7 @@ def _validation(run: Run[Config], training: Examples) -> Validation:
 
     def open_held_out(data: str | None, options: DataOptions) -> ValidationData:
         blank = config.text_dropout == 1
-        source = open_captioned(data, options, config.image_size, "held_out", blank_captions=blank)
+        source = open_captioned(data, options, config.side(), "held_out", blank_captions=blank)
         if isinstance(source, Cache) and data == config.val_data:
             same = {key: getattr(config, key) for key in ("image_size", "text_encoders")}
             source.require(**same, tokenizer_weights=training.tokenizer.fingerprint())

@@ -19,16 +19,16 @@ from gencore.commands import (
     write_export,
 )
 from gencore.console import say
-from gencore.data import Cache, Source, scan
+from gencore.data import Cache, Rendering, Source, scan
 from gencore.files import decode_text
 from gencore.processes import on_every_rank
 from gencore.runs import in_batches
 from paella.config import Config
 from paella.data.examples import (
     Examples,
+    fit_pictures,
     fit_text,
     for_uncaptioned,
-    new_tokenizer,
     open_captioned,
     pixels,
 )
@@ -107,16 +107,18 @@ def _draw(paella: Pipeline, count: int, source: Source | None) -> Tensor:
 def prepare(args: Prepare) -> None:
     out = Path(args.out).expanduser()
     with preparing(args) as (args, world):
-        names = (*Config.ENCODING, "preset", "data", "seed", "workers")
-        config = replace(Config.create(**args.given(*names)), source=args.source).resolved()
-        source = open_captioned(args.data, config.source, config.image_size)
+        names = (*Config.ENCODING, "channels", "preset", "data", "seed", "workers")
+        config = Config.create(**args.given(*names))
+        source_options = Rendering.of(vars(config.source)).applied_to(args.source)
+        config = replace(config, source=source_options).resolved()
+        source = open_captioned(args.data, config.source, config.side())
         if isinstance(source, Cache):
             raise UserError(f"{args.data} holds tokens already. Give it to paella-train --data.")
         config = for_uncaptioned(config, source)
         read_text = TextReader(text_recipe(config), world.device)
         config = fit_text(config, source, read_text)
-        tokenizer = new_tokenizer(config, source).to(world.device)
-        examples = Examples(source, tokenizer, read_text, config)
+        config, tokenizer = fit_pictures(config, source)
+        examples = Examples(source, tokenizer.to(world.device), read_text, config)
         examples.cached(out, world, **args.given("batch_size", "crops", "max_text_gb"))
         world.on_main(lambda: examples.save_tokenizer(out))
     say(f"Train on it with: paella-train --data {args.out}")

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Literal, Self
 from gencore import UserError
 from gencore.settings import (
     BelowOne,
+    Channels,
     Count,
     Depth,
     Fraction,
@@ -88,8 +89,12 @@ class Config(TrainingConfig):
     drop_levels: bool = True
     """Leave out the finest levels if the images have too few tokens for them. Giving the levels
     turns this off."""
-    image_size: Side = 32
-    """Side of the training images."""
+    image_size: Side | None = None
+    """Side of the training images. Unset: --usual-size, unless that would enlarge them."""
+    usual_size: Side = 32
+    """See --image-size."""
+    channels: Channels = "auto"
+    """1 for grey samples, 3 for colour. auto: as the pictures are. Transparency is flattened."""
     tokenizer: str = "patches"
     """patches or smooth-patches (a codebook fitted to the data), rudalle, a Gumbel VQGAN's file, a
     diffusers VQModel as NAME[:SUBFOLDER], or a paella model whose tokenizer to take."""
@@ -146,7 +151,7 @@ class Config(TrainingConfig):
     FIXED: ClassVar[tuple[str, ...]] = (
         *TrainingConfig.FIXED,
         *ENCODING,
-        *("unet", "drop_levels", "cache", "ema_decay"),
+        *("unet", "drop_levels", "cache", "ema_decay", "channels"),
     )
     LADDER: ClassVar[Sequence[tuple[Mapping[str, Any], int]]] = LADDER
     SIZES: ClassVar[tuple[str, ...]] = ("unet",)
@@ -166,6 +171,10 @@ class Config(TrainingConfig):
         if values.keys() & {"unet.down_levels", "unet.up_levels"}:
             values = {"drop_levels": False, **values}
         return super().translate(original.in_our_terms(values))
+
+    def side(self) -> int:
+        """Of the training images, as far as it is known."""
+        return self.image_size or self.usual_size
 
     def resolved(self) -> Self:
         if self.devices and self.nproc not in (1, len(self.devices)):

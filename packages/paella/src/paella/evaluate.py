@@ -25,7 +25,7 @@ from gencore.data import Cache, DataOptions, Source, scan
 from gencore.demo import Scenes, judge, oracle_accuracy
 from gencore.encoders import load_encoder_pair, share_space
 from gencore.evaluation import CopySearch, ImageScorer, reference_size
-from gencore.pictures import grid
+from gencore.pictures import grid, with_channels
 from gencore.processes import World, on_every_rank
 from gencore.runs import Log
 from paella.data.examples import Batch, Examples, open_captioned, pixels
@@ -46,14 +46,13 @@ class Preview:
         if not (world.is_main and examples.config.sample_every):
             return
         alone, source = world.alone(), _with_images(examples)
-        size, keep = examples.config.image_size, examples.keep
-        transform = (
-            examples.transform(training=False) if isinstance(source, Cache) else pixels(size)
-        )
+        crop, keep = pixels(examples.config.side(), examples.config.channels), examples.keep
+        transform = examples.transform(training=False) if isinstance(source, Cache) else crop
         batch = next(scan(source, transform, alone, batch_size=_ROWS, keep=keep, limit=_ROWS))
         self._captions = batch["caption"]
         self._columns = {"original": batch["image"] / 255} if "image" in batch else {}
-        self._columns["reconstruction"] = examples.tokenizer.decode(examples.encode(batch)[0])
+        decoded = examples.tokenizer.decode(examples.encode(batch)[0])
+        self._columns["reconstruction"] = with_channels(decoded, crop.channels)
 
     def show(self, model: DenoiseUNet, step: int, log: Log) -> None:
         if not self._captions:
@@ -82,7 +81,9 @@ def demo_accuracy(paella: Pipeline, split: Any, count: int, **options: Any) -> f
     scenes = Scenes(split=split, count=count)
     captions = [scenes[index].captions[0] for index in range(count)]
     asked = [None] * count if paella.is_unconditional else captions
-    return oracle_accuracy(paella.generate(asked, floats=True, **options), captions=captions)
+    return oracle_accuracy(
+        with_channels(paella.generate(asked, floats=True, **options), 3), captions=captions
+    )
 
 
 def _with_images(examples: Examples) -> Source:
@@ -90,7 +91,7 @@ def _with_images(examples: Examples) -> Source:
     source, config = examples.source, examples.config
     if isinstance(source, Cache) and os.path.exists(source.origin):
         with suppress(UserError):
-            return open_captioned(source.origin, config.source, config.image_size)
+            return open_captioned(source.origin, config.source, config.side())
     return source
 
 
@@ -98,11 +99,11 @@ def _with_images(examples: Examples) -> Source:
 def evaluate(args: Evaluate) -> dict[str, Any]:
     with opened(args, load) as (paella, world):
         paella.sampling = replace(paella.sampling, **args.sampling())
-        saved, side, (data, source) = paella.saved, paella.side(), _held_out(args, paella)
+        saved, (data, source) = paella.saved, _held_out(args, paella)
         how = {"data": source.name, "held_out": check_held_out(saved, data, source)}
         scorer, search = _scorer(args, paella, source, world, data is None), CopySearch(world)
         reading = args.given("batch_size", "workers", limit="num")
-        batches = scan(source, pixels(side), world, **reading)
+        batches = scan(source, pixels(paella.side(), paella.channels), world, **reading)
         judged = _judged(batches, paella, world, args.seed, is_demo=data is None)
         scores = score_images(judged, world, scorer, search)
         scores["perplexity"] = math.exp(min(scores["loss"], 700))
@@ -121,7 +122,7 @@ def training_images(paella: Pipeline) -> TrainingImages:
     def open_images(data: str | None, options: DataOptions, held_out: bool) -> Source:
         return open_captioned(data, options, paella.side(), "held_out" if held_out else "train")
 
-    return TrainingImages(paella.saved, open_images, pixels(paella.side()))
+    return TrainingImages(paella.saved, open_images, pixels(paella.side(), paella.channels))
 
 
 def _held_out(args: Evaluate, paella: Pipeline) -> tuple[str | None, Source]:
@@ -147,7 +148,14 @@ def _scorer(
     side, sizes = paella.side(), args.given("feature_size")
     sizes["reference_count"] = reference_size(features, args.num)
     reference = args.reference or source
-    return ImageScorer(features, reference, world, image_size=side, transform=pixels(side), **sizes)
+    return ImageScorer(
+        features,
+        reference,
+        world,
+        image_size=side,
+        transform=pixels(paella.side(), paella.channels),
+        **sizes,
+    )
 
 
 def _judged(
@@ -177,5 +185,5 @@ def _judged(
             features = clip[0].pooled(captions), clip[1](images.to(world.device))
             scores["clip_score"] = 100 * torch.cosine_similarity(*features).clamp(min=0)
         if is_demo:
-            scores["oracle_accuracy"] = judge(images, captions=captions)
+            scores["oracle_accuracy"] = judge(with_channels(images, 3), captions=captions)
         yield images, scores

@@ -19,6 +19,7 @@ from gencore.commands import (
     Walking,
 )
 from gencore.settings import (
+    Channels,
     Count,
     MachineConfig,
     NonNegative,
@@ -107,9 +108,11 @@ class Prepare(PrepareFlags):
     """Encode captioned images once, into a cache for --data. Run it again to go on after a stop."""
 
     preset: Literal["demo", "small", "modern", "original"] = "small"
-    """Whose values the next eight flags take when unset. paella-train --help explains them."""
+    """Whose values the next nine flags take when unset. paella-train --help explains them."""
     image_size: Side | None = None
     """Side of the images."""
+    channels: Channels | None = None
+    """1 for grey, 3 for colour."""
     tokenizer: str | None = None
     """patches, rudalle, a Gumbel VQGAN's file, a diffusers VQModel, or a paella model."""
     num_codebook_vectors: PositiveCount | None = None

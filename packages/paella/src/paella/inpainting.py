@@ -83,10 +83,10 @@ def _on_canvas(
     is_larger = bool(spare_x or spare_y)
     if is_larger and edit.is_strength_given:
         raise UserError("A larger --size is painted from nothing. Leave out --strength.")
-    canvas, mask = Image.new("RGB", size[::-1]), Image.new("L", size[::-1], 255)
+    canvas, mask = Image.new(edit.picture.mode, size[::-1]), Image.new("L", size[::-1], 255)
     corner = left * stride, top * stride
     canvas.paste(to_picture(pixels), corner)
     inside = edit.region(height, width)[0, 0] & (edit.mask is not None)
     mask.paste(Image.fromarray(inside.numpy()), corner)
-    edit = replace(edit, picture=canvas, mask=mask, strength=1 if is_larger else edit.strength)
+    edit = replace(edit, decoded=canvas, mask=mask, strength=1 if is_larger else edit.strength)
     return edit, (left, spare_x - left, top, spare_y - top)

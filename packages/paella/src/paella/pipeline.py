@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from gencore.drawing import Batch, Callback, plan_batches
 from gencore.editing import Edit, Picture, finished
 from gencore.encoders import TextFeatures
 from gencore.layers import swap_in_cpu_kernels
-from gencore.pictures import to_uint8
+from gencore.pictures import to_uint8, with_channels
 from gencore.processes import mark_each_call
 from gencore.runs import BasePipeline, SavedModel, load_into, read_model
 from gencore.settings import updated
@@ -40,6 +40,7 @@ class Pipeline(BasePipeline[DenoiseUNet]):
     ) -> None:
         super().__init__(network, saved)
         self.image_size: int | None = description["image_size"]  # the original's files do not say
+        self.channels: Literal[1, 3] = description.get("channels", 3)
         self.sampling = updated(Sampling(), description["sampling"])
         self.text_recipe = TextRecipe(**description["text"])
         self._tokenizer, self._reader = tokenizer, reader
@@ -90,7 +91,7 @@ class Pipeline(BasePipeline[DenoiseUNet]):
         return self.image_size or 32 * self.tokenizer().stride
 
     def sample(self, prompts: Sequence[str | None], *, seed: int = 0, **options: Any) -> Tensor:
-        """An image (B, 3, H, W) in [0, 1] for each prompt; `options` go to `sample_tokens`."""
+        """An image (B, C, H, W) in [0, 1] for each prompt; `options` go to `sample_tokens`."""
         self.check(prompts)
         generators = [seeded(seed + place, self.device) for place in range(len(prompts))]
         return self._draw(self.conditions(prompts), {"generator": generators} | options)
@@ -117,7 +118,7 @@ class Pipeline(BasePipeline[DenoiseUNet]):
         pil: bool = False,
         **options: Any,
     ) -> Any:
-        """`num` images for each prompt, (N, 3, H, W) on the CPU: uint8, or `floats` in [0, 1].
+        """`num` images for each prompt, (N, C, H, W) on the CPU: uint8, or `floats` in [0, 1].
 
         `noise` is the random tokens to start from, (N, H, W). `size` and `offset` are in pixels.
         Without `check`, illegible prompts pass. A generator as `seed` serves all pictures in turn.
@@ -127,6 +128,7 @@ class Pipeline(BasePipeline[DenoiseUNet]):
         if not prompts or min(num, batch_size, 1 if steps is None else steps) < 1:
             raise UserError("Give a prompt or None, and a num, steps and batch_size of 1 or more.")
         tokenizer, edit = self.tokenizer(), Edit.open(init_image, mask, strength)
+        edit = edit and edit.seen_by(self.rendering, self.channels)
         size = (size, size) if isinstance(size, int) else size
         if offset and not (size and edit):
             raise UserError("--offset needs --init-image, and --size, the canvas to place it on.")
@@ -138,9 +140,7 @@ class Pipeline(BasePipeline[DenoiseUNet]):
         given = {"steps": steps, "guidance": guidance, "size": grid}
         options |= {name: value for name, value in given.items() if value is not None}
         if callback:
-            options["callback"] = lambda step, x: callback(
-                step, to_uint8(tokenizer.decode(x)).cpu()
-            )
+            options["callback"] = lambda step, x: callback(step, to_uint8(self._decoded(x)).cpu())
         sizes = self.side(), self.network.grid_unit, size, offset
         start = edit and starting_tokens(edit, tokenizer, *sizes, self.device)
 
@@ -187,7 +187,10 @@ class Pipeline(BasePipeline[DenoiseUNet]):
         options = asdict(self.sampling) | {"size": (self.side() // tokenizer.stride,) * 2} | options
         if options["guidance"] == 1:  # three_way's formula would still guide
             options["guidance"] = None
-        return tokenizer.decode(sample_tokens(self.network, *text, **options))
+        return self._decoded(sample_tokens(self.network, *text, **options))
+
+    def _decoded(self, tokens: Tensor) -> Tensor:
+        return with_channels(self.tokenizer().decode(tokens), self.channels)
 
 
 def load(
@@ -228,6 +231,7 @@ def describe(unet: DenoiseUNet, tokenizer: Tokenizer, config: Config) -> dict[st
         "tokenizer": tokenizer.description,
         "text": asdict(text_recipe(config)),
         "image_size": config.image_size,
+        "channels": config.channels,
         "sampling": asdict(config.sampling),
     }
 

@@ -28,7 +28,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     "small": {
         **FOR_OWN_DATA,
         "unet": {"c_hidden": 256, "down_levels": (1, 1, 1, 1), "up_levels": (2, 2, 2, 1)},
-        "image_size": 64,
+        "usual_size": 64,
         "text_encoders": ("sentence-transformers/all-MiniLM-L6-v2", "google-t5/t5-small"),
         "text_length": None,
         "cache": True,
@@ -72,6 +72,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         },
         "data": ORIGINAL_DATA,
         "image_size": 256,
+        "channels": 3,
         "tokenizer": "rudalle",
         "num_codebook_vectors": 8192,
         "text_encoders": ORIGINAL_TEXT_ENCODERS,

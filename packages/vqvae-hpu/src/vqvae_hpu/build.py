@@ -7,11 +7,11 @@ from torch import Tensor, nn
 
 from gencore import UserError
 from gencore.console import say, warn
-from gencore.data import DataOptions
+from gencore.data import DataOptions, look_of, with_rendering
 from gencore.layers import swap_in_cpu_kernels
 from gencore.processes import World
 from gencore.runs import Job, Run, SavedModel, Validation, ValidationData, load_weights
-from gencore.settings import to_plain
+from gencore.settings import to_plain, updated
 from gencore.training import EMA, Updater, distribute, make_optimizer, may_overfit
 from vqvae_hpu.config import Config, ModelConfig
 from vqvae_hpu.data.open import Dataset, open_data, steps_per_epoch
@@ -45,7 +45,17 @@ def open_inputs(run: Run[Config]) -> Inputs:
     start = None
     if run.config.init_from and run.is_new:
         run.config, start = _shaped_by_start(run.config, run.config.init_from)
-    return Inputs(open_data(run.config, run.config.data), start)
+    config = run.config.fitted()
+    dataset = open_data(config, config.data)
+    look, size = look_of(dataset.source), dataset.transform.size
+    look.require_square(config.source)
+    if run.config.image_size is None:
+        size = look.square_near(size, 2 ** (len(config.model.ch_mult) - 1))
+        config = replace(run.config, image_size=size).fitted()
+    channels = look.channels_for(config.channels, 3, "the tokenizer")
+    look.announce(size, channels)
+    run.config = updated(with_rendering(config, look.rendering), {"channels": channels})
+    return Inputs(dataset.seen_as(size, channels), start)
 
 
 def resolve(config: Config, dataset: Dataset) -> Config:
@@ -68,7 +78,7 @@ class Setup:
         self.run, self.gan = run, _make_gan(config, inputs.start, world)
         gan, vqvae = self.gan, self.gan.vqvae
         validation = _validation(run, gan, dataset)
-        transform = dataset.training_transform(config.augment)
+        transform = dataset.training_transform(config.augment, config.random_flip)
         self.batches = run.batches(dataset.source, transform, None, validation.share)
         monitor = Monitor(gan, dataset, config, world)
         self.d_pass = DiscriminatorPass(gan.discriminator)

@@ -10,10 +10,10 @@ from PIL import Image
 from gencore import UserError
 from gencore.commands import Card, DiffusersFolder, load_model, preparing, write_export
 from gencore.console import say
-from gencore.data import ImageTransform, scan, write_cache
+from gencore.data import ImageTransform, look_of, picture_recipe, scan, write_cache
 from gencore.data.formats import digest
 from gencore.demo import Scenes
-from gencore.pictures import grid
+from gencore.pictures import grid, with_channels
 from gencore.processes import on_every_rank
 from vqvae_hpu.config import beyond_single_scale
 from vqvae_hpu.data.transforms import images_and_masks
@@ -107,7 +107,7 @@ def _scenes(model: Pipeline) -> Image.Image:
     squares = ImageTransform(model.network.image_size)
     images = next(scan(Scenes(count=6), squares, batch_size=6))["image"]
     masks = torch.zeros_like(images) if model.network.mask_mode == "residual" else None
-    rows = torch.cat([images, model.generate(images, masks)])
+    rows = torch.cat([images, with_channels(model.generate(images, masks), 3)])
     return grid(rows, columns=6, row_labels=["a synthetic scene", "its reconstruction"])
 
 
@@ -139,6 +139,7 @@ def prepare(args: Prepare) -> None:
             return {**columns, "label": batch["label"], "captions": batch["captions"]}
 
         reading = {"image_size": vqvae.image_size, "layout": dataset.transform.layout}
+        reading |= picture_recipe(look_of(dataset.source).rendering, model.channels)
         recipe = {"package": PACKAGE, "weights": weights, "precision": world.precision, **reading}
         options = args.given("batch_size", "workers")
         options["recipe"] = recipe | saved.description

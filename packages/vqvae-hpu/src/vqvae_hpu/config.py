@@ -11,6 +11,7 @@ from gencore import UserError
 from gencore.console import warn
 from gencore.settings import (
     BelowOne,
+    Channels,
     Count,
     Depth,
     Fraction,
@@ -82,7 +83,10 @@ class Config(TrainingConfig):
     annotations: str | None = None
     """A file of instances in COCO's format, for the folder of images in --data."""
     image_size: Side | None = None
-    """Image side. Unset: as the scales or --init-from need; else 16 in demo, 32 in small."""
+    """Image side. Unset: as the scales or --init-from need; else 16 in demo and 32 in small, unless
+    that would enlarge the pictures."""
+    channels: Channels = "auto"
+    """1 for grey reconstructions, 3 for colour. auto: as the pictures are."""
     v_patch_nums: tuple[Side, ...] | None = None
     """Sides of the token maps, coarse to fine. Unset: chosen for the image size."""
     usual_scales: tuple[Side, ...] = (1, 2, 4, 8)
@@ -95,6 +99,8 @@ class Config(TrainingConfig):
     mdt-latent's --codec. It has one scale, as with --single-scale."""
     mask_mode: Literal["auto", "none", "residual", "filtered"] = "auto"
     """none is VAR's model; the other two learn from masks. auto: as --init-from, else none."""
+    random_flip: bool = False
+    """Mirror half of the training images."""
     augment: bool | None = False
     """Also turn the images by random right angles. None: if the run has over 100 epochs."""
     model: ModelConfig = field(default_factory=ModelConfig)
@@ -156,6 +162,7 @@ class Config(TrainingConfig):
         *TrainingConfig.FIXED,
         *("dataset_name", "image_size", "v_patch_nums", "single_scale", "mask_mode", "model"),
         *("disc_ndf", "disc_num_layers", "ema_decay", "continuous", "augment"),
+        *("channels", "random_flip"),
     )
     LADDER: ClassVar[Sequence[tuple[Mapping[str, Any], int]]] = LADDER
     SIZES: ClassVar[tuple[str, ...]] = ("model.ch", "model.ch_mult", "model.light")
@@ -194,7 +201,12 @@ class Config(TrainingConfig):
         for name in ("disc_start", "val_interval"):
             if math.isinf(getattr(config, name)):
                 raise UserError(f"`{name}` must be finite.")
-        return config if config.init_from else config.fitted()
+        if config.init_from:
+            return config
+        fitted = config.fitted()
+        if config.data and not (config.image_size or config.v_patch_nums):  # the data has a say
+            return replace(fitted, image_size=None, v_patch_nums=None)
+        return fitted
 
     def fitted(self, usual_scales: tuple[int, ...] | None = None, mask_mode: str = "none") -> Self:
         """With the scales, image size and mask mode settled; the arguments fill what is unset."""

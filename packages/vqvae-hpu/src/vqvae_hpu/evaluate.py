@@ -14,6 +14,7 @@ from gencore.console import say, warn
 from gencore.data import scan, to_device
 from gencore.demo import judge
 from gencore.evaluation import ImageScorer
+from gencore.pictures import with_channels
 from gencore.processes import World, on_every_rank
 from gencore.runs import Log
 from vqvae_hpu.config import Config
@@ -111,7 +112,8 @@ def score(
         for batch in batches:
             images, masks = images_and_masks(batch)
             with world.autocast():
-                decoded = model.generate(tokens := model.network.encode(images, masks))
+                tokens = model.network.encode(images, masks)
+                decoded = with_channels(model.generate(tokens), 3)
             each = {"psnr": psnr(decoded, batch["image"]), "ssim": ssim(decoded, batch["image"])}
             if perceptual:
                 each[perceptual.label] = perceptual(images, to_signed(decoded))

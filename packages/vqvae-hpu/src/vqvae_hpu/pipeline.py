@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gencore import UserError
-from gencore.pictures import to_uint8
+from gencore.pictures import to_uint8, with_channels
 from gencore.runs import BasePipeline, SavedModel, load_weights, read_model
 from vqvae_hpu.method.scales import fit_scales
 from vqvae_hpu.method.vqvae import VQVAE, Tokens
@@ -24,25 +24,33 @@ AS_IN_VAR: dict[str, Any] = {"norm_groups": 32, "light": False, "levels": [], "c
 class Pipeline(BasePipeline[VQVAE]):
     """The tokenizer, whose `encode`, `decode` and `decode_scales` it offers too."""
 
+    @property
+    def channels(self) -> int:
+        """Of what `generate` gives: 1 if the training pictures were grey."""
+        return 1 if self.saved.config.get("channels") == 1 else 3
+
     @torch.no_grad()
     def generate(
         self, images: Tensor | Tokens, masks: Tensor | None = None, *, by_scale: bool = False
     ) -> Tensor:
-        """uint8 (N, 3, S, S): the reconstructions of images, or of what `encode` gave for them.
+        """uint8 (N, C, S, S): the reconstructions of images, or of what `encode` gave for them.
 
-        Images and masks are uint8, or floats in [-1, 1]. `by_scale` gives (N, scales, 3, S, S).
+        Images and masks are uint8, or floats in [-1, 1]. `by_scale` gives (N, scales, C, S, S).
         """
         if isinstance(images, Tensor):
             images = self.network.encode(self._signed(images), self._signed(masks))
-        if by_scale:
-            decoded = torch.stack(self.network.decode_scales(*images), 1)
-        else:
-            decoded = self.network.decode(*images)
-        return to_uint8((decoded.float() + 1) / 2)
+        decoded = (
+            self.network.decode_scales(*images) if by_scale else [self.network.decode(*images)]
+        )
+        scales = [with_channels(to_uint8((one.float() + 1) / 2), self.channels) for one in decoded]
+        return torch.stack(scales, 1) if by_scale else scales[0]
 
     def _signed(self, pixels: Any) -> Any:
         if pixels is None:
             return None
+        if pixels.ndim == 4 and pixels.shape[1] in (1, 4):
+            unit = pixels / 255 if pixels.dtype == torch.uint8 else (pixels + 1) / 2
+            pixels = 2 * with_channels(unit, 3) - 1
         return (pixels / 127.5 - 1 if pixels.dtype == torch.uint8 else pixels).to(self.device)
 
 

@@ -48,7 +48,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         "usual_scales": (8,),
         "revive_every": 0,
         "disc_factor": 0.0,
-        "augment": None,
         "optimizer": "muon",
         "lr": 3e-3,
         "weight_decay": 0.0,
@@ -64,6 +63,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "model": {"ch": 160, "ch_mult": (1, 1, 2, 2, 4), "num_res_blocks": 2}
         | {"vocab_size": 4096, "z_channels": 32},
         "image_size": 256,
+        "channels": 3,
+        "random_flip": True,
         "mask_mode": "residual",
         "code_std": 1.0,
         "identity_init": False,

@@ -15,7 +15,7 @@ from torch import Tensor
 from gencore import UserError
 from gencore.commands import Output, evaluation_data, opened
 from gencore.console import say, warn
-from gencore.data import BadSample, Sample, decode_image, draw_samples
+from gencore.data import BadSample, Sample, draw_samples, read_image
 from gencore.data.formats import is_image
 from gencore.pictures import grid, save_picture
 from vqvae_hpu.data.open import Dataset, open_dataset
@@ -38,7 +38,8 @@ def dataset_for(model: Pipeline, args: UsingData, *, held_out: bool) -> Dataset:
         if data == config["data"]:
             layout = {k: config[k] if v in (None, "auto") else v for k, v in layout.items()}
     masks = vqvae.mask_mode == "residual"
-    return open_dataset(data, options, vqvae.image_size, masks=masks, held_out=held_out, **layout)
+    whole = open_dataset(data, options, vqvae.image_size, masks=masks, held_out=held_out, **layout)
+    return whole.seen_as(vqvae.image_size, model.channels)
 
 
 def reconstruct(args: Reconstruct) -> None:
@@ -57,7 +58,8 @@ def reconstruct(args: Reconstruct) -> None:
 
 def stages(model: Pipeline, *given: Tensor) -> Tensor:
     """uint8 images, any masks, and the images after each scale: (B, N, 3, S, S) on the CPU."""
-    return torch.cat([torch.stack(given, 1).cpu(), model.generate(*given, by_scale=True).cpu()], 1)
+    scales = model.generate(*given, by_scale=True).cpu().expand(-1, -1, 3, -1, -1)
+    return torch.cat([torch.stack(given, 1).cpu(), scales], 1)
 
 
 def picture(rows: Tensor) -> Image.Image:
@@ -69,7 +71,7 @@ def _chosen(model: Pipeline, args: Reconstruct) -> list[Tensor]:
     if file.is_file() and is_image(file.name):
         if vqvae.mask_mode == "residual":
             raise UserError(f"{args.model} needs masks to encode. Give a dataset that has them.")
-        samples = iter([Sample(str(file), partial(decode_image, file))])
+        samples = iter([Sample(str(file), partial(read_image, file), rendering=model.rendering)])
         transform = PairTransform(vqvae.image_size, "imagenet", masks=False)
     else:
         dataset = dataset_for(model, args, held_out=True)

@@ -59,7 +59,9 @@ def test_imagenet_s_pairs_by_name_and_trains_on_both_splits(imagenet_s):
     dataset = opened(imagenet_s)
     assert (len(dataset.source), len(opened(imagenet_s, held_out=True).source)) == (8, 4)
     for index in range(8):
-        row = dataset.training_transform()(dataset.source[index], np.random.default_rng(index))
+        row = dataset.training_transform(flips=True)(
+            dataset.source[index], np.random.default_rng(index)
+        )
         assert np.abs(row["image"] / 255 - row["mask"] / 120).mean() < 0.02
 
 
@@ -133,7 +135,7 @@ def test_entityseg_colours_by_cell_and_moves_image_and_mask_together(tmp_path):
     mask = whole_mask(dataset)
     assert mask[100, 50].tolist() == [0, 192, 64] and not mask[170, 170].any()
     save_image(tmp_path / "images" / "a.jpg", mask, format="PNG")
-    transform = dataset.training_transform()
+    transform = dataset.training_transform(flips=True)
     rows = [transform(dataset.source[0], np.random.default_rng(seed)) for seed in range(8)]
     assert all(np.array_equal(row["image"], row["mask"]) for row in rows)
     assert len({row["image"].tobytes() for row in rows}) > 4

@@ -14,6 +14,7 @@ CAPTIONS = "gencore captions"
 """The key in a picture's `info`, for a JSON list."""
 SHAREABLE = "gencore shareable"
 """The key that marks a picture with none of the user's pictures or captions in it."""
+_MODE = "gencore mode"
 _MAX_LETTERS = 500_000  # Pillow refuses to open a PNG with over 1 MB in a text chunk
 
 
@@ -47,9 +48,13 @@ def is_shareable(path: Path) -> bool:
     return SHAREABLE in _texts(path)
 
 
+def is_transparent(path: Path) -> bool:
+    return _texts(path).get(_MODE) == "RGBA"
+
+
 def _texts(path: Path) -> dict[Any, Any]:
     try:
         with Image.open(path, formats=["PNG"]) as picture:
-            return picture.info
+            return picture.info | {_MODE: picture.mode}
     except (OSError, ValueError, Image.DecompressionBombError):
         return {}

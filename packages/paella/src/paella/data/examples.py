@@ -21,15 +21,20 @@ from gencore.data import (
     Source,
     Transform,
     announce,
+    look_of,
     open_source,
+    picture_recipe,
     scan,
     some_captions,
+    with_rendering,
     write_cache,
 )
 from gencore.demo import Scenes
 from gencore.encoders import TextFeatures
+from gencore.pictures import with_channels
 from gencore.processes import World
 from gencore.runs import SavedModel, write_model
+from gencore.settings import Channels, updated
 from paella.config import Config
 from paella.data.text import NO_TEXT, TextReader
 from paella.data.tokenizer import FITTED, Tokenizer, open_tokenizer
@@ -94,8 +99,25 @@ def fit_text(config: Config, source: Source, read_text: TextReader) -> Config:
     return replace(config, text_length=length)
 
 
-def pixels(image_size: int, *, random_crop: bool = False) -> ImageTransform:
-    return ImageTransform(image_size, random_crop, resample="lanczos", captions=True, crop_step=2)
+def fit_pictures(
+    config: Config, source: Source, tokenizer: Tokenizer | None = None
+) -> tuple[Config, Tokenizer]:
+    """Settings with the size and channels that suit the pictures, and the tokenizer for them."""
+    if tokenizer is None and config.tokenizer not in FITTED:
+        tokenizer = open_tokenizer(config.tokenizer)
+    look, stride = look_of(source), tokenizer.stride if tokenizer else config.patch_size
+    look.require_square(config.source)
+    size = config.image_size or look.square_near(config.usual_size, stride)
+    channels = look.channels_for(config.channels, 3, "paella")
+    look.announce(size, channels)
+    config = with_rendering(config, look.rendering)
+    config = updated(config, {"image_size": size, "channels": channels})
+    return config, tokenizer or fitted_tokenizer(config, source)
+
+
+def pixels(image_size: int, channels: Channels = 3, *, random_crop: bool = False) -> ImageTransform:
+    options: dict[str, Any] = {"captions": True, "crop_step": 2, "resample": "lanczos"}
+    return ImageTransform(image_size, random_crop, channels=1 if channels == 1 else 3, **options)
 
 
 def metadata_rule(sample: Sample) -> str | None:
@@ -113,18 +135,18 @@ def metadata_rule(sample: Sample) -> str | None:
     return None
 
 
-def new_tokenizer(config: Config, source: Source) -> Tokenizer:
-    """The one that the settings name. Every rank fits the same patch codebook."""
-    if config.tokenizer not in FITTED:
-        return open_tokenizer(config.tokenizer)
-    if config.image_size % config.patch_size:
+def fitted_tokenizer(config: Config, source: Source) -> Tokenizer:
+    """Every rank fits the same patch codebook."""
+    if config.side() % config.patch_size:
         raise UserError(f"--image-size must be a multiple of --patch-size {config.patch_size}.")
     sizes = {"num_tokens": config.num_codebook_vectors or 512, "patch_size": config.patch_size}
     tokenizer = Tokenizer(config.tokenizer, sizes)
     keep = metadata_rule if config.filter_metadata else None
     count = min(_FITTING_IMAGES, 4 * sizes["num_tokens"])
-    batches = scan(source, pixels(config.image_size), batch_size=64, keep=keep, limit=count)
-    tokenizer.network.fit(torch.cat([batch["image"] for batch in batches]) / 255)
+    batches = scan(
+        source, pixels(config.side(), config.channels), batch_size=64, keep=keep, limit=count
+    )
+    tokenizer.network.fit(with_channels(torch.cat([batch["image"] for batch in batches]), 3) / 255)
     return tokenizer
 
 
@@ -149,7 +171,7 @@ class Examples:
     def transform(self, *, training: bool) -> Transform:
         if isinstance(self.source, Cache):
             return _cached_row
-        return pixels(self.config.image_size, random_crop=training)
+        return pixels(self.config.side(), self.config.channels, random_crop=training)
 
     def encode(self, batch: Batch, *, draw: bool = False) -> tuple[Tensor, TextFeatures]:
         """Tokens (B, H, W) and text features, from whatever the batch does not hold already."""
@@ -173,7 +195,7 @@ class Examples:
     ) -> "Examples":
         """Encode everything, or `part` of it: the central crop, or several random ones."""
         config = self.config
-        inner = pixels(config.image_size, random_crop=crops > 1)
+        inner = pixels(config.side(), config.channels, random_crop=crops > 1)
         transform = EveryCaption.fitting(self.source, inner)
         with_text = self._text_fits(crops * transform.slots, max_text_gb)
 
@@ -190,6 +212,7 @@ class Examples:
 
         recipe = {key: getattr(config, key) for key in Config.ENCODING}
         recipe |= {"package": "paella", "with_text": with_text}
+        recipe |= picture_recipe(look_of(self.source).rendering, inner.channels)
         recipe |= {"tokenizer_weights": self.tokenizer.fingerprint()}
         recipe |= {"num_codebook_vectors": self.tokenizer.vocabulary}
         cache = write_cache(

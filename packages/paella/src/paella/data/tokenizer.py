@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from gencore import UserError
 from gencore.hub import fetching, require
+from gencore.pictures import with_channels
 from gencore.runs import SavedModel, load_weights, read_model, read_torch_file
 from paella.data.patches import PatchCodebook, SmoothPatchCodebook
 from paella.data.vqgan import GumbelVQGAN
@@ -87,7 +88,7 @@ class Tokenizer:
     @torch.no_grad()
     def encode(self, images: Tensor, *, draw: bool = False) -> Tensor:
         """With `draw`, a Gumbel VQGAN samples its tokens, as the original does in training."""
-        images = images / 255 if images.dtype == torch.uint8 else images
+        images = with_channels(images / 255 if images.dtype == torch.uint8 else images, 3)
         if draw and isinstance(self.network, GumbelVQGAN):
             logits = self.network.token_logits(images).float()
             return (logits + gumbel_noise(torch.rand_like(logits))).argmax(1)

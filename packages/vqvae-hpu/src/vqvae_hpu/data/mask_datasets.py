@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from gencore import UserError
-from gencore.data import Sample, decode_image
+from gencore.data import Sample, read_image
 from gencore.data.formats import (
     SampleTable,
     SplitChoice,
@@ -102,7 +102,7 @@ class Paired(SampleTable):
     def __getitem__(self, index: int) -> Sample:
         image, *masks = self.files([index])
         label = self._labels.get(image.parent.name)
-        load = partial(decode_image, image)
+        load = partial(read_image, image)
         return Sample(self.key(index), load, label=label, members={"masks": masks}, path=image)
 
 
@@ -138,5 +138,5 @@ class Annotated(SampleTable):
     def __getitem__(self, index: int) -> Sample:
         *_, (record, annotations) = self.entry(index)
         path, members = self.root / self.key(index), {"annotations": annotations}
-        load = partial(decode_image, path)
+        load = partial(read_image, path)
         return Sample(self.key(index), load, metadata=record, members=members, path=path)

@@ -30,8 +30,11 @@ class Dataset:
     transform: PairTransform
     """Without augmentation."""
 
-    def training_transform(self, augment: bool | None = False) -> PairTransform:
-        return replace(self.transform, training=True, turns=bool(augment))
+    def training_transform(self, turns: bool | None = False, flips: bool = False) -> PairTransform:
+        return replace(self.transform, training=True, turns=bool(turns), flips=flips)
+
+    def seen_as(self, size: int, channels: int) -> "Dataset":
+        return Dataset(self.source, replace(self.transform, size=size, channels=channels))
 
 
 def open_data(config: Config, data: str | None, *, held_out: bool = False) -> Dataset:
@@ -42,7 +45,8 @@ def open_data(config: Config, data: str | None, *, held_out: bool = False) -> Da
     layout = {"dataset_name": config.dataset_name, "annotations": config.annotations}
     given: dict[str, Any] = layout if data == config.data else {}
     masks = config.mask_mode != "none"
-    return open_dataset(data, options, config.image_size, masks=masks, held_out=held_out, **given)
+    whole = open_dataset(data, options, config.image_size, masks=masks, held_out=held_out, **given)
+    return whole.seen_as(config.image_size, 1 if config.channels == 1 else 3)
 
 
 def steps_per_epoch(dataset: Dataset, config: Config) -> int:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from PIL import Image
 from torch import Tensor
 
 from gencore import UserError
-from gencore.data import BadSample, ImageTransform, Sample, decode_image
+from gencore.data import BadSample, ImageTransform, Rendering, Sample, read_image
 from gencore.files import decode_text
 from vqvae_hpu.data.masks import (
     PALETTE,
@@ -64,9 +64,9 @@ def prepare_pair(image: Tensor, mask: Tensor, image_size: int) -> tuple[Tensor, 
 
 
 def _squares(
-    pictures: Sequence[Image.Image], size: int, rng: np.random.Generator | None
+    pictures: Sequence[Image.Image], size: int, rng: np.random.Generator | None, flips: bool = False
 ) -> list[np.ndarray]:
-    """The central crops without `rng`; with it, one random crop and flip for all."""
+    """The central crops without `rng`; with it, one random crop and any flip for all."""
     short = min(pictures[0].size)
     if max(pictures[0].size) > _MAX_ASPECT * short:
         raise BadSample(f"the image is more than {_MAX_ASPECT} times as long as it is wide")
@@ -75,7 +75,7 @@ def _squares(
         round(spare / 2) if rng is None else int(rng.integers(spare + 1))
         for spare in (width - size, height - size)
     )
-    direction = -1 if rng is not None and rng.random() < 0.5 else 1
+    direction = -1 if rng is not None and flips and rng.random() < 0.5 else 1
     resized = (
         np.asarray(one.resize((width, height), Image.Resampling.LANCZOS)) for one in pictures
     )
@@ -91,18 +91,26 @@ class PairTransform:
     layout: str
     masks: bool
     training: bool = False
+    flips: bool = False
     turns: bool = False
+    channels: int = field(default=3, repr=False)
+    """With 1, the three channels hold one grey picture."""
 
     def __call__(self, sample: Sample, rng: np.random.Generator) -> dict[str, Any]:
         if self.layout in ("imagenet", "demo"):
-            flip = self.training and self.layout != "demo"
+            flip = self.flips and self.layout != "demo"
             row = ImageTransform(self.size, flip=flip)(sample, rng)
             if self.masks:
                 row["mask"] = PALETTE[sample.members["mask"]].transpose(2, 0, 1).copy()
         else:
             augmented = self.training and self.layout in ("imagenetM", "imagenetC", "entityS")
-            squares = _squares(self.pictures(sample, rng), self.size, rng if augmented else None)
+            squares = _squares(
+                self.pictures(sample, rng), self.size, rng if augmented else None, self.flips
+            )
             row = dict(zip(("image", "mask"), squares, strict=False))
+        if self.channels == 1:
+            grey = Image.fromarray(row["image"].transpose(1, 2, 0)).convert("L")
+            row["image"] = np.stack([grey] * 3)
         if self.turns:
             quarters = int(rng.integers(4))
             row = {name: np.rot90(pixels, quarters, (1, 2)).copy() for name, pixels in row.items()}
@@ -158,7 +166,7 @@ class PairTransform:
         if file.suffix.lower() == ".json":
             return draw_by_cell(_read_json(file), _LABELLED_AT)
         try:
-            pixels = np.array(decode_image(file))
+            pixels = np.array(Rendering(plain_images=True)(read_image(file)))
         except BadSample as error:
             raise BadSample(f"{file.name}, its mask: {error}") from None
         if self.layout == "imagenetS":

@@ -46,8 +46,9 @@ def preparing(args: F, *manifest: str) -> Iterator[tuple[F, World]]:
 
 def recorded_options(saved: SavedModel, options: DataOptions) -> DataOptions:
     """How to read the model's training data: as training did, unless `options` say anything."""
-    is_plain = options == DataOptions()
-    return first_listing.for_model(options, saved.config["source"]) if is_plain else options
+    if options == DataOptions():
+        return first_listing.for_model(options, saved.config["source"])
+    return saved.rendering.applied_to(options)
 
 
 def evaluation_data(
@@ -58,11 +59,11 @@ def evaluation_data(
     A cache stands for its origin, where that has other splits to offer.
     """
     if data is not None:
-        return data, options
+        return data, saved.rendering.applied_to(options)
     if "data" not in saved.config:
         raise UserError("This model does not record its data. Give held-out data with --data.")
-    if options == DataOptions():
-        options = replace(recorded_options(saved, options), split=None, max_samples=None)
+    whole: dict[str, Any] = {"split": None, "max_samples": None} if options == DataOptions() else {}
+    options = replace(recorded_options(saved, options), **whole)
     data = saved.config["data"]
     if data is not None and is_cache(data):
         cache = Cache(data)

@@ -18,6 +18,7 @@ from .inventory import Inventory as Inventory
 from .loader.collate import to_device as to_device
 from .look import Look as Look
 from .look import look_of as look_of
+from .look import picture_recipe as picture_recipe
 from .look import with_rendering as with_rendering
 from .open import DataOptions as DataOptions
 from .open import open_source as open_source

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from PIL import Image
@@ -89,6 +89,20 @@ class Look:
             return earlier
         return self.size_near(round(math.sqrt(math.prod(sides(earlier)))), multiple)
 
+    def square_near(self, side: int, multiple: int) -> int:
+        """`side`, or the largest multiple that enlarges no more than a few pictures."""
+        short = np.quantile([*map(min, self.shapes)] or [side], _FEW, method="lower")
+        return side if short >= side else max(1, int(short) // multiple) * multiple
+
+    def require_square(self, options: DataOptions) -> None:
+        """For a model that takes only squares."""
+        if (lost := self.cropped(1)) > 0.5 and not options.allow_crop:
+            raise UserError(
+                f"This model takes only squares, which would cut off {lost:.0%} of these pictures. "
+                "Give --source.allow-crop to accept that. mdt-latent and seqaware-ddpm take any "
+                "shape."
+            )
+
     def channels_for(self, asked: Channels, most: int = 4, model: str = "this model") -> int:
         """What `--channels` comes to in a `model` that can draw at `most` so many."""
         if asked == "auto" and most == 1 < self.channels:
@@ -135,6 +149,13 @@ def look_of(source: Source | None) -> Look:
 def with_rendering(config: C, rendering: Rendering) -> C:
     """Settings that record it, so that held-out data, a resume and the model read alike."""
     return config.with_untyped({"source": asdict(rendering)})
+
+
+def picture_recipe(rendering: Rendering, channels: int) -> dict[str, Any]:
+    """What a cache must record of how its pictures were read, where that is not as usual."""
+    recipe: dict[str, Any] = {} if channels == 3 else {"image_channels": channels}
+    is_usual = replace(rendering, plain_images=False) == Rendering()
+    return recipe if is_usual else recipe | {"rendering": asdict(rendering)}
 
 
 class _Seen(NamedTuple):

@@ -64,6 +64,8 @@ def upgraded_record(
     keys = [re.sub(r"\.\d$", "", key) for key in upgraded_values(dict.fromkeys(typed))]
     if state["package"] == "mdt-latent":  # only the network's sizes recorded it
         used = {**used, "dropout": state["description"]["sizes"].get("dropout", 0.0)}
+    if state["package"] == "vqvae-hpu":  # these counted as typed once they were derived
+        keys = [key for key in keys if key not in ("image_size", "v_patch_nums")]
     if state["package"] == "seqaware-ddpm":
         added["channels"] = used["model.channels"]
     if any(isinstance(part, dict) and part.get("streamed") for part in state["parts"].values()):
@@ -78,7 +80,9 @@ def _implied_by_name(package: str, preset: str) -> dict[str, Any]:
     own: dict[str, dict[str, Any]] = {
         "prior": {"demo_encoders": is_demo},
         "mdt-latent": {"demo_encoders": is_demo, "channels": 3, **(in_modern if is_modern else {})},
+        "vqvae-hpu": {"channels": 3, "random_flip": True},
         "paella": {
+            "channels": 3,
             "drop_levels": False,  # the stored levels are the ones that were left
             "init_from_codes": is_modern,
             "eval_features": "inception" if preset == "original" else "dinov2",

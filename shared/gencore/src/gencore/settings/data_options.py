@@ -36,6 +36,8 @@ class DataOptions:
     """Resize by repeating or averaging pixels. By default, for small pictures in few colours."""
     first_picture: bool = False
     """Of a file with several pages, frames or bands, read the first. Otherwise it is unusable."""
+    allow_crop: bool = False
+    """Let a model of squares train on pictures of which that cuts off more than half."""
     plain_images: bool = False
     """Take no look at the pictures: all are RGB on white, without colour profiles or a range."""
     max_bad_share: float = 0.05

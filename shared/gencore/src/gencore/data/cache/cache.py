@@ -19,6 +19,8 @@ from gencore.data.cache.manifest import CACHE_MANIFEST
 from gencore.data.cache.writer import Layout, write_parts
 from gencore.data.inventory import Inventory
 from gencore.data.loader.collate import Batch
+from gencore.data.look import Look
+from gencore.data.rendering import Rendering
 from gencore.data.source import IndexedSource, Sample, Source, Transform
 from gencore.errors import UserError
 from gencore.processes.world import World
@@ -131,6 +133,8 @@ class Cache(IndexedSource):
         if not manifest["finished"]:
             raise UserError(f"The cache {path} is unfinished. Run its -prepare command again.")
         self.recipe: dict[str, Any] = manifest["recipe"]
+        rendering = Rendering.of(self.recipe.get("rendering", {}))
+        self.look = Look(self.recipe.get("image_channels", 3), rendering)
         self.origin: str = manifest["source"]["name"]
         self.split: str | None = manifest["source"]["split"]
         self.classes = manifest["source"]["classes"]

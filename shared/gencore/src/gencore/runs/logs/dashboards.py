@@ -85,7 +85,7 @@ class TensorBoard:
 
     def picture(self, step: int, name: str, path: Path) -> None:
         with Image.open(path) as picture:
-            self._writer.add_image(name, np.array(picture.convert("RGB")), step, dataformats="HWC")
+            self._writer.add_image(name, np.atleast_3d(np.array(picture)), step, dataformats="HWC")
 
     def table(self, step: int, name: str, rows: Table) -> None:
         """It has no tables, and gets the same cells as one picture."""

@@ -17,7 +17,7 @@ import jinja2
 from gencore.console import warn
 from gencore.errors import UserError
 from gencore.files import write_text
-from gencore.picture_files import is_shareable, read_captions
+from gencore.picture_files import is_shareable, is_transparent, read_captions
 from gencore.run_folder import REPORT_NAME
 from gencore.runs.history import SPEEDS, History, note_skipped
 from gencore.runs.logs.charts import Chart
@@ -112,7 +112,10 @@ def _samples(run: History, most: int) -> tuple[list[tuple[str, Any, list[str]]],
     for name, pictures in sorted(kinds.items()):
         places = sorted({n * (len(pictures) - 1) // max(most - 1, 1) for n in range(most)})
         chosen = [pictures[n] for n in places if shares_data or is_shareable(pictures[n][1])]
-        encoded = [(step, base64.b64encode(path.read_bytes()).decode()) for step, path in chosen]
+        encoded = [
+            (step, base64.b64encode(path.read_bytes()).decode(), is_transparent(path))
+            for step, path in chosen
+        ]
         if chosen:
             found.append((name, encoded[::-1], read_captions(chosen[0][1])))
         else:

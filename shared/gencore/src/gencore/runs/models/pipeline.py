@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 from gencore.data.rendering import Rendering
-from gencore.migrations.settings import upgraded_source
 from gencore.runs.models.saved_model import SavedModel
 
 N = TypeVar("N", bound=nn.Module)
@@ -32,7 +31,7 @@ class BasePipeline(nn.Module, Generic[N]):
     @property
     def rendering(self) -> Rendering:
         """How its training pictures were read, with the `levels` that 0 and 255 stand for."""
-        return Rendering.of(upgraded_source(self.saved.config.get("source", {})))
+        return self.saved.rendering
 
     def forward(self, *inputs: Any, **options: Any) -> Any:
         return self.network(*inputs, **options)

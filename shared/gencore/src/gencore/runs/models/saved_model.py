@@ -11,8 +11,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
+from gencore.data.rendering import Rendering
 from gencore.errors import UserError
 from gencore.hub import fetch_file, is_repository
+from gencore.migrations.settings import upgraded_source
 from gencore.processes import mark_each_call
 from gencore.run_folder import BEST_NAME, CONFIG_NAME, METRICS_NAME, MODEL_NAME, is_run
 from gencore.runs.checkpoints import format as disk
@@ -46,6 +48,10 @@ class SavedModel:
     def about(self) -> dict[str, Any]:
         """Which weights these are, to stand beside their scores."""
         return {"step": self.step} | ({"ema_width": self.ema_width} if self.ema_width else {})
+
+    @property
+    def rendering(self) -> Rendering:
+        return Rendering.of(upgraded_source(self.config.get("source", {})))
 
     def is_demo(self) -> bool:
         """Whether it was trained on the demo's scenes."""
