@@ -45,7 +45,7 @@ def noise(*shape):
         ("--diffusion.beta-schedule cosine", "sigmoid"),
         ("--num_consecutive_steps 5000", "number of timesteps"),
         ("--num_consecutive_steps 0", "`lamda` to 0"),
-        ("--model.image-size 30", "cannot halve"),
+        ("--image-size 30x", "such as 128x96"),
         ("--model.num-groups 5", "multiple of `num_groups`"),
         ("--pixels.logit-transform", "exclude"),
         ("--optim.amsgrad", "variant of Adam"),
@@ -113,7 +113,7 @@ def test_grey_images_with_scores_in_the_loop(train, photos):
     flags += " --sampling.sample-type ddpm_noisy"
     folder = train(f"{flags} --max-steps 3 --evaluation.every 2 --sample-every 3")
     assert [row["step"] for row in metrics(folder) if row.get("fd_demo")] == [2, 3]
-    assert load(folder).sample([0]).shape == (1, 1, 16, 16)
+    assert load(folder).sample([0]).shape == (1, 1, 15, 18)
 
 
 def test_fine_tuning_lowers_the_rate_unless_one_is_given():

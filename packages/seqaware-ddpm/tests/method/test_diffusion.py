@@ -80,7 +80,7 @@ def test_renoise_stays_at_each_time_and_keeps_nothing_of_the_old_noise():
 def test_other_refusals():
     with pytest.raises(UserError, match="linear, quad"):
         beta_schedule("cosine")
-    with pytest.raises(UserError, match="24 or 32"):
-        UNet(image_size=28)
+    with pytest.raises(UserError, match=r"shape \(B, 3, 28, 20\)"):
+        UNet(image_size=(28, 20), ch=32)(torch.zeros(1, 3, 20, 28), torch.zeros(1))
     with pytest.raises(UserError, match="exclude"):
         data_transform(torch.zeros(1), logit_transform=True)

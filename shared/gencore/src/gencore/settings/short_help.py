@@ -19,7 +19,7 @@ _SHARED = {
         "--preset NAME": "Where all settings start from: {presets}.",
         "--config FILE": "A YAML file of settings, such as a run's config.yaml.",
         "--init-from MODEL": "Fine-tune a run, an export or a checkpoint of the original code.",
-        "--image-size N": "The side to which images are scaled and cropped.",
+        "--image-size N": "The side to which images are scaled and cropped. Unset: from the data.",
         "--global-batch-size N": "Samples in each update, over all devices.",
         "--lr RATE": "The peak learning rate.",
         "--ema-decay DECAY": "The decay of the weights' exponential moving average (EMA).",
