@@ -48,7 +48,7 @@ class Setup:
 
         validation = _validation(run, data, self.objective)
         self.batches = run.batches(data.source, data.transform, val_share=validation.share)
-        monitor = Monitor(model, data, config, world, run.folder)
+        monitor = Monitor(model, data, config, world, run.folder, validation)
         self.ema = EMA(model, config.ema_decay, warmup=config.ema_warmup)
         self.post_hoc = run.post_hoc_ema(model)
         self.net = distributed(model, config, world)
@@ -61,7 +61,7 @@ class Setup:
 
         description = data.space.describe(sizes, data.images)
         description |= {"architecture": config.model.architecture}
-        description |= {"condition": asdict(inputs.condition)}
+        description |= {"condition": inputs.condition.record()}
         frozen = {}  # a codec from a folder is stored with the model, unless the run began without
         stores_codec = run.saved_description is None or "codec" in run.saved_description
         if isinstance(data.codec, Autoencoder) and data.codec.is_own and stores_codec:
@@ -145,6 +145,8 @@ def _sizes(run: Run[Config], inputs: Inputs, data: TrainingData) -> dict[str, An
         {"input_size": list(sides(data.input_size))} if isinstance(data.input_size, str) else {}
     )
     sizes |= {"condition_width": inputs.condition.width} if inputs.condition.width else {}
+    if (pair := inputs.condition.pair) and data.codec:
+        sizes |= {"picture_channels": pair.channels + 1, "picture_scale": data.codec.factor}
     if sizes.pop("architecture") == "conv_dit":
         sizes = {k: v for k, v in sizes.items() if not k.startswith(("decoder", "zero_init"))}
         sizes |= {"dropout": config.dropout, "teacher_width": getattr(data.teacher, "width", 0)}
@@ -171,6 +173,7 @@ def _model_and_objective(config: Config, sizes: dict[str, Any]) -> tuple[Network
 def _announce(model: Network, objective: object, inputs: Inputs) -> None:
     kind, encoder = inputs.condition.kind, inputs.condition.encoder
     guide = f"{kind} by {encoder}" if encoder else f"{model.num_classes} classes"
+    guide = "an image as the condition" if inputs.condition.pair else guide
     say(
         f"{sum(p.numel() for p in model.parameters()):,} parameters, {objective}; "
         f"{model.pos_embed.shape[1]} tokens, {guide}, codec {inputs.data.space.codec}."

@@ -3,8 +3,9 @@
 import json
 import os
 import shlex
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ from gencore.commands import (
     load_model,
     opened,
     preparing,
+    training_and_held_out,
     write_export,
 )
 from gencore.console import say, warn
@@ -32,12 +34,12 @@ from gencore.processes import on_every_rank
 from gencore.secrets import shareable
 from mdt_latent.config import Config
 from mdt_latent.data.codecs import PIXELS, Autoencoder, Codec
-from mdt_latent.data.conditions import CAPTION, EMBEDDING, Condition, encoder_name
+from mdt_latent.data.conditions import CAPTION, EMBEDDING, IMAGE, Condition, encoder_name
 from mdt_latent.data.encode_once import encoding, picture_recipe
 from mdt_latent.data.latent_shards import MANIFEST, layout
 from mdt_latent.data.latent_space import STATISTICS
 from mdt_latent.data.open import check_captions, check_image_size, open_data
-from mdt_latent.evaluate import read_prompts, training_images
+from mdt_latent.evaluate import read_pairs, read_prompts, training_images
 from mdt_latent.flags import Export, Prepare, Sample
 from mdt_latent.method.conv_dit import ConvDiT
 from mdt_latent.original.checkpoints import as_checkpoint, latest_in
@@ -48,6 +50,7 @@ _FLAGS = {
     "prompt": ("--prompt", CAPTION),
     "negative_prompt": ("--negative-prompt", CAPTION),
     "image_prompt": ("--image-prompt", EMBEDDING),
+    "condition_image": ("--condition-image", IMAGE),
     "embeddings": ("--embeddings", EMBEDDING),
     "classes": ("--class", "class"),
 }
@@ -75,13 +78,18 @@ def sample(args: Sample) -> None:
     with opened(args, load) as (model, world):
         model.options, model.world = args.options(model.options), world
         conditions, names = _asked_for(model, args)
-        usual = 1 if args.embeddings or args.init_image else 16
+        usual = 1 if args.embeddings or args.init_image or args.condition_image else 16
         each, seeds = args.choose_seeds(len(names) or 1, usual)
-        output = Output(args, len(seeds), [args.embeddings, *args.image_prompt], arrays=True)
+        inputs = [args.embeddings, *args.image_prompt, *args.condition_image]
+        output = Output(args, len(seeds), inputs, arrays=True)
         guidance = model.options.scales()[-1] if args.guidance is None else args.guidance
         if args.negative_prompt is not None and guidance == 1:
             warn("--negative-prompt has no effect without guidance. Give --guidance above 1.")
-        labels = model.labels(conditions, each)
+        labels = (
+            conditions.repeat_interleave(each, dim=0)
+            if args.condition_image
+            else model.labels(conditions, each)
+        )
         if labels is not None and len(labels) != len(seeds) and not args.frames:
             raise UserError(f"--seeds must list as many seeds for each of {len(names)} conditions.")
         options = args.given("guidance", "internal_guidance", "negative_prompt", "frames")
@@ -93,16 +101,20 @@ def sample(args: Sample) -> None:
         internal = model.options.internal_scale(args.guidance)
         settings |= {"internal_guidance": internal} | args.given("internal_guidance")
         rows = _rows(model, seeds, labels, [name for name in names for _ in range(each)])
-        output.write(batches, rows, world, settings=settings, labels=names)
+        output.write(
+            batches, rows, world, settings=settings, labels=names, framed=not model.condition.pair
+        )
 
 
 def _rows(
     model: Pipeline, seeds: Sequence[int], labels: Tensor | None, names: Sequence[str]
 ) -> Iterator[dict[str, Any]]:
-    """A file's name is its seed, and any class."""
+    """A file's name is its seed and any class, or that of its condition's file."""
     if labels is None and model.network.num_classes:
         labels = torch.cat([drawn for _, drawn in model.batches(seeds, None) if drawn is not None])
     digits = max(6, len(str(seeds[-1])))  # so that the names sort
+    stems = [os.path.splitext(name)[0].replace("/", "-") for name in names]
+    uses = Counter(stem.casefold() for stem in stems)
     for place in range(max(len(seeds), len(names))):
         seed = seeds[place % len(seeds)]
         row = {"file_name": f"{seed:0{digits}d}.png", "seed": seed}
@@ -112,6 +124,12 @@ def _rows(
                 "file_name": f"{seed:06d}-class{label}.png",
                 "label": model.space.class_name(label),
             }
+        elif model.condition.pair:
+            stem = stems[place % len(names)]
+            row["file_name"] = (
+                f"{stem}-{seed:06d}.png" if uses[stem.casefold()] > 1 else f"{stem}.png"
+            )
+            row["condition"] = names[place % len(names)]
         elif names:  # of an image prompt, the name may be a path
             name = names[place % len(names)]
             row["prompt"] = name if model.condition.kind == CAPTION else os.path.basename(name)
@@ -133,6 +151,8 @@ def _asked_for(model: Pipeline, args: Sample) -> tuple[Any, list[str]]:
         raise UserError("--negative-prompt needs --prompt, which says what to draw.")
     if args.image_prompt and args.embeddings:
         raise UserError("Give either --image-prompt or --embeddings, not both.")
+    if args.condition_image:
+        return model.pictures(args.condition_image)
     if args.embeddings is not None:
         return _read_embeddings(Path(args.embeddings).expanduser(), args, model.condition)
     if args.image_prompt:
@@ -188,7 +208,7 @@ def _for_the_original(model: Pipeline, args: Export) -> dict[str, Any]:
             f"{args.model} is a ConvDiT, whose layers the code of TREAD and MaskDiT does not have. "
             "Use --format safetensors."
         )
-    if model.condition.encoder:
+    if model.condition.encoder or model.condition.pair:
         raise UserError(
             f"{args.model} has the condition {model.condition.kind}, and the code of TREAD and "
             "MaskDiT knows only classes. Use --format safetensors."
@@ -204,6 +224,8 @@ def _for_the_original(model: Pipeline, args: Export) -> dict[str, Any]:
 
 
 def _as_onnx(model: Pipeline) -> OnnxSampler:
+    if model.condition.pair:
+        raise UserError("A model of pairs has no ONNX graph. Use --format safetensors.")
     network, codec, guided = model.network, model.codec(), model.guided(None, None)
     conditions, example = {}, ""
     if network.num_classes:
@@ -232,6 +254,10 @@ def _as_onnx(model: Pipeline) -> OnnxSampler:
 
 
 def _draw(model: Pipeline, count: int, source: Source | None) -> Tensor:
+    if model.condition.pair:  # The right answer to a training condition is a training picture.
+        if (unseen := source and training_and_held_out(training_images(model))[1]) is None:
+            raise UserError("there are no held-out conditions to draw for.")
+        return model.generate(labels=read_pairs(*unseen, model, count).cycled(range(count)).vectors)
     if source is None or not model.condition.encoder:
         return model.generate(num=count)
     prompts = read_prompts(source, model.conditioner(), count).cycled(range(count))
@@ -250,13 +276,14 @@ def _card(model: Pipeline) -> Card:
         "class": f"one of {len(model.space.classes) or network.num_classes} classes",
         CAPTION: "a prompt",
         EMBEDDING: "an image's embedding",
+        IMAGE: "another picture",
     }
-    first = {"class": "[0], ", CAPTION: f'["{_PROMPT}"], '}.get(condition.kind, "")
+    first = {"class": "[0], ", CAPTION: f'["{_PROMPT}"], ', IMAGE: 'condition_image="input.png", '}
     name, size = json.dumps(shareable(condition.encoder)), condition.image_size
     return Card(
         f"{kind}. It draws {space} for {takes.get(condition.kind, 'no condition')}.",
         _FLOW_LINKS if is_flow else None,
-        f'model.generate({first}num=4, pil=True)[0].save("sample.png")',
+        f'model.generate({first.get(condition.kind, "")}num=4, pil=True)[0].save("sample.png")',
         vectors=_VECTORS.get(condition.kind, "").format(name=name, size=size, prompt=_PROMPT),
     )
 
@@ -268,6 +295,10 @@ def prepare(args: Prepare) -> None:
         settings = args.given("preset", "data", "image_size", "channels", *encoders)
         config = Config.from_layers(settings | {"num_classes": args.num_classes})
         config = replace(config, source=Rendering.of(vars(config.source)).applied_to(args.source))
+        if config.source.is_paired:
+            raise UserError(
+                "Shards hold no pairs. Train on the pictures: the run caches them itself."
+            )
         data = open_data(config, world)
         check_image_size(config, data)
         check_captions(config, data)
@@ -285,7 +316,7 @@ def prepare(args: Prepare) -> None:
         recipe |= picture_recipe(data)
         recipe |= {key: list(values) for key in STATISTICS if (values := getattr(data.space, key))}
         if data.conditioner.condition.encoder:
-            recipe["condition"] = asdict(data.conditioner.condition)
+            recipe["condition"] = data.conditioner.condition.record()
         transform, encode = encoding(data)
         # Large sets of shards are read in order, and folders are sorted by class. So mix them.
         if isinstance(source := data.source, IndexedSource):

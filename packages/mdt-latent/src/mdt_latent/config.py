@@ -2,8 +2,9 @@
 
 import itertools
 import math
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, Self
 
 from gencore import UserError
@@ -28,6 +29,7 @@ from mdt_latent.method.sizes import Route, check_routes, check_width, default_ro
 from mdt_latent.original import settings as original_keys
 
 _MAX_SAMPLES = 10_000_000
+_OF_THE_SOURCE = ("pairs", "condition_data", "val_condition_data")
 
 
 @dataclass(frozen=True)
@@ -154,9 +156,14 @@ class Config(TrainingConfig):
     mae_loss_coef: NonNegative = 0.1
     """Weight of the masked mode's reconstruction loss."""
 
-    condition: Literal["auto", "class", "caption", "image-embedding", "none"] = "auto"
+    condition: Literal["auto", "class", "caption", "image", "image-embedding", "none"] = "auto"
     """What guides a picture. auto: as in --init-from or in prepared shards; else the class, if the
     data has classes."""
+    condition_from: str | None = None
+    """For the condition image: make it from each picture, as gray, edges or downscale:4. Or see
+    --pairs, --condition-data and --source.condition-column."""
+    label_maps: bool | None = None
+    """Whether those conditions are resized without mixing their colours. None: by a look."""
     text_encoder: str | None = None
     """For captions: a transformers name or folder, open_clip:ARCHITECTURE/WEIGHTS, or demo. Unset:
     MiniLM."""
@@ -240,12 +247,15 @@ class Config(TrainingConfig):
         *("model", "mode", "mask_ratio", "routes", "codec", "latent_scale", "sigma_data"),
         *("image_size", "input_size", "in_channels", "num_classes", "bold_positions", "dropout"),
         *("augment", "repa", "condition", "text_encoder", "image_encoder", "image_encoder_size"),
-        *("text_length", "cache", "channels"),
+        *("condition_from", "label_maps", "text_length", "cache", "channels"),
     )
     LADDER: ClassVar[Sequence[tuple[Mapping[str, Any], int]]] = presets.LADDER
     SIZES: ClassVar[tuple[str, ...]] = ("model",)
     MAIN_FLAGS: ClassVar[Mapping[str, str]] = {
-        "--condition KIND": "What guides a picture: class, caption, image-embedding or none.",
+        "--condition KIND": "The guide: class, caption, image, image-embedding or none.",
+        "--pairs left|right": "For pairs in one file: the half that is the condition.",
+        "--condition-data DIR": "For pairs in two folders: the conditions, under the same names.",
+        "--condition-from HOW": "Make the conditions: gray, edges or downscale:4.",
         "--text-encoder NAME": "The frozen encoder of captions.",
         "--image-encoder NAME": "The frozen encoder for image embeddings.",
         "--codec NAME": "pixels, or a diffusers autoencoder on whose latents to train.",
@@ -260,6 +270,7 @@ class Config(TrainingConfig):
     @classmethod
     def translate(cls, values: dict[str, Any]) -> dict[str, Any]:
         ours = original_keys.to_our_keys(values)
+        ours = {f"source.{key}" if key in _OF_THE_SOURCE else key: ours[key] for key in ours}
         if "cooldown" in ours:  # so that --cooldown None is a constant rate
             ours.setdefault("cooldown_share", 0.0)
         if str(ours.get("eval.sampler")).lower() == "ipndm":
@@ -267,7 +278,7 @@ class Config(TrainingConfig):
         return super().translate(ours)
 
     def resolved(self) -> Self:
-        config = super().resolved()
+        config = super().resolved()._with_pairs()
         lowest, highest = config.noise_range()
         if lowest >= highest:
             raise UserError("`sigma_min` and `sigma_max` leave the sampler no range. Widen it.")
@@ -295,6 +306,20 @@ class Config(TrainingConfig):
         if self.max_epochs and sample_count:
             return max(1, self.max_epochs * sample_count // self.global_batch_size)
         return None
+
+    def _with_pairs(self) -> Self:
+        if not (self.condition_from or self.source.is_paired):
+            return self
+        if not re.fullmatch(r"gray|edges|downscale:([2-9]|[1-9]\d)", self.condition_from or "gray"):
+            raise UserError(
+                "--condition-from takes gray, edges, or downscale with a factor from 2 to 99 as in "
+                f"downscale:4, not {self.condition_from!r}."
+            )
+        if self.condition_from and self.source.is_paired:
+            raise UserError("--condition-from and pairs both give the conditions. Give one.")
+        if self.condition not in ("auto", "image"):
+            raise UserError(f"Pairs need --condition image, not {self.condition}.")
+        return replace(self, condition="image")
 
     def learning_rate(self, step: int) -> float:
         length = self.length_at(step)

@@ -17,13 +17,16 @@ from gencore.commands import (
     copy_scores,
     gathered,
     opened,
+    optional_network,
     record_evaluation,
     recorded_options,
     score_images,
+    training_and_held_out,
 )
+from gencore.console import say, warn
 from gencore.data import DataOptions, Source, open_source, scan
 from gencore.demo import Scenes, judge, oracle_accuracy
-from gencore.evaluation import CopySearch, ImageScorer, open_reference, reference_size
+from gencore.evaluation import CopySearch, ImageScorer, Perceptual, open_reference, reference_size
 from gencore.evaluation import frechet_distance as frechet_distance  # published by this package
 from gencore.pictures import grid, save_image, save_picture
 from gencore.processes import World, on_every_rank
@@ -31,8 +34,11 @@ from gencore.settings import Size, sides
 from mdt_latent.data.conditions import Conditioner
 from mdt_latent.data.infer import label_row
 from mdt_latent.data.open import DEMO_SCENES
+from mdt_latent.data.pairs import PARTNER
+from mdt_latent.data.transforms import LatentTransform
 from mdt_latent.flags import Evaluate
 from mdt_latent.linear_probe import LinearProbe
+from mdt_latent.paired_scores import paired_scores
 from mdt_latent.pipeline import Pipeline, load
 
 _GRID_IMAGES, _MOST_LABELS = 16, 20_000
@@ -42,13 +48,16 @@ _INCIDENTAL = ("every", "seeds", "batch_size", "feature_batch_size", "save_image
 
 class Prompts(NamedTuple):
     vectors: Tensor
-    """(N, width), on the CPU."""
+    """(N, width), or condition pictures, on the CPU."""
     captions: list[str]
     """A sample's name where it has no caption."""
+    targets: Tensor | None = None
+    """The real picture of each condition picture."""
 
     def cycled(self, places: range) -> "Prompts":
         rows = [place % len(self.captions) for place in places]
-        return Prompts(self.vectors[rows], [self.captions[row] for row in rows])
+        targets = None if self.targets is None else self.targets[rows]
+        return Prompts(self.vectors[rows], [self.captions[row] for row in rows], targets)
 
 
 def read_prompts(source: Source, conditioner: Conditioner, limit: int) -> Prompts:
@@ -60,6 +69,15 @@ def read_prompts(source: Source, conditioner: Conditioner, limit: int) -> Prompt
     if not captions:
         raise UserError(f"{source.name} has no usable sample to take conditions from.")
     return Prompts(torch.cat(vectors), captions)
+
+
+def read_pairs(source: Source, among: np.ndarray | None, model: Pipeline, limit: int) -> Prompts:
+    """Likewise for a model of pairs. `among` flags the samples that may be taken."""
+    transform = LatentTransform(model.crop(), 0, condition=model.condition)
+    batch = next(scan(source, transform, batch_size=limit, limit=limit, among=among), None)
+    if batch is None:
+        raise UserError(f"{source.name} has no usable pair.")
+    return Prompts(batch[PARTNER], batch["key"], batch["image"])
 
 
 def demo_prompts(conditioner: Conditioner, count: int) -> tuple[Prompts, Prompts]:
@@ -86,11 +104,13 @@ class Evaluator:
         cache_dir: Path | None = None,
         prompts: Prompts | None = None,
         unseen: Prompts | None = None,
+        perceptual: Perceptual | None = None,
     ) -> None:
         self._world, self._oracle, self._unseen, options = world, oracle, unseen, model.options
         self._seeds = options.seed_list()[world.rank :: world.size]
         own = prompts and prompts.cycled(range(world.rank, options.num_samples, world.size))
         self._labels: Tensor | None = own.vectors if own else None
+        self._targets, self._perceptual = own.targets if own else None, perceptual
         self._captions = own.captions if own else []
         if options.class_idx is not None:
             label = model.space.label(options.class_idx, model.network.num_classes)
@@ -130,13 +150,18 @@ class Evaluator:
         }
 
         def judged() -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
-            captions = iter(self._captions)
+            captions, targets = (
+                iter(self._captions),
+                iter(() if self._targets is None else self._targets),
+            )
             for seeds, labels in model.batches(self._seeds, self._labels):
                 images, hits = model.generate(seed=seeds, labels=labels, **how), {}
                 classes = labels if model.network.num_classes else None
                 if self._oracle:
                     asked = list(islice(captions, len(images))) or None
                     hits["oracle"] = judge(images, labels=classes, captions=asked)
+                if real := list(islice(targets, len(images))):
+                    hits |= paired_scores(images, torch.stack(real), self._perceptual)
                 if self._probe and classes is not None:
                     hits["probe_accuracy"] = self._probe.classify(images) == classes
                 for seed, image in zip(seeds, images, strict=True) if folder else ():
@@ -233,8 +258,17 @@ def _evaluator(args: Evaluate, data: str | None, model: Pipeline, world: World) 
     if options == DataOptions() and data is not None and data == saved.config.get("data"):
         options = replace(recorded_options(saved, options), max_samples=None)
     options = model.rendering.applied_to(options)
+    if (pair := model.condition.pair) and not (pair.made_by or options.is_paired):
+        recorded = saved.config["source"]
+        options = replace(
+            options, pairs=recorded["pairs"], condition_column=recorded["condition_column"]
+        )
     is_demo, prompts, unseen = saved.is_demo(), None, None
     real = real_images(data, options, is_demo=is_demo, size=model.crop().size, flag="--data")
+    if pair:
+        prompts = _unseen_pairs(args.data if isinstance(real, Source) else None, options, model)
+        perceptual = optional_network(Perceptual, args.perceptual_net, "vgg", world)
+        return Evaluator(model, world, real, prompts=prompts, perceptual=perceptual)
     if model.condition.encoder and is_demo and args.data is None:
         prompts, unseen = demo_prompts(model.conditioner(), count)
     elif model.condition.encoder:  # of the real images' held-out split, or else of the model's data
@@ -247,6 +281,25 @@ def _evaluator(args: Evaluate, data: str | None, model: Pipeline, world: World) 
     return Evaluator(
         model, world, real, oracle=oracle, probe=args.probe, prompts=prompts, unseen=unseen
     )
+
+
+def _unseen_pairs(data: str | None, options: DataOptions, model: Pipeline) -> Prompts:
+    """Those of `data`, or else those that the run held out."""
+    assert model.condition.pair is not None
+    if data is None:
+        training, held_out = training_and_held_out(training_images(model))
+        if held_out is None:
+            warn("the run held out no pairs, so it is scored on its own. Give others with --data.")
+        source, among = held_out or training
+    elif options.is_paired or model.condition.pair.made_by:
+        source, among = open_source(data, options, split="held_out", quiet=True), None
+    else:
+        raise UserError(
+            f"Say where the conditions of {data} are, with --condition-data or --pairs."
+        )
+    prompts = read_pairs(source, among, model, model.options.num_samples)
+    say(f"Drawing for {len(prompts.captions):,} conditions of {source.name}.")
+    return prompts
 
 
 def training_images(model: Pipeline) -> TrainingImages:

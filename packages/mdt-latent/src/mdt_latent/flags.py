@@ -78,13 +78,15 @@ class Sample(Writing, Walking, EditFlags, _Sampling, DeviceChoice):
     """What guidance steers away from, in place of no caption."""
     image_prompt: Annotated[tuple[str, ...], tyro.conf.UseAppendAction] = ()
     """A picture to draw variations of, for a model with the condition image-embedding."""
+    condition_image: Annotated[tuple[str, ...], tyro.conf.UseAppendAction] = ()
+    """For a model of pairs: a picture or a folder to draw for. Results take their names."""
     embeddings: str | None = None
     """For such a model, a .npy file with an image embedding in each row, as prior-sample writes."""
     embeddings_from: str | None = None
     """The image encoder of those embeddings, if no x.json beside them names it."""
     num: SampleCount | None = None
     """Images for each class, prompt or row, or in all without any. Unset: 16, or 1 with
-    --embeddings or --init-image."""
+    --condition-image, --embeddings or --init-image."""
     guidance: Annotated[float | None, tyro.conf.arg(aliases=["--cfg-scale"])] = None
     """Classifier-free guidance: 1 is none of any kind, and 0 ignores the condition. Unset: the
     last of the run's cfg_scales, or 1."""
@@ -119,6 +121,9 @@ class Evaluate(CopySearching, FeatureChoice, _Sampling, MachineConfig):
     """Generate this class only, not random ones."""
     reference_count: PositiveCount | None = None
     """The most real images to use. Unset: all for Inception, else no fewer than the samples."""
+    perceptual_net: str | None = None
+    """For a model of pairs: vgg or vgg:PATH for LPIPS, a timm model, or none. Unset: vgg, if its
+    weights can be had."""
     probe: bool = False
     """Also report how often a linear classifier, fitted to the real images' features, sees in a
     sample the class that was asked for."""

@@ -14,7 +14,7 @@ from gencore.runs import Run, load_weights, read_model
 from gencore.settings import as_size, sides
 from mdt_latent.config import Config
 from mdt_latent.data.codecs import PREFIX
-from mdt_latent.data.conditions import CAPTION, Condition
+from mdt_latent.data.conditions import CAPTION, IMAGE, Condition
 from mdt_latent.data.latent_space import LatentSpace
 from mdt_latent.method.sizes import rows_and_columns
 from mdt_latent.migrations import upgraded_description
@@ -77,6 +77,9 @@ def adopt_settings(config: Config, start: Checkpoint, origin: str) -> Config:
     earlier = condition_of(start)
     if config.condition in ("auto", earlier.kind) and earlier.encoder:
         config = config.with_untyped(settings_of(earlier))
+    elif config.condition in ("auto", IMAGE) and earlier.pair:
+        made_by = None if config.source.is_paired else earlier.pair.made_by
+        config = config.with_untyped({"condition": IMAGE, "condition_from": made_by})
     elif config.init_from and config.condition not in ("auto", earlier.kind):
         del values["num_classes"]
     elif config.init_from and earlier.kind == "class":  # unless the data names its classes
@@ -111,6 +114,8 @@ def carry_over(
             f"Not carried over: y_embedder, since {origin} has the condition "
             f"{earlier.encoder or earlier.kind}, not {condition.encoder or condition.kind}."
         )
+    if (earlier.pair and earlier.pair.channels) != (condition.pair and condition.pair.channels):
+        fresh += ("picture_embedder.",)
     sizes = start.description["sizes"] if start.description else start.sizes
     before, after = rows_and_columns(sizes["input_size"], sizes["patch_size"]), model.grid
     if before != after:

@@ -12,9 +12,10 @@ from gencore.settings import updated
 from gencore.training import may_overfit
 from mdt_latent.config import Config
 from mdt_latent.data.codecs import PIXELS, PREFIX, Codec, load_codec, stored_codec
-from mdt_latent.data.conditions import Condition
+from mdt_latent.data.conditions import IMAGE, Condition
 from mdt_latent.data.encode_once import cached, should_cache
 from mdt_latent.data.open import TrainingData, check_captions, check_image_size, open_data
+from mdt_latent.data.paired_data import for_pairs, with_pair
 from mdt_latent.init_from import SIZES, adopt_settings, find_start, settings_of
 from mdt_latent.migrations import upgraded_description
 from mdt_latent.original.checkpoints import Checkpoint
@@ -37,6 +38,8 @@ def open_inputs(run: Run[Config]) -> Inputs:
     start, origin = find_start(run) if run.is_new else (None, "")
     if start is not None:
         run.config = config = adopt_settings(config, start, origin)
+    if run.is_new:
+        run.config = config = for_pairs(config, world)
     may_reshape = bool(start and config.init_from) and not config.is_typed(*SIZES)
     data = open_data(config, world, _stored_codec(run, start), may_reshape)
     run.config = config = with_rendering(config, data.rendering)
@@ -53,6 +56,10 @@ def open_inputs(run: Run[Config]) -> Inputs:
         check_captions(config, data)
         if config.is_typed("routes") and config.routes and config.mode in ("plain", "masked"):
             raise UserError(f"--mode {config.mode} has no routes. Leave out it or --routes.")
+    if config.condition == IMAGE:
+        about = (start.description if start else run.saved_description) or {}
+        pair = Condition(**about.get("condition", {})).pair
+        data = with_pair(data, config, pair, is_new=run.is_new)
     condition = data.conditioner.condition
     if condition.kind == "class" and not data.transform.num_classes:
         condition = Condition("none")

@@ -8,12 +8,13 @@ from itertools import count, islice
 from pathlib import Path
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gencore import UserError
 from gencore.drawing import Batch, Callback, plan_batches
-from gencore.editing import Edit, Picture, finished
+from gencore.editing import Edit, Picture, finished, named_pictures
 from gencore.processes import World
 from gencore.runs import BasePipeline, SavedModel, in_batches, load_into, reachable, read_model
 from gencore.sampling import ipndm_sample
@@ -80,6 +81,7 @@ class Pipeline(BasePipeline[Network]):
         frames: int | None = None,
         negative_prompt: str | None = None,
         labels: Tensor | None = None,
+        condition_image: Picture | Sequence[Picture] | Tensor | None = None,
         init_image: Picture | Edit | None = None,
         mask: Picture | None = None,
         strength: float | None = None,
@@ -91,12 +93,19 @@ class Pipeline(BasePipeline[Network]):
 
         They are classes by name or number, prompts, image embeddings (N, width), or images
         (N, 3, H, W) to vary. Without any, `num` images of random classes or unconditional ones.
+        A model of pairs takes `condition_image`: files, folders, PIL images or (N, C, H, W).
         `labels` stand for the conditions, as the method of that name gives them.
         What is None is as the model was evaluated. docs/python.md explains the other keywords.
         """
         if num < 1:
             raise UserError(f"`num` must be 1 or more, not {num}.")
-        if labels is None:
+        if condition_image is not None:
+            labels = self.pictures(condition_image)[0].repeat_interleave(num, dim=0)
+        elif labels is None and self.condition.pair:
+            raise UserError(
+                "This model draws for a picture. Give --condition-image, or condition_image=."
+            )
+        elif labels is None:
             listed = [conditions] if isinstance(conditions, int | str) else conditions
             labels = self.labels(listed, num)
         given = {"num_steps": steps, "sampler": sampler, "churn": churn, "batch_size": batch_size}
@@ -106,7 +115,7 @@ class Pipeline(BasePipeline[Network]):
         wanted, results = num if labels is None else len(labels), []
         for batch in plan_batches(wanted, seed, noise, frames, options.batch_size):
             latents = self._solve(batch, labels, guided, options, edit, callback)
-            results.append(self._decoded(latents) if decode else latents.cpu())
+            results.append(self.decoded(latents) if decode else latents.cpu())
         return finished(torch.cat(results), edit, pil) if decode else torch.cat(results)
 
     def batches(
@@ -126,6 +135,18 @@ class Pipeline(BasePipeline[Network]):
         named = conditions.tolist() if isinstance(conditions, Tensor) else conditions
         classes = [self.space.label(name, self.network.num_classes) for name in named]
         return torch.tensor(classes).repeat_interleave(repeats)
+
+    def pictures(self, given: Picture | Sequence[Picture] | Tensor) -> tuple[Tensor, list[str]]:
+        """Conditions as `labels`, uint8 (N, C, H, W), and the name of each one's file."""
+        if (pair := self.condition.pair) is None:
+            raise UserError(
+                f"This model's condition is {self.condition.kind}, so it takes no condition image."
+            )
+        crop = self.crop()
+        rows = [(pair.given(picture, crop), name) for name, picture in named_pictures(given)]
+        if not rows:
+            raise UserError("`condition_image` is empty. Give a picture.")
+        return torch.from_numpy(np.stack([row for row, _ in rows])), [name for _, name in rows]
 
     def vectors(self, conditions: Sequence[str] | Tensor) -> Tensor:
         """(N, width) for prompts, for images, or for embeddings."""
@@ -180,7 +201,9 @@ class Pipeline(BasePipeline[Network]):
             guidance = self.options.scales()[-1]
         elif not math.isfinite(guidance):
             raise UserError("--guidance must be a finite number.")
-        elif guidance != 1 and not (self.network.num_classes or self.condition.encoder):
+        elif guidance != 1 and not (
+            self.network.num_classes or self.condition.encoder or self.condition.pair
+        ):
             raise UserError("This model has no classes to guide by. Leave out --guidance.")
         guided: Callable[..., Tensor] = partial(guided_denoise, internal_scale=internal)
         if isinstance(self.network, DiT):
@@ -224,21 +247,27 @@ class Pipeline(BasePipeline[Network]):
     ) -> Tensor:
         device, shape = self.device, self.latent_shape
         first = edit.skipped_steps(options.num_steps) if edit else 0
-        start: Tensor | int = 0
-        if edit:
-            codec, size = self.codec(), sides(self.crop().size)
-            pixels = codec.prepared(edit.pixels(*size).to(device))
-            known = self.space.to_model(codec.encode(pixels), shape[0], draw=False)
-            free = edit.region(*size, codec.factor).to(device)
-            start = known if first else known * ~free
+        pair = self.condition.pair
 
         def labels_at(ends: bool) -> Tensor | None:
             if labels is not None:
-                return torch.stack(batch.pick(labels, at_ends=ends)).to(device)
+                picked = torch.stack(batch.pick(labels, at_ends=ends)).to(device)
+                return pair.for_network(picked) if pair else picked
             classes = self._draw(batch.pick(batch.seeds, at_ends=ends))[0]
             return None if classes is None else classes.to(device)
 
         here, there = labels_at(False), labels_at(True) if batch.is_between_stops else None
+        told: Tensor | float = 0.0  # by a condition picture, to which the network adds the rest
+        if pair and pair.mixing and here is not None:
+            told = pair.estimate(here if there is None else batch.lerp(here, there))
+        gain = pair.gain if pair else 1.0
+        start: Tensor | int = 0
+        if edit:
+            codec, size = self.codec(), sides(self.crop().size)
+            pixels = codec.prepared(edit.pixels(*size).to(device))
+            known = (self.space.to_model(codec.encode(pixels), shape[0], draw=False) - told) * gain
+            free = edit.region(*size, codec.factor).to(device)
+            start = known if first else known * ~free
         calls, calls_in_a_step = count(), 1 if options.sampler == "ipndm" else 2
 
         def denoiser(x: Tensor, sigma: float) -> Tensor:
@@ -249,14 +278,14 @@ class Pipeline(BasePipeline[Network]):
             estimate = torch.where(free, estimate, known) if edit else estimate
             step, is_second = divmod(next(calls), calls_in_a_step)
             if callback and not is_second:
-                callback(first + step, self._decoded(estimate.float()))
+                callback(first + step, self.decoded(estimate.float() / gain + told))
             return estimate
 
         noise = batch.noise_rows(lambda seeds: self._draw(seeds)[1], shape)
         with (self.world or World(kind=device.type)).autocast():
-            return self.run_sampler(denoiser, noise, options, first, start).float()
+            return self.run_sampler(denoiser, noise, options, first, start).float() / gain + told
 
-    def _decoded(self, latents: Tensor) -> Tensor:
+    def decoded(self, latents: Tensor) -> Tensor:
         return self.space.as_pictures(self.codec().decode(self.space.to_codec(latents))).cpu()
 
     def _draw(self, seeds: Sequence[int]) -> tuple[Tensor | None, Iterator[Tensor]]:

@@ -16,6 +16,9 @@ ENCODERS = {
 # steps all pull one way, and larger ones drown the class.
 MUON_SCALES = {"dit": (4.0, 20.0), "conv_dit": (0.6, 5.0)}
 
+# A picture says far more than a class, so it needs little guidance. Scores need unseen pairs.
+FOR_PAIRS = {"eval.cfg_scales": [1.5], "val_share": None}
+
 PRESETS: dict[str, dict[str, Any]] = {
     "demo": {
         "p_mean": 0.5,

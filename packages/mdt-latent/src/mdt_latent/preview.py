@@ -11,26 +11,44 @@ from torch import Tensor
 from gencore import UserError
 from gencore.console import warn
 from gencore.data import DataOptions
-from gencore.pictures import grid
+from gencore.pictures import grid, with_channels
 from gencore.processes import World
-from gencore.runs import Log
+from gencore.runs import Log, Validation
 from mdt_latent.config import Config
 from mdt_latent.data.codecs import Codec, load_codec
 from mdt_latent.data.open import TrainingData
-from mdt_latent.evaluate import Evaluator, demo_prompts, read_prompts, real_images, scale_name
+from mdt_latent.data.pairs import PARTNER
+from mdt_latent.evaluate import (
+    Evaluator,
+    Prompts,
+    demo_prompts,
+    read_prompts,
+    real_images,
+    scale_name,
+)
 from mdt_latent.pipeline import Network, Pipeline
 
-_ROWS, _COLUMNS = 10, 6
+_ROWS, _COLUMNS, _PAIRS = 10, 6, 8
 
 
 class Monitor:
     """Loads the codec, the feature network and the reference now, not hours into the run."""
 
     def __init__(
-        self, model: Network, data: TrainingData, config: Config, world: World, folder: Path
+        self,
+        model: Network,
+        data: TrainingData,
+        config: Config,
+        world: World,
+        folder: Path,
+        validation: Validation,
     ) -> None:
         self._config, self._data, self._world, self._folder = config, data, world, folder
-        self._scales = config.eval.scales() if model.num_classes or model.condition_width else [1.0]
+        self._scales = (
+            config.eval.scales()
+            if model.num_classes or model.condition_width or model.picture_embedder
+            else [1.0]
+        )
         is_demo, reference = config.data is None, None
         if config.eval.every:
             own = config.eval.reference is None and data.images == config.data
@@ -52,6 +70,16 @@ class Monitor:
                 prompts, unseen = demo_prompts(data.conditioner, config.eval.num_samples)
             elif config.eval.every:
                 prompts = read_prompts(data.source, data.conditioner, config.eval.num_samples)
+        self._pairs: dict[str, Tensor] = {}
+        if model.picture_embedder and is_drawn:
+            batch, pipeline = validation.some(_PAIRS), self._pipeline(model)
+            real = batch.get("image", batch.get("latent"))
+            if real.is_floating_point():  # from the cache of an autoencoder
+                real = pipeline.decoded(data.space.to_model(real, data.in_channels, draw=False))
+            self._pairs = {"condition": batch[PARTNER].cpu(), "real": real.cpu()}
+            if config.eval.every:
+                rows = validation.some(config.eval.num_samples)
+                prompts = Prompts(rows[PARTNER].cpu(), rows["key"])
         evaluator = partial(Evaluator, self._pipeline(model), world, prompts=prompts)
         self._oracle = evaluator(None, oracle=True, unseen=unseen) if is_demo else None
         self._distances = evaluator(reference, cache_dir=folder / "cache")
@@ -62,7 +90,9 @@ class Monitor:
         how: dict[str, Any] = {"num": _COLUMNS**2, "decode": bool(self.codec)}
         how["internal_guidance"] = model.options.internal_guidance
         for scale in self._scales:
-            if self._world.is_main:
+            if self._world.is_main and self._pairs:
+                self._show_pairs(model, scale, step, log)
+            elif self._world.is_main:
                 images = model.generate(labels=labels, guidance=scale, **how)
                 if not self.codec:
                     images = Codec().decode(images[:, torch.arange(3) % images.shape[1]] / 2)
@@ -75,6 +105,17 @@ class Monitor:
             if self._oracle:
                 log.scores(self._oracle.score(model, scale)[0])
         self._world.barrier()  # FSDP's next gather would time out behind a slow grid
+
+    def _show_pairs(self, model: Pipeline, scale: float, step: int, log: Log) -> None:
+        """The sheet has the user's pictures, so only the samples alone may be shared."""
+        conditions, real = self._pairs.values()
+        internal, name = model.options.internal_guidance, scale_name(scale)
+        samples = model.generate(labels=conditions, guidance=scale, internal_guidance=internal)
+        channels = max(conditions.shape[1], samples.shape[1])
+        rows = torch.cat([with_channels(one, channels) for one in (conditions, samples, real)])
+        sheet = grid(rows, columns=len(samples), row_labels=["condition", "sample", "real"])
+        log.picture(step, sheet, f"pairs-{name}", has_data=True)
+        log.picture(step, grid(samples, columns=len(samples)), f"samples-{name}")
 
     def score(self, network: Network, step: int, log: Log) -> None:
         """For each scale the distances to the real images."""

@@ -1,25 +1,30 @@
 """Scoring reconstructions, in `-eval` and in training."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from gencore import UserError
-from gencore.commands import check_held_out, opened, record_evaluation, score_images
-from gencore.console import say, warn
+from gencore.commands import (
+    check_held_out,
+    opened,
+    optional_network,
+    record_evaluation,
+    score_images,
+)
+from gencore.console import say
 from gencore.data import scan, to_device
 from gencore.demo import judge
-from gencore.evaluation import ImageScorer
+from gencore.evaluation import ImageScorer, Perceptual
 from gencore.pictures import with_channels
 from gencore.processes import World, on_every_rank
 from gencore.runs import Log
 from vqvae_hpu.config import Config
 from vqvae_hpu.data.open import Dataset, open_data, steps_per_epoch
-from vqvae_hpu.data.perceptual import Perceptual
 from vqvae_hpu.data.transforms import images_and_masks, to_signed
 from vqvae_hpu.flags import Evaluate
 from vqvae_hpu.method.code_revival import quantizers
@@ -31,9 +36,6 @@ from vqvae_hpu.vqgan import VQGAN
 _WINDOW = 11
 _WINDOW_DEVIATION = 1.5
 _STABILISERS = (0.01**2, 0.03**2)
-T = TypeVar("T")
-
-_WAYS_OUT = "Or use --perceptual-net timm/resnet18.a1_in1k, or none."
 _ROWS = 8
 
 
@@ -81,8 +83,8 @@ def evaluate(args: Evaluate) -> dict[str, Any]:
             return ImageScorer(features, source, world, image_size=size, **options)
 
         net, features = ("none", "demo") if layout == "demo" else ("vgg", "inception")
-        perceptual = _optional(lambda n: Perceptual(n, _WAYS_OUT), args.perceptual_net, net, world)
-        scorer = _optional(make_scorer, args.features, features, world)
+        perceptual = optional_network(Perceptual, args.perceptual_net, net, world)
+        scorer = optional_network(make_scorer, args.features, features, world)
         reading = args.given("batch_size", "workers", limit="num")
         batches = scan(source, dataset.transform, world, **reading)
         scores = score(model, batches, world, perceptual, scorer, is_demo=layout == "demo")
@@ -132,20 +134,6 @@ def score(
         scores[f"{prefix}codebook_perplexity"] = float(entropy.exp())
         scores[f"{prefix}codebook_usage_by_scale"] = (counts > 0).double().mean(1).tolist()
     return {**scores, "images": scores["sample_count"]}
-
-
-def _optional(make: Callable[[str], T], asked: str | None, usual: str, world: World) -> T | None:
-    """A network that was asked for must load. Without the usual one, its score is left out."""
-    if (asked or usual) == "none":
-        return None
-    made = None
-    try:
-        made = make(asked or usual)
-    except UserError as error:
-        if asked:
-            raise
-        warn(f"the scores from {usual} are left out. {error}")
-    return None if world.any(made is None) else made
 
 
 class Monitor:

@@ -5,10 +5,14 @@ from typing import Any
 
 from torch import nn
 
-from vqvae_hpu.data.perceptual import Perceptual
+from gencore.evaluation import Perceptual
 from vqvae_hpu.method.discriminator import PatchDiscriminator
 from vqvae_hpu.method.objective import VQGANObjective
 from vqvae_hpu.method.vqvae import VQVAE
+
+_WAYS_OUT = (
+    "Or use a timm backbone (--perceptual-net timm/resnet18.a1_in1k), or --perceptual-weight 0."
+)
 
 
 class VQGAN(VQGANObjective):
@@ -32,7 +36,7 @@ class VQGAN(VQGANObjective):
         pixel_loss: str = "l1",
         pixel_weight: float = 1.0,
     ) -> None:
-        perceptual = Perceptual(perceptual_net) if perceptual_weight else None
+        perceptual = Perceptual(perceptual_net, _WAYS_OUT) if perceptual_weight else None
         super().__init__(
             VQVAE(**vqvae),
             PatchDiscriminator(disc_ndf, disc_num_layers),

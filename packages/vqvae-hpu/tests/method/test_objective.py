@@ -15,7 +15,6 @@ from tiny import SHAPE
 from gencore import UserError
 from gencore_testing import relative_error
 from vqvae_hpu import VQGAN, VQVAE, MultiScaleQuantizer
-from vqvae_hpu.data.perceptual import Perceptual
 from vqvae_hpu.method.quantizer import Resize
 
 
@@ -102,7 +101,7 @@ def test_lpips_from_a_local_trunk_is_the_librarys_and_stays_frozen(tmp_path, mon
 
 def test_without_vgg_the_error_names_the_alternatives():
     with pytest.raises(UserError, match=r"no network.*vgg:PATH.*timm/.*--perceptual-weight 0"):
-        Perceptual("vgg")
+        VQGAN(SHAPE)
 
 
 def test_wrong_inputs_are_explained():

@@ -3,6 +3,7 @@
 Redrawing is SDEdit (Meng et al., 2022): the sampler joins in part of the way, at a noisy copy.
 """
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -20,7 +21,7 @@ from gencore.data.rendering import Decoded
 from gencore.errors import UserError
 from gencore.pictures import to_picture
 
-__all__ = ["Edit", "Picture", "as_tensor", "finished", "open_picture"]
+__all__ = ["Edit", "Picture", "as_tensor", "finished", "named_pictures", "open_picture"]
 
 Picture = str | Path | Image.Image
 
@@ -107,6 +108,25 @@ def finished(images: Tensor, edit: Edit | None, pil: bool) -> Any:
 def open_picture(name: Picture) -> Image.Image:
     """Upright RGB, with transparency on white."""
     return Rendering()(_read(name))
+
+
+def named_pictures(given: Picture | Sequence[Picture] | Tensor) -> Iterator[tuple[str, Decoded]]:
+    """Each picture of files, folders, PIL images or (N, C, H, W), with its name in its folder."""
+    if isinstance(given, Tensor):
+        if given.ndim not in (3, 4) or given.shape[-3] not in (1, 3, 4):
+            raise UserError(f"Pictures must have the shape (N, C, H, W), not {tuple(given.shape)}.")
+        given = [*map(to_picture, given.view(-1, *given.shape[-3:]))]
+    for place, one in enumerate([given] if isinstance(given, Picture) else given):
+        if isinstance(one, Image.Image):
+            yield str(place), one
+        elif not (path := Path(one).expanduser()).is_dir():
+            yield path.name, _read(one)
+        else:
+            from gencore.data.formats.file_lists import is_image, walk
+
+            if not (names := sorted(filter(is_image, walk(path)))):
+                raise UserError(f"{one} holds no pictures.")
+            yield from ((name, _read(path / name)) for name in names)
 
 
 def _read(name: Picture) -> Decoded:

@@ -1,4 +1,4 @@
-"""What guides a picture: its class, or a frozen encoder's vector for its caption or for itself."""
+"""What guides a picture: its class, another picture, or a vector for its caption or for itself."""
 
 import io
 import os
@@ -16,8 +16,9 @@ from gencore import UserError
 from gencore.data import BadSample, ImageTransform, Sample, distinct
 from gencore.encoders import check_captions, check_prompts, load_image_encoder, load_text_encoder
 from gencore.processes import upload, without_fp16
+from mdt_latent.data.pairs import PARTNER, Pair
 
-CAPTION, EMBEDDING = "caption", "image-embedding"
+CAPTION, EMBEDDING, IMAGE = "caption", "image-embedding", "image"
 _USUAL_LENGTH = 77
 VECTORS = "condition_vectors"
 """A column of a run's cache and, with .npy, a member of a shard: a vector for each caption."""
@@ -33,6 +34,14 @@ class Condition:
     image_size: int | None = None
     """The side of an image encoder's input."""
     squash: bool = False
+    pair: Pair | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.pair, dict):  # as a model file holds it
+            object.__setattr__(self, "pair", Pair(**self.pair))
+
+    def record(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if key != "pair" or value}
 
     def row(self, sample: Sample, rng: np.random.Generator) -> dict[str, Any]:
         """What `Conditioner` needs of a sample, and a caption to show. Runs in the data loader."""
@@ -61,7 +70,7 @@ def _stored_vectors(sample: Sample, width: int) -> np.ndarray | None:
 
 
 class Conditioner:
-    """Gives the network's `labels`: class numbers (B,), vectors (B, width), or None.
+    """Gives the network's `labels`: class numbers (B,), vectors (B, width), pictures, or None.
 
     The encoder is loaded when it is first needed.
     """
@@ -89,6 +98,8 @@ class Conditioner:
         return self
 
     def __call__(self, batch: dict[str, Any]) -> Tensor | None:
+        if self.condition.pair:
+            return self.condition.pair.for_network(batch[PARTNER])
         if "vector" in batch:
             return batch["vector"].float()
         if "encoder_image" in batch:
@@ -99,7 +110,7 @@ class Conditioner:
     def recipe(self) -> dict[str, Any]:
         """What decides the rows of a cache."""
         is_long = self.condition.kind == CAPTION and self._encoder.length > _USUAL_LENGTH
-        return {"condition": asdict(self.condition)} | (
+        return {"condition": self.condition.record()} | (
             {"text_length": self._encoder.length} if is_long else {}
         )
 

@@ -11,6 +11,7 @@ from mdt_latent.data.codecs import PIXELS
 from mdt_latent.data.conditions import CAPTION, VECTORS
 from mdt_latent.data.latent_shards import CACHED, Batch
 from mdt_latent.data.open import TrainingData
+from mdt_latent.data.pairs import PARTNER
 
 # So few are seen many times, and decoding a photograph takes longer than a small model's step.
 _FEW_IMAGES = 20_000
@@ -26,7 +27,7 @@ def encoding(data: TrainingData) -> tuple[Transform, Callable[[Batch], Batch]]:
     def encode(batch: Batch) -> Batch:
         columns: dict[str, Any] = {CACHED: data.stored(batch)}
         if conditioner.condition.encoder is None:
-            return columns | ({"label": batch["label"]} if "label" in batch else {})
+            return columns | {name: batch[name] for name in ("label", PARTNER) if name in batch}
         captions, count = [[caption] for caption in batch["caption"]], len(batch["key"])
         if every:
             captions, each = every.unpack(batch)

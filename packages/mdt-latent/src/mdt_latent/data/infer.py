@@ -117,7 +117,7 @@ def choose_conditioner(
         if getattr(config, key) is not None and kind != needs:
             raise UserError(f"--{key.replace('_', '-')} needs --condition {needs}.")
     if kind not in (CAPTION, EMBEDDING):
-        return Conditioner(Condition("none" if kind == "none" else "class"), world.device)
+        return Conditioner(Condition("class" if kind == "auto" else kind), world.device)
 
     name, size = config.text_encoder or config.image_encoder, config.image_encoder_size
     if source is not None and (prepared or VECTORS in source.fields):

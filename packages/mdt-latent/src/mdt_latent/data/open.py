@@ -21,6 +21,7 @@ from mdt_latent.data.conditions import CAPTION, VECTORS, Condition, Conditioner
 from mdt_latent.data.infer import choose_conditioner, classes_for, usual_shape
 from mdt_latent.data.latent_shards import PLAIN, find_manifest
 from mdt_latent.data.latent_space import LatentSpace
+from mdt_latent.data.pairs import PARTNER
 from mdt_latent.data.teacher import Teacher
 from mdt_latent.data.transforms import (
     CachedSceneTransform,
@@ -74,7 +75,11 @@ class TrainingData:
 
     def latents(self, batch: dict[str, Any]) -> Tensor:
         """(B, C, H, W), scaled; from moments, a new draw each time."""
-        return self.space.to_model(self.stored(batch), self.in_channels)
+        latents, pair = (
+            self.space.to_model(self.stored(batch), self.in_channels),
+            self.conditioner.condition.pair,
+        )
+        return pair.rest(latents, pair.for_network(batch[PARTNER])) if pair else latents
 
     def labels(self, batch: dict[str, Any]) -> Tensor | None:
         with self.world.autocast():
@@ -82,17 +87,31 @@ class TrainingData:
 
     def examples(self, batch: dict[str, Any]) -> dict[str, Any]:
         """The keywords of the objective."""
-        name, examples = "latent" if "latent" in batch else "image", {"labels": self.labels(batch)}
-        if self.augments and batch[name].shape[1] == 4:  # or hidden colours would seep in
-            images, examples["augment_labels"] = augment(premultiplied(batch[name] / 255))
-            batch = {name: to_uint8(straight(images))}
-        elif self.augments:
-            images, examples["augment_labels"] = augment(batch[name].float())
-            batch = {name: images.round().to(torch.uint8)}
+        name, examples = "latent" if "latent" in batch else "image", dict[str, Any]()
+        if self.augments:
+            batch, examples["augment_labels"] = self._augmented(batch, name)
+        examples["labels"] = self.labels(batch)
         if self.teacher:
             with self.world.autocast():
                 examples["teacher_features"] = self.teacher(batch[name])
         return examples | {"latents": self.latents(batch)}
+
+    def _augmented(self, batch: dict[str, Any], name: str) -> tuple[dict[str, Any], Tensor]:
+        """A picture and its condition move together. Hidden colours must not seep in."""
+        pair = self.conditioner.condition.pair
+        pictures = {key: batch[key] for key in (name, PARTNER) if key in batch}
+        levels = [
+            255 * premultiplied(one / 255) if one.shape[1] == 4 else one.float()
+            for one in pictures.values()
+        ]
+        kept = pair.channels if pair and pair.is_label_map else 0
+        moved, labels = augment(torch.cat(levels, dim=1), label_channels=kept)
+        parts = zip(pictures, moved.split([one.shape[1] for one in levels], dim=1), strict=True)
+        rounded = {
+            key: to_uint8(straight(one / 255)) if one.shape[1] == 4 else one.round().byte()
+            for key, one in parts
+        }
+        return batch | rounded, labels
 
 
 def open_data(
@@ -187,7 +206,7 @@ def _from_images(
     transform = LatentTransform(
         CentreCrop(size, channels=channels), num_classes, condition=condition
     )
-    if isinstance(source, Scenes) and condition.encoder is None:
+    if isinstance(source, Scenes) and condition.kind in ("class", "none"):
         transform = CachedSceneTransform(transform.content, num_classes, source)
     return TrainingData(
         source,

@@ -12,6 +12,7 @@ from gencore.data import BadSample, ImageTransform, IndexedSource, Sample
 from gencore.settings import Size, as_size, sides
 from mdt_latent.data.conditions import Condition
 from mdt_latent.data.latent_shards import CACHED, read_latent
+from mdt_latent.data.pairs import PARTNER
 
 
 class CentreCrop(ImageTransform):
@@ -25,11 +26,15 @@ class CentreCrop(ImageTransform):
         image = sample.image(4 * max(height, width), max(self.channels, 3))
         most = 8 * min(image.width / width, image.height / height)  # or a strip grows to gigabytes
         image = _centre(image, round(most * width), round(most * height))
-        while image.width >= 2 * width and image.height >= 2 * height:
-            image = image.resize((image.width // 2, image.height // 2), Image.Resampling.BOX)
-        zoom = max(width / image.width, height / image.height)
-        scaled = round(image.width * zoom), round(image.height * zoom)
-        image = _centre(image.resize(scaled, Image.Resampling.BICUBIC), width, height)
+        columns, rows = image.size
+        while columns >= 2 * width and rows >= 2 * height:
+            columns, rows = columns // 2, rows // 2
+            if self.resample != "nearest":  # which must mix no colours
+                image = image.resize((columns, rows), Image.Resampling.BOX)
+        zoom = max(width / columns, height / rows)
+        scaled = round(columns * zoom), round(rows * zoom)
+        image = image.resize(scaled, Image.Resampling[self.resample.upper()])
+        image = _centre(image, width, height)
         return np.asarray(image).transpose(2, 0, 1).copy()
 
 
@@ -68,7 +73,7 @@ class LatentTransform:
     """The model's label for each of the data's, where they differ."""
 
     def __call__(self, sample: Sample, rng: np.random.Generator) -> dict[str, Any]:
-        row = self.condition.row(sample, rng)
+        row, pair = self.condition.row(sample, rng), self.condition.pair
         if self.num_classes:
             if sample.label is None:
                 raise BadSample("it has no label")
@@ -76,9 +81,16 @@ class LatentTransform:
                 raise BadSample(f"its label {sample.label} is not below {self.num_classes}")
             row["label"] = self.renumbering[sample.label] if self.renumbering else sample.label
         if CACHED in sample.members:
+            row |= {PARTNER: sample.members[PARTNER]} if pair else {}
             return row | {"latent": sample.members[CACHED]}
         if isinstance(self.content, CentreCrop):
-            return row | self.content(sample, rng)
+            row |= self.content(sample, rng)
+            if pair and pair.made_by:
+                row[PARTNER] = pair.made_from(row["image"])
+            elif pair:
+                assert sample.partner is not None, "a source of pairs skips a lone picture"
+                row[PARTNER] = pair.read(sample.partner, self.content)
+            return row
         latent = read_latent(sample.members)
         if LatentShape.of(latent) != self.content:
             raise BadSample(f"its latent has shape {LatentShape.of(latent)}, not {self.content}")

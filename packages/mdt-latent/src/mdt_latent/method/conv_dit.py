@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from mdt_latent.method.layers import (
     PatchEmbedder,
+    PictureEmbedder,
     Projection,
     VectorEmbedder,
     modulate,
@@ -53,6 +54,8 @@ class ConvDiT(nn.Module):
         dropout: float = 0.0,
         teacher_width: int = 0,
         condition_width: int = 0,
+        picture_channels: int = 0,
+        picture_scale: int = 1,
     ) -> None:
         super().__init__()
         check_width(hidden_size, num_heads)
@@ -83,11 +86,19 @@ class ConvDiT(nn.Module):
         self.final_layer = Projection(width, patch_size**2 * in_channels, width)
         self.projector = TokenConv(width, teacher_width, grid) if teacher_width else None
         self._initialise()
+        self.picture_embedder = None
+        if picture_channels:
+            self.picture_embedder = PictureEmbedder(
+                picture_channels, width, picture_scale * patch_size
+            )
 
     def forward(
         self, x: Tensor, t: Tensor, labels: Tensor | None, augment_labels: Tensor | None = None
     ) -> Prediction:
         """x is (B, C, H, W), and t is ln σ / 4. `labels` are as for `DiT`."""
+        h = self.x_embedder(x) + self.pos_embed
+        if self.picture_embedder and labels is not None:
+            h, labels = h + self.picture_embedder(labels), None
         if labels is None:
             labels = no_condition(t, self.num_classes, self.condition_width)
         if augment_labels is None:
@@ -96,7 +107,7 @@ class ConvDiT(nn.Module):
         c = self.t_embedder(torch.cat([angles.cos(), angles.sin(), augment_labels], dim=1))
         c = (c + self.y_embedder(labels))[:, None]
 
-        h, modulation = self.x_embedder(x) + self.pos_embed, self.adaLN_modulation(c)
+        modulation = self.adaLN_modulation(c)
         for depth, block in enumerate(self.blocks, start=1):
             h = block(h, modulation)
             if depth == self.early_depth:

@@ -33,6 +33,8 @@ class DiT(nn.Module):
         decoder_num_heads: int = 16,
         zero_init: bool = True,
         condition_width: int = 0,
+        picture_channels: int = 0,
+        picture_scale: int = 1,
     ) -> None:
         super().__init__()
         self.input_size, self.patch_size = input_size, patch_size
@@ -65,6 +67,11 @@ class DiT(nn.Module):
             for _ in range(decoder_depth)
         )
         self.final_layer = layers.Projection(last_width, patch_size**2 * in_channels, width)
+        self.picture_embedder = None
+        if picture_channels:
+            self.picture_embedder = layers.PictureEmbedder(
+                picture_channels, width, picture_scale * patch_size
+            )
         self._initialise(zero_init)
 
     def forward(
@@ -78,6 +85,7 @@ class DiT(nn.Module):
         """(B, C, H, W) to the same. The label `num_classes`, or None, means no class.
 
         With a `condition_width`, the labels are vectors (B, condition_width), and zeros mean none.
+        With `picture_channels`, they are pictures, `picture_scale` times as large as x.
         Masked: only the tokens in `keep` (B, n) enter the blocks. Routed: only those in
         `route_keep`, one such tensor for each route, enter the blocks of that route.
         """
@@ -89,6 +97,8 @@ class DiT(nn.Module):
             raise ValueError(f"route_keep needs {len(self.routes)} entries, one for each route.")
         c = self._condition(t, labels)
         h = self.x_embedder(x) + self.pos_embed
+        if self.picture_embedder and labels is not None:
+            h = h + self.picture_embedder(labels)
         h = self._encode(h if keep is None else take(h, keep), c, route_keep or ())
 
         if self.decoder_blocks:

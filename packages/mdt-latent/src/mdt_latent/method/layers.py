@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from mdt_latent.method.token_dropping import padded
 
 _TIME_FEATURES = 256
+_STEM_WIDTH = 12
 
 
 def position_table(grid: tuple[int, int], width: int, spacing: float = 1) -> nn.Parameter:
@@ -33,6 +34,25 @@ class PatchEmbedder(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.proj(padded(x, self.proj.stride[0])).flatten(2).mT.contiguous()  # (B, L, D)
+
+
+class PictureEmbedder(nn.Module):
+    """A condition (B, C, H, W) as tokens, whose sum with the input's joins the two pictures.
+
+    A convolution first lets it tell colours and edges apart. Without biases, zeros are no picture.
+    """
+
+    def __init__(self, channels: int, width: int, patch_size: int) -> None:
+        super().__init__()
+        self.stem = nn.Conv2d(channels, _STEM_WIDTH, 3, padding=1, bias=False)
+        self.proj = nn.Conv2d(channels + _STEM_WIDTH, width, patch_size, patch_size, bias=False)
+
+    def forward(self, pictures: Tensor) -> Tensor:
+        pictures = padded(pictures, self.proj.stride[0]).contiguous(
+            memory_format=torch.channels_last
+        )
+        features = torch.cat([pictures, F.silu(self.stem(pictures))], dim=1)
+        return self.proj(features).flatten(2).mT
 
 
 class TimeEmbedder(nn.Module):
@@ -81,7 +101,7 @@ def no_condition(t: Tensor, num_classes: int, condition_width: int) -> Tensor:
 def drop_condition(labels: Tensor, drop: Tensor, num_classes: int) -> Tensor:
     """Likewise for the samples where `drop` (B,) is true."""
     if labels.is_floating_point():
-        return labels.masked_fill(drop[:, None], 0)
+        return labels.masked_fill(drop.view(-1, *[1] * (labels.ndim - 1)), 0)
     return labels.masked_fill(drop, num_classes)
 
 

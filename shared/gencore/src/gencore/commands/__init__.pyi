@@ -36,5 +36,7 @@ from .outputs import share_of as share_of
 from .scoring import TrainingImages as TrainingImages
 from .scoring import checked_samples as checked_samples
 from .scoring import copy_scores as copy_scores
+from .scoring import optional_network as optional_network
 from .scoring import record_evaluation as record_evaluation
 from .scoring import score_images as score_images
+from .scoring import training_and_held_out as training_and_held_out

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -37,6 +37,8 @@ from gencore.runs.history import append_lines
 from gencore.runs.logs.report import update_report
 from gencore.runs.models.saved_model import SavedModel, run_around
 from gencore.secrets import without_secrets
+
+T = TypeVar("T")
 
 FORMAT = 1
 _HELD_OUT_IMAGES = 500
@@ -77,6 +79,22 @@ def score_images(
     distances = scorer.score(images) if scorer else {}
     deque(images, maxlen=0)  # without a scorer, nothing has drawn them yet
     return means.total(world) | distances
+
+
+def optional_network(
+    make: Callable[[str], T], asked: str | None, usual: str, world: World
+) -> T | None:
+    """A network that was asked for must load. Without the usual one, its score is left out."""
+    if (asked or usual) == "none":
+        return None
+    made = None
+    try:
+        made = make(asked or usual)
+    except UserError as error:
+        if asked:
+            raise
+        warn(f"the scores from {usual} are left out. {error}")
+    return None if world.any(made is None) else made
 
 
 def copy_scores(
@@ -163,7 +181,8 @@ def training_and_held_out(images: TrainingImages) -> tuple[Part, Part | None]:
     other = None
     if saved.config.get("val_data") or training.split is not None:
         with suppress(UserError):
-            other = open_images(saved.config.get("val_data") or data, whole, True)
+            named = saved.config.get("val_data")
+            other = open_images(named or data, whole.for_val_data() if named else whole, True)
     if other and (other.name, other.split) == (training.name, training.split):
         other = None
 

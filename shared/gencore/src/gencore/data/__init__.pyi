@@ -10,6 +10,7 @@ from .cache.writer import write_parts as write_parts
 from .decoding import decode_image as decode_image
 from .decoding import read_image as read_image
 from .formats.file_lists import cache_folder as cache_folder
+from .formats.pairing import look_at_partners as look_at_partners
 from .formats.python_dataset import with_dataset as with_dataset
 from .formats.selection import Subset as Subset
 from .images import ImageTransform as ImageTransform
@@ -22,7 +23,10 @@ from .look import picture_recipe as picture_recipe
 from .look import with_rendering as with_rendering
 from .open import DataOptions as DataOptions
 from .open import open_source as open_source
+from .rendering import Decoded as Decoded
 from .rendering import Rendering as Rendering
+from .rendering import half_of as half_of
+from .rendering import size_of as size_of
 from .scan import draw_samples as draw_samples
 from .scan import scan as scan
 from .scan import some_captions as some_captions

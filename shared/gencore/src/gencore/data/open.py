@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Literal
@@ -12,6 +13,7 @@ from gencore.data.cache.manifest import is_cache
 from gencore.data.formats import python_dataset
 from gencore.data.formats.hugging_face import is_downloaded, open_hub, open_hub_files
 from gencore.data.formats.local_paths import KINDS, open_file, open_files, open_folder
+from gencore.data.formats.pairing import Pairing
 from gencore.data.formats.selection import IndexedSelection, StreamSelection
 from gencore.data.formats.shard_patterns import expand_braces, matching_files
 from gencore.data.formats.splits import SplitChoice
@@ -74,9 +76,23 @@ def open_source(
                 "Name fewer shards instead."
             )
         source.probe(need)
+    folder = options.condition_data
+    conditions = _open_conditions(folder, source, local) if folder else None
+    pairing = Pairing(source, options, conditions) if options.is_paired else None
     select = StreamSelection if isinstance(source, TarStreams) else IndexedSelection
-    selection = select(source, name, options, need, blank_captions)
+    selection = select(source, name, options, need, blank_captions, pairing)
     return selection if quiet else announce(selection)
+
+
+def _open_conditions(name: str, pictures: Source, place: str) -> Source:
+    """Of the same split as the `pictures`, which are at `place`."""
+    if Path(name).expanduser().resolve().is_relative_to(Path(place).resolve()):
+        raise UserError(f"--condition-data {name} lies in --data. Give each a folder of its own.")
+    options = DataOptions(plain_images=True)
+    conditions = open_source(name, options, quiet=True)
+    if None in (conditions.split, pictures.split) or conditions.split == pictures.split:
+        return conditions
+    return open_source(name, replace(options, split=pictures.split), quiet=True)
 
 
 def _local_paths(data: str, choice: SplitChoice) -> list[str]:

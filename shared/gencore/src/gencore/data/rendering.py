@@ -1,7 +1,7 @@
 """From a picture as its file holds it to the 8-bit sRGB pixels that a viewer would show."""
 
 import io
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from functools import lru_cache
@@ -38,6 +38,20 @@ def as_deep(picture: Decoded) -> Deep | None:
         return picture
     is_deep = picture.mode == "F" or picture.mode.startswith("I")
     return Deep(np.asarray(picture)[..., None], picture.info) if is_deep else None
+
+
+def size_of(picture: Decoded) -> tuple[int, ...]:
+    """Its width and height."""
+    return picture.values.shape[1::-1] if isinstance(picture, Deep) else picture.size
+
+
+def half_of(load: Callable[[None], Decoded], side: str, _min_side: int | None) -> Decoded:
+    """The left or right half of a picture, as a `Sample` loads it."""
+    width, height = size_of(picture := load(None))
+    left = 0 if side == "left" else width - width // 2
+    if isinstance(picture, Deep):
+        return picture._replace(values=picture.values[:, left : left + width // 2])
+    return picture.crop((left, 0, left + width // 2, height))
 
 
 @dataclass(frozen=True)

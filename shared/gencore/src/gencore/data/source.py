@@ -41,6 +41,8 @@ class Sample:
     encoded: bytes | None = None
     """The bytes of the image's file, where it has no `path`."""
     rendering: Rendering = Rendering()  # noqa: RUF009 (frozen)
+    partner: "Sample | None" = None
+    """The condition, if the source was opened as pairs."""
 
     def image(self, min_side: int | None = None, channels: int = 3) -> Image.Image:
         """The picture, upright, in L, RGB or RGBA. If `fast`, a JPEG may shrink to `min_side`."""

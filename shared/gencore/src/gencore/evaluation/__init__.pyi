@@ -1,6 +1,7 @@
 from .copies import CopySearch as CopySearch
 from .features import Features as Features
 from .features import load_features as load_features
+from .perceptual import Perceptual as Perceptual
 from .reference import open_reference as open_reference
 from .scorer import ImageScorer as ImageScorer
 from .scorer import reference_size as reference_size

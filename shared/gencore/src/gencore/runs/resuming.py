@@ -21,10 +21,13 @@ from gencore.settings.schema import flatten, is_among, to_plain, updated
 C = TypeVar("C", bound=RunConfig)
 
 _OF_ONE_COMMAND = ("run_dir", "dry_run", "tf32")  # in effect before the run is read
+_FOLDERS = ("condition_data", "val_condition_data")
 
 
 def with_absolute_paths(config: C) -> C:
     """The same data named from another working directory is the same data."""
+    folders: dict[str, Any] = {name: _absolute(getattr(config.source, name)) for name in _FOLDERS}
+    config = replace(config, source=replace(config.source, **folders))
     return replace(config, data=_absolute(config.data), val_data=_absolute(config.val_data))
 
 
@@ -128,7 +131,7 @@ def continued(
 def _is_fixed(key: str, config: RunConfig) -> bool:
     # These say how patiently, how fast or from where to read the data, not what the data is.
     free = ("max_bad_share", "stream_timeout", "skip_broken_shards", "fast_images", "table")
-    if key in {f"source.{name}" for name in free}:
+    if key in {f"source.{name}" for name in (*free, *_FOLDERS)}:
         return False
     return is_among(key, config.FIXED)
 

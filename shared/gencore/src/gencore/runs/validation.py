@@ -93,6 +93,13 @@ class Validation:
             _ = self._sets  # read now, since that is paid once and not at every interval
         return Job(every, measure, steps=cost, setting="eval_every")
 
+    def some(self, count: int) -> Batch:
+        """For previews: held-out samples as their transform gives them, or else training ones."""
+        data = self._held_out or self._training
+        options: dict[str, Any] = {"keep": data.keep, "limit": count, "among": self._flags}
+        alone = self._world.alone()
+        return next(scan(data.source, data.transform, alone, batch_size=count, **options))
+
     def _pass_over_copies(self, held_out: ValidationData) -> None:
         own, config = held_out.source, self._run.config
         training = self._run.source or self._training.source
@@ -203,7 +210,7 @@ def held_out_examples(
     """`--val-data`, or the data's own held-out split. Training samples never stand in."""
     options = replace(config.source, split=None, max_samples=None)
     if config.val_data is not None:
-        found = open_held_out(config.val_data, replace(options, table=None))
+        found = open_held_out(config.val_data, options.for_val_data())
         # Two commands with shards of the same names differ only in their first sample.
         identities = {(one.fingerprint, one.first_digest) for one in (found.source, training)}
         if len(identities) > 1 and config.val_data != config.data:

@@ -1,11 +1,11 @@
 """Settings for reading data. Trainers nest them as `--source.*`."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from tyro.conf import Suppress
+from tyro.conf import Suppress, arg
 
 from gencore.errors import UserError
 
@@ -22,6 +22,14 @@ class DataOptions:
     """Columns, members or JSON keys for the caption, comma-separated: the first not null wins."""
     label_column: str | None = None
     """The column, member or JSON key for the class. By default, guessed from usual names."""
+    pairs: Annotated[Literal["left", "right"] | None, arg(aliases=["--pairs"])] = None
+    """Each file holds a pair, and this half is the condition. Of a tuple, left is the first."""
+    condition_data: Annotated[str | None, arg(aliases=["--condition-data"])] = None
+    """A folder with each picture's condition, under the picture's name."""
+    val_condition_data: str | None = None
+    """That folder for --val-data."""
+    condition_column: str | None = None
+    """Columns or members for each picture's condition, comma-separated: the first present wins."""
     class_caption: str = "{}"
     """The caption for data with classes but no captions; {} stands for the class name."""
     max_samples: int | None = None
@@ -56,7 +64,19 @@ class DataOptions:
     lister: Annotated[Any, Suppress] = field(default=None, compare=False, repr=False)
     """Stands in for `list_samples`, for work that began under other rules."""
 
+    @property
+    def is_paired(self) -> bool:
+        return bool(self.pairs or self.condition_data or self.condition_column)
+
+    def for_val_data(self) -> Self:
+        """Without what names files of the training data."""
+        if self.condition_data and not self.val_condition_data:
+            raise UserError("--val-data needs its own conditions. Give --val-condition-data.")
+        return replace(self, table=None, condition_data=self.val_condition_data)
+
     def __post_init__(self) -> None:
+        if self.condition_data and (self.pairs or self.condition_column):
+            raise UserError("--condition-data holds the conditions. Leave out it or the other way.")
         if self.max_samples is not None and self.max_samples < 1:
             raise UserError(f"source.max_samples must be at least 1, not {self.max_samples}.")
         if not 0 <= self.max_bad_share <= 1:

@@ -5,6 +5,7 @@ transforms do not leak into the samples.
 """
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,10 +32,13 @@ def may_overfit(config: RunConfig, data: Any, remedy: str) -> bool:
     return epochs > MANY_EPOCHS
 
 
-def augment(images: Tensor, probability: float = 0.12) -> tuple[Tensor, Tensor]:
+def augment(
+    images: Tensor, probability: float = 0.12, *, label_channels: int = 0
+) -> tuple[Tensor, Tensor]:
     """Float images (B, C, H, W), each transformed at random, and the labels (B, 9).
 
     Half are mirrored. Each of the other five transforms has this `probability`.
+    The last `label_channels` are not interpolated, and so keep their values.
     """
     mirror, flip, turn, axis, is_oblique = torch.rand(5, len(images), device=images.device)
     zoom, stretch, x, y = torch.randn(4, len(images), device=images.device)
@@ -54,7 +58,10 @@ def augment(images: Tensor, probability: float = 0.12) -> tuple[Tensor, Tensor]:
         matrix[:, 1, 0] *= aspect
     theta = torch.cat([matrix, 0.25 * torch.stack([x, y], dim=1)[..., None]], dim=2)
     grid = F.affine_grid(theta, list(images.shape), align_corners=False)
-    moved = F.grid_sample(images, grid, padding_mode="reflection", align_corners=False)
+    read = partial(F.grid_sample, grid=grid, padding_mode="reflection", align_corners=False)
+    moved = read(images)
+    if label_channels:
+        moved[:, -label_channels:] = read(images[:, -label_channels:], mode="nearest")
     labels = (
         mirror,
         flip,

@@ -79,6 +79,11 @@ class PythonDataset(IndexedSource):
         self._range = _pixel_range([row[key] for row in rows if (key := self._image_key(row))])
         if self._range:
             choice.inventory.note("Pixels are read as running from {} to {}.".format(*self._range))
+        columns = (self._options.condition_column or records.SECOND_PICTURE).split(",")
+        self._partners = {
+            name: _pixel_range([row.get(name) for row in rows])
+            for name in records.find_columns(rows[0], columns) * self._options.is_paired
+        }
         label = records.label_column(rows[0], self._options)
         self.classes = _declared_classes(dataset, label) if label else ()
         self._numbers: dict[str, int] = {}
@@ -141,6 +146,7 @@ class PythonDataset(IndexedSource):
             captions=records.read_captions(row, self._options),
             label=records.read_label(value, self._numbers),
             metadata={k: v for k, v in row.items() if isinstance(v, int | float | str)},
+            members={k: partial(_picture, row.get(k), own) for k, own in self._partners.items()},
         )
 
 
@@ -161,7 +167,11 @@ def _role(value: Any) -> str:
     if isinstance(value, str) or (isinstance(value, list) and value and isinstance(value[0], str)):
         return "caption"
     is_one_number = isinstance(value, torch.Tensor | np.ndarray) and value.reshape(-1).shape == (1,)
-    return "label" if is_one_number or isinstance(value, int | float | np.number) else "other"
+    return (
+        "label"
+        if is_one_number or isinstance(value, int | float | np.number)
+        else records.SECOND_PICTURE
+    )
 
 
 def _declared_classes(dataset: Any, label: str) -> Sequence[str]:

@@ -16,6 +16,8 @@ from gencore.files import decode_text
 from gencore.settings.data_options import DataOptions
 
 MAX_MEMBER_BYTES = 256 << 20
+SECOND_PICTURE = "condition"
+"""The column that stands for the second picture of a tuple."""
 _IMAGES = ("image", "img", *IMAGE_SUFFIXES)
 _CAPTIONS = ("txt", "caption", "captions", "text", "prompt", "description", "sentences")
 _LABELS = ("cls", "label", "labels", "class", "fine_label", "class_id", "category")

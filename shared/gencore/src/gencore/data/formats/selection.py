@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from gencore.data.formats.file_lists import digest, list_names
+from gencore.data.formats.pairing import Pairing
 from gencore.data.formats.records import fields_of
 from gencore.data.inventory import Inventory
 from gencore.data.loader.bad_samples import accepting
@@ -80,9 +81,10 @@ class _Selection(_View):
         options: DataOptions,
         need: Sequence[str] = ("image",),
         blank_captions: bool = False,
+        pairing: Pairing | None = None,
     ):
         _View.__init__(self, source, range(source.unit_count()))
-        self.name = name
+        self.name, self._pairing = name, pairing
         if (count := source.sample_count()) == 0:
             raise UserError(f"{name} ({source.kind}) holds no samples. Check that it is complete.")
         self.inventory = inventory = source.inventory or Inventory()
@@ -99,6 +101,8 @@ class _Selection(_View):
             inventory.captions_from = "the names of the classes"
         columns = options.image_column, options.caption_column, options.label_column
         self.fingerprint = digest([source.fingerprint, columns, self._class_caption])
+        if pairing:
+            self.fingerprint = digest([self.fingerprint, pairing.fingerprint])
         if count and options.max_samples is not None and options.max_samples < count:
             self._chosen = _spread(options.max_samples, count)
             self.fingerprint = digest([self.fingerprint, options.max_samples])
@@ -117,6 +121,14 @@ class _Selection(_View):
                 f"{self.name} lacks shards: {'; '.join(shards[:3])}. Fetch them again, or add "
                 "--source.skip-broken-shards to go on without them."
             )
+        orphans = self._pairing.orphans if self._pairing else []
+        if (
+            share := len(orphans) / (len(orphans) + self._source.unit_count())
+        ) > self.max_bad_share:
+            raise UserError(
+                f"{len(orphans):,} conditions have no picture of their name in {self.name}: "
+                f"{list_names(orphans, 4)}. Add the pictures, or {accepting(share)}."
+            )
         lost = self.inventory.lost_pictures
         if (count := sum(lost.values())) > self.max_bad_share * (
             total := count + self._source.unit_count()
@@ -125,6 +137,11 @@ class _Selection(_View):
                 f"{count:,} of the {total:,} pictures in {self.name} are in a format that cannot "
                 f"be opened (.{', .'.join(lost)}). Convert them, or add {accepting(count / total)}."
             )
+
+    def files(self, indices: Iterable[int] | None = None) -> Iterable[Path]:
+        conditions = self._pairing.conditions if self._pairing else None
+        own = super().files(indices)
+        return own if conditions is None else [*own, *conditions.files()]
 
     def _explain_missing(self, field: str, source: Source, options: DataOptions) -> str:
         column = getattr(options, f"{field}_column", None)
@@ -150,6 +167,8 @@ class _Selection(_View):
             sample.captions = ("",)
         if self._need != ("image",) and not all(map(is_unicode, sample.captions)):
             raise BadSample("its caption is not valid Unicode")
+        if self._pairing:
+            self._pairing(sample)
         fields = fields_of(sample)
         for field in self._need:
             if field not in fields:

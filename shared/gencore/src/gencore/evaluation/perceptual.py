@@ -8,14 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gencore import UserError
+from gencore.errors import UserError
 from gencore.hub import fetching, require
-from vqvae_hpu.method.layers import no_autocast
 
 _VGG_WAY_OUT = "Download torchvision's vgg16-397923af.pth elsewhere and name it as vgg:PATH."
-_TRAINING_WAYS_OUT = (
-    "Or use a timm backbone (--perceptual-net timm/resnet18.a1_in1k), or --perceptual-weight 0."
-)
+_WAYS_OUT = "Or use --perceptual-net timm/resnet18.a1_in1k, or none."
 
 
 class Perceptual:
@@ -25,7 +22,7 @@ class Perceptual:
     `name` is vgg, vgg:PATH, a timm model's name or folder, or a network of two images.
     """
 
-    def __init__(self, name: str | nn.Module, ways_out: str = _TRAINING_WAYS_OUT) -> None:
+    def __init__(self, name: str | nn.Module, ways_out: str = _WAYS_OUT) -> None:
         is_lpips = isinstance(name, str) and name.partition(":")[0] == "vgg"
         self.label = "lpips" if is_lpips else "perceptual_distance"
         try:
@@ -43,8 +40,6 @@ class Perceptual:
 
 
 def _lpips(name: str) -> nn.Module:
-    from gencore.runs import read_torch_file  # the benchmarks run without its libraries
-
     lpips = require("lpips", "lpips")
     path = name.partition(":")[2]
     # lpips calls torchvision in a way that it warns about.
@@ -52,7 +47,8 @@ def _lpips(name: str) -> nn.Module:
     with fetching(name, "LPIPS backbone", way_out=_VGG_WAY_OUT), quiet:
         net = lpips.LPIPS(net="vgg", pnet_rand=bool(path), verbose=False)
         if path:
-            weights = read_torch_file(path)  # its features.N are lpips's sliceK.N
+            weights = torch.load(os.path.expanduser(path), "cpu", weights_only=True)
+            # Its features.N are lpips's sliceK.N.
             keys = {key: f"features.{key.partition('.')[2]}" for key in net.net.state_dict()}
             net.net.load_state_dict({key: weights[theirs] for key, theirs in keys.items()})
     return net
@@ -78,7 +74,7 @@ class _TimmDistance(nn.Module):
     def forward(self, images: Tensor, others: Tensor) -> Tensor:
         # Two calls, so that no gradient is computed for the originals.
         stages = [self.stages(((x + 1) / 2 - self.mean) / self.std) for x in (images, others)]
-        with no_autocast(images):
+        with torch.autocast(images.device.type, enabled=False):
             gaps = [
                 (F.normalize(a.float(), dim=1) - F.normalize(b.float(), dim=1)).square().sum(1)
                 for a, b in zip(*stages, strict=True)
