@@ -49,6 +49,8 @@ def test_each_size_is_a_larger_network():
             model = paella.DenoiseUNet(512, **asdict(updated(config, rung).resolved().unet))
         counts.append(sum(p.numel() for p in model.parameters()))
     assert len(counts) > 2 and counts == sorted(set(counts))
+    assert config.larger_sizes() == config.LADDER[:1]  # on patches
+    assert updated(config, {"tokenizer": "rudalle"}).larger_sizes() == config.LADDER
 
 
 def test_a_folder_without_captions_trains_unconditionally(train, photos, tmp_path, capsys):

@@ -127,6 +127,8 @@ def test_each_size_is_a_larger_network():
             model = vqvae_hpu.VQVAE(**describe(updated(config, rung).resolved()))
         counts.append(sum(p.numel() for p in model.parameters()))
     assert len(counts) > 2 and counts == sorted(set(counts))
+    sizes = [updated(config, rung) for rung, _ in config.LADDER]
+    assert [bool(s.disc_factor) for s in sizes] == [bool(s.perceptual_weight) for s in sizes]
 
 
 def test_many_epochs_turn_on_augmentation(modern):

@@ -14,7 +14,7 @@ from torch import nn
 
 from gencore_benchmarking import Bench, Case, Scale, Step
 
-SHARDS, PHOTO, SIZE = 4, (640, 480), 256
+SHARDS, PHOTO, SIZE, CACHED_SIZE = 4, (640, 480), 256, 32
 
 
 def cases(scale: Scale) -> Iterator[Case]:
@@ -28,9 +28,21 @@ def cases(scale: Scale) -> Iterator[Case]:
             samples=batch * batches,
             prepare=partial(write_shards, per_shard=2 * batch),
             ours=partial(our_loader, batch, batches, workers, fast),
-            baselines={"webdataset": partial(plain_loader, batch, batches, workers)},
-            targets={"webdataset": 1.5} if fast else {},
+            baselines={
+                "webdataset": partial(plain_loader, batch, batches, workers),
+                "one worker": partial(our_loader, batch, batches, 1, fast),
+            },
+            targets={"webdataset": 1.5, "one worker": 1.6} if fast else {},
         )
+    batch, batches = (2, 2) if scale == "tiny" else (256, 40)
+    yield Case(
+        name="loading-cached",
+        about=f"a cache of pictures of {CACHED_SIZE} px, batch {batch}, no workers",
+        samples=batch * batches,
+        prepare=partial(write_shards, per_shard=batch),
+        ours=partial(cached_loader, batch, batches),
+        baselines={"TensorDataset": partial(tensor_loader, batch, batches)},
+    )
     layers = 1 if scale == "tiny" else 240
     yield Case(
         name="checkpoint",
@@ -81,6 +93,27 @@ def our_loader(batch: int, count: int, workers: int, fast: bool, bench: Bench) -
     return step
 
 
+def cached_loader(batch: int, count: int, bench: Bench) -> Step:
+    from gencore.data import Batches, ImageTransform, open_source, write_cache
+
+    def encode(loaded: dict) -> dict:
+        return {"image": loaded["image"], "label": torch.zeros(len(loaded["key"]), dtype=int)}
+
+    def row(sample: object, _rng: object) -> dict:
+        return {"image": sample.members["image"], "label": sample.label}
+
+    source, transform = open_source(f"{bench.folder}/*.tar"), ImageTransform(CACHED_SIZE)
+    options = {"recipe": {}, "batch_size": batch}
+    cache = write_cache(bench.folder / "cache", source, transform, encode, bench.world, **options)
+    batches = Batches(cache, row, bench.world, global_batch_size=batch, seed=0)
+
+    def step() -> None:
+        for _ in range(count):
+            next(batches)
+
+    return step
+
+
 def plain_loader(batch: int, count: int, workers: int, bench: Bench) -> Step:
     import webdataset
     from torchvision import transforms
@@ -97,6 +130,18 @@ def plain_loader(batch: int, count: int, workers: int, bench: Bench) -> Step:
     def step() -> None:
         for images, _ in itertools.islice(batches, count):
             images.to(bench.world.device, non_blocking=True)
+
+    return step
+
+
+def tensor_loader(batch: int, count: int, bench: Bench) -> Step:
+    images = torch.zeros(batch * count, 3, CACHED_SIZE, CACHED_SIZE, dtype=torch.uint8)
+    rows = torch.utils.data.TensorDataset(images, torch.zeros(len(images), dtype=int))
+    loader = torch.utils.data.DataLoader(rows, batch, shuffle=True)
+
+    def step() -> None:
+        for tensor in itertools.chain.from_iterable(loader):
+            tensor.to(bench.world.device)
 
     return step
 

@@ -26,6 +26,14 @@ def test_a_swapped_model_computes_the_same_with_the_same_keys_and_hooks(plain):
     torch.testing.assert_close(fast.state_dict(), plain.state_dict(), check_stride=True)
 
 
+def test_half_precision_is_channels_last_too(plain):
+    x = torch.randn(2, 3, 8, 6)
+    with torch.autocast("cpu", torch.bfloat16):
+        expected, actual = plain(x), swap_in_cpu_kernels(plain)(x)
+    assert actual.is_contiguous(memory_format=torch.channels_last) and expected.is_contiguous()
+    torch.testing.assert_close(actual, expected, atol=0.05, rtol=0)
+
+
 def test_torch_func_works_on_a_swapped_model(plain):
     x = torch.randn(2, 3, 4, 4)
     fast, expected = (

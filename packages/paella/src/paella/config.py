@@ -172,6 +172,11 @@ class Config(TrainingConfig):
             values = {"drop_levels": False, **values}
         return super().translate(original.in_our_terms(values))
 
+    def larger_sizes(self) -> Sequence[tuple[Mapping[str, Any], int]]:
+        """A few hundred patches limit the pictures long before the largest networks do."""
+        sizes = super().larger_sizes()
+        return sizes[:1] if self.tokenizer in ("patches", "smooth-patches") else sizes
+
     def side(self) -> int:
         """Of the training images, as far as it is known."""
         return self.image_size or self.usual_size

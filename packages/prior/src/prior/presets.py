@@ -22,6 +22,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "weight_decay": 0.1,
         "ema_decay": 0.997,
         "ema_start": 500,
+        "when": {"time_budget": {"cooldown_share": 0.5}},
     },
     "original": {
         "source": AS_ORIGINALS_READ,

@@ -134,7 +134,7 @@ def _make_gan(config: Config, start: SavedModel | None, world: World) -> VQGAN:
     initialise(gan.vqvae, config.code_std, identity=config.identity_init)
     if start is not None:
         _take_weights(gan, start, str(config.init_from))
-    if config.cpu_kernels and config.model.light:
+    if config.cpu_kernels and (config.model.light or world.kind == "cuda"):
         swap_in_cpu_kernels(gan.vqvae.encoder)
         swap_in_cpu_kernels(gan.vqvae.decoder)
     say(f"{sum(p.numel() for p in gan.vqvae.parameters()):,} parameters in the tokenizer.")

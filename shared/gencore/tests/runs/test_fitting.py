@@ -10,6 +10,7 @@ import torch
 import yaml
 from toy_trainer import Crash, ToyConfig, assert_same, toy_config, train, train_in
 
+from gencore import UserError
 from gencore.processes import World, on_every_rank, open_world
 from gencore.runs.resuming import for_ranks
 from gencore.training.optimizers import Muon
@@ -129,3 +130,25 @@ def test_a_long_budget_compiles_if_that_works_and_is_faster(
     monkeypatch.setattr(torch.compiler, "reset", lambda: None)
     train(tmp_path, during, time_budget=budget, choose_size=True, save_every=99)
     assert used(tmp_path)["compile"] is compiles
+
+
+def test_a_size_that_cannot_be_set_up_is_passed_over(tmp_path, clock, monkeypatch, capsys):
+    def during(run, _step):
+        clock[0] += 1
+        if run.config.model.width == 50:
+            raise UserError("Cannot load the LPIPS backbone.")
+
+    monkeypatch.setattr(ToyConfig, "LADDER", LADDER)
+    train(tmp_path, during, time_budget="1m", choose_size=True, dry_run=True)
+    said = capsys.readouterr().err
+    assert "model.width 10" in said and "cannot be set up: Cannot load the LPIPS backbone." in said
+
+
+@pytest.mark.parametrize(("cores", "ranks", "workers"), [(12, 1, 11), (64, 8, 7), (96, 2, 16)])
+def test_workers_follow_a_ranks_share_of_the_cores(monkeypatch, cores, ranks, workers):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(cores)), raising=False)
+    monkeypatch.setattr("os.cpu_count", lambda: cores)
+    monkeypatch.setattr(World, "gather", lambda _, value: [value] * ranks)
+    with open_world(ToyConfig(device="cpu")) as world:
+        on_gpu = replace(world, kind="cuda")
+    assert (on_gpu.workers(None), on_gpu.workers(3), world.workers(None)) == (workers, 3, 0)

@@ -161,7 +161,7 @@ class EncodedPairs(Pairs):
         part: Source | None = None,
         *,
         batch_size: int = 32,
-        workers: int = 0,
+        workers: int | None = 0,
         crops: int = 1,
         thumbnail_size: int = THUMBNAIL_SIZE,
         seed: int = 0,

@@ -39,7 +39,7 @@ class Batches(Iterator[list[Batch]], AbstractContextManager["Batches"]):
         global_batch_size: int,
         device_batch_size: int | None = None,
         seed: int,
-        workers: int = 0,
+        workers: int | None = 0,
         keep: Filter | None = None,
         max_bad_share: float | None = None,
         val_share: np.ndarray | ShareFilter | None = None,
@@ -47,7 +47,7 @@ class Batches(Iterator[list[Batch]], AbstractContextManager["Batches"]):
         self._batch_size = _share_of_one_rank(global_batch_size, world.size)
         self.accumulation = _accumulation(self._batch_size, device_batch_size)
         self.samples_per_epoch: int | None = None
-        self.source, self._world, self._workers = source, world, workers
+        self.source, self._world, self._workers = source, world, world.workers(workers)
         if max_bad_share is not None:
             source.max_bad_share = max_bad_share
         self._chunks: Generator[Chunk, None, None] | None = None
@@ -60,7 +60,7 @@ class Batches(Iterator[list[Batch]], AbstractContextManager["Batches"]):
         share = (seed, self._batch_size, world.rank, world.size)
         if isinstance(source, StreamSource):
             keep = replace(val_share, keep=keep) if isinstance(val_share, ShareFilter) else keep
-            self._feed = StreamFeed(source, transform, keep, *share, max(workers, 1))
+            self._feed = StreamFeed(source, transform, keep, *share, max(self._workers, 1))
             probe(self._feed)
             return
         assert isinstance(source, IndexedSource)

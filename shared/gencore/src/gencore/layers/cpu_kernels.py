@@ -25,14 +25,20 @@ def swap_in_cpu_kernels(model: M) -> M:
 
 def is_tuned_for(x: Tensor) -> bool:
     """Eager float32 on a CPU, outside `torch.func`. Everything else gets torch's own kernels."""
-    if torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active():
-        return False
-    return x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    is_plain = _is_eager() and not torch.is_autocast_enabled("cpu")
+    return is_plain and x.is_cpu and x.dtype == torch.float32
 
 
 def _channels_last(_layer: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
-    """oneDNN works in this layout, and later layers keep it, which spares them two copies each."""
-    return output.contiguous(memory_format=torch.channels_last) if is_tuned_for(output) else output
+    """oneDNN works in this layout, and so does cuDNN in half precision. Later layers keep it."""
+    is_half = output.element_size() == 2 and (output.is_cpu or output.is_cuda)
+    if is_tuned_for(output) or (is_half and _is_eager()):
+        return output.contiguous(memory_format=torch.channels_last)
+    return output
+
+
+def _is_eager() -> bool:
+    return not (torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active())
 
 
 class SigmoidMish(nn.Mish):

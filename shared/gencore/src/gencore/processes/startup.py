@@ -3,6 +3,7 @@
 import itertools
 import os
 import socket
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from datetime import timedelta
@@ -42,7 +43,15 @@ def open_world(config: MachineConfig) -> Iterator[World]:
             exits.enter_context(devices.deterministic_kernels(strict=isinstance(config, RunConfig)))
         if placement.size > 1:
             exits.enter_context(_among_ranks(world, placement, config.collective_timeout))
+        world.cores = _share_of_cores(world)
         yield world
+
+
+def _share_of_cores(world: World) -> int:
+    """Ranks on one machine that may use the same cores divide them."""
+    own = os.sched_getaffinity(0) if sys.platform == "linux" else range(os.cpu_count() or 1)
+    places = world.gather([socket.gethostname(), sorted(own)])
+    return max(min(len(place[1]) // places.count(place) for place in places), 1)
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from gencore.errors import RunError, UserError
 T = TypeVar("T")
 
 _AUTOCAST_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_MOST_WORKERS = 16
 
 
 class Abandoned(BaseException):
@@ -37,6 +38,8 @@ class World:
     """Whether optimizers are to be Gaudi's FusedAdamW."""
     peak_flops: float | None = None
     """The most arithmetic that the device does in a second at this precision, where known."""
+    cores: int = 1
+    """This rank's share of the processor's cores; the least of any rank."""
     _is_abandonable: bool = field(default=False, init=False, repr=False, compare=False)
 
     @property
@@ -46,6 +49,11 @@ class World:
     def alone(self) -> "World":
         """This rank by itself, for work that the others do not join."""
         return replace(self, rank=0, size=1, control=None)
+
+    def workers(self, asked: int | None) -> int:
+        """How many processes load data. On a CPU, training needs the cores itself."""
+        spare = 0 if self.kind == "cpu" else min(self.cores - 1, _MOST_WORKERS)
+        return spare if asked is None else asked
 
     @property
     def autocast_dtype(self) -> torch.dtype | None:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from gencore.console import say
+from gencore.errors import UserError
 from gencore.processes.devices import precisions_to_try
 from gencore.runs.dry_run import bytes_of
 from gencore.runs.job import Job
@@ -52,15 +53,18 @@ def _choose_size(run: Run[Any], trial: Trial[Any]) -> tuple[Timing, str]:
     """The largest size that has the pictures and the steps that it needs, and why not the next."""
     config = run.config
     timing = _fastest(run, trial, {}) or trial.time({})  # under FSDP it may fit all the same
-    is_free = run.is_new and not (config.init_from or config.is_typed(*config.SIZES))
-    for larger, least_steps in config.LADDER if config.choose_size and is_free else ():
+    for larger, least_steps in config.larger_sizes() if run.is_new else ():
         samples = least_steps * config.with_untyped(larger).global_batch_size
         if run.sample_count(needed := samples // _MOST_EPOCHS_FOR_A_SIZE) < needed:
             return timing, f"needs {needed:,} training samples, or it memorises them"
         too_slow = f"is better only after {least_steps:,} steps, for which the time is too short"
         if trial.steps_left(timing) < 1.5 * least_steps:  # a larger size is slower than that
             return timing, too_slow
-        if (measured := _fastest(run, trial, larger)) is None:
+        try:
+            measured = _fastest(run, trial, larger)
+        except UserError as error:  # such as a part of it that cannot be downloaded
+            return timing, f"cannot be set up: {str(error).rstrip('.')}"
+        if measured is None:
             return timing, "does not fit in memory at any device batch"
         if trial.steps_left(measured) < least_steps:
             return timing, too_slow

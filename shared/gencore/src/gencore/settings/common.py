@@ -37,7 +37,7 @@ from gencore.settings.yaml_file import dump_yaml
 CONFIG_FORMAT = 2
 # What the presets `small` and `modern` share. These fast paths change results a little.
 _FAST = {"precision": "auto", "tf32": True, "source.fast_images": True}
-FOR_OWN_DATA: dict[str, Any] = {"needs_data": True, **_FAST}
+FOR_OWN_DATA: dict[str, Any] = {"needs_data": True, "workers": None, **_FAST}
 # What the presets `original` share: data is read, and lost, as the research code does it.
 AS_ORIGINALS_READ = {"plain_images": True, "max_bad_share": 0.5, "skip_broken_shards": True}
 _UNITS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -332,6 +332,11 @@ class RunConfig(DataReading, MachineConfig):
         if decay := flat.get("ema_decay"):
             settings["ema_decay"] = round(min(max(1 - (1 - decay) / ratio, 0.5), 0.9999), 6)
         return settings
+
+    def larger_sizes(self) -> Sequence[tuple[Mapping[str, Any], int]]:
+        """As much of `LADDER` as a new run with these settings may climb."""
+        is_free = self.choose_size and not (self.init_from or self.is_typed(*self.SIZES))
+        return self.LADDER if is_free else ()
 
     def most_steps(self, sample_count: int | None) -> int | None:
         """A length that no time budget may pass, in a package whose settings have such a cap."""

@@ -41,8 +41,9 @@ class MachineConfig(DeviceChoice):
     """A free port on machine 0."""
     collective_timeout: PositiveCount = 1800
     """Seconds that a rank waits for the others, at the start and within a training step."""
-    workers: Annotated[Count, Le(256)] = 0
-    """Data loading processes per rank; 0 loads in the training process."""
+    workers: Annotated[Count, Le(256)] | None = 0
+    """Data loading processes per rank; 0 loads in the training process. None: on an accelerator,
+    one for each of the rank's other cores, up to 16."""
     deterministic: bool = True
     """Prefer repeatable CUDA kernels, which exact resume needs, to the fastest ones."""
     tf32: bool = False

@@ -3,9 +3,11 @@
 import json
 import os
 import resource
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,8 @@ import numpy as np
 from numpy.lib import format as npy
 
 from gencore.errors import UserError
+
+_FIRST = np.zeros(1, np.int64)
 
 
 def _mapped(path: Path) -> np.ndarray:
@@ -45,10 +49,10 @@ class NpyColumn:
                     f"The rows of {path} have shape {shape[1:]}, but those of {paths[0]} have "
                     f"{self.shape}. Use files that were made the same way."
                 )
-        self._starts = np.cumsum([0, *(shape[0] for shape in shapes)])
+        self._starts = [*accumulate((shape[0] for shape in shapes), initial=0)]
 
     def __len__(self) -> int:
-        return int(self._starts[-1])
+        return self._starts[-1]
 
     def __getitem__(self, indices: Any) -> np.ndarray:
         """A copy of one row, or of the rows at a slice or an array of indices."""
@@ -64,12 +68,16 @@ class NpyColumn:
         """For each file concerned: its number, the places in `indices`, and its own row numbers."""
         if not indices.size:
             return
+        if indices.size == 1 and 0 <= (index := indices.item()) < self._starts[-1]:
+            file = bisect_right(self._starts, index) - 1  # a loader asks so for each sample
+            yield file, _FIRST, indices - self._starts[file]
+            return
         places = np.argsort(indices)
         ordered = indices[places]
         if ordered[0] < 0 or ordered[-1] >= len(self):
             raise IndexError(f"rows {ordered[0]} to {ordered[-1]} of a column of {len(self)}")
         files = np.searchsorted(self._starts, ordered, side="right") - 1
-        rows = ordered - self._starts[files]
+        rows = ordered - np.take(self._starts, files)
         start = 0
         for last in [*np.flatnonzero(files[1:] != files[:-1]).tolist(), len(files) - 1]:
             yield int(files[start]), places[start : last + 1], rows[start : last + 1]

@@ -58,7 +58,7 @@ def write_parts(
     *,
     recipe: dict[str, Any],
     batch_size: int,
-    workers: int = 0,
+    workers: int | None = 0,
     keep: Filter | None = None,
     seed: int = 0,
     copies: int = 1,
@@ -67,6 +67,7 @@ def write_parts(
 
     `recipe` names all that shapes the rows, the filter's settings included.
     """
+    workers = world.workers(workers)
     job = _Job(out, layout, Pass(source, transform, keep, seed, batch_size, copies))
     manifest = world.on_main(lambda: manifests.new_manifest(source, recipe, seed, copies))
     with ExitStack() as lock:
