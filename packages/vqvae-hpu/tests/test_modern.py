@@ -121,7 +121,7 @@ def test_a_typed_vocabulary_is_learnt_in_place_of_fsq(modern):
 
 
 def test_each_size_is_a_larger_network():
-    config, counts = Config.create(data="x", time_budget="1h"), []
+    config, counts = Config.create(data="x", time_budget="1h", image_size=32), []
     for rung, _ in [({}, 0), *config.LADDER]:
         with torch.device("meta"):
             model = vqvae_hpu.VQVAE(**describe(updated(config, rung).resolved()))

@@ -24,6 +24,7 @@ from gencore.data.cache.writer import Layout, write_parts
 from gencore.errors import RunError, Stopped, UserError
 from gencore.locks import folder_lock
 from gencore.processes.world import World
+from gencore.time_limit import TimeLimit
 
 RECIPE = {"package": "test", "encoder": {"name": "small", "size": (2, 2)}}
 
@@ -191,3 +192,19 @@ def test_parts_may_be_files_of_another_format(tmp_path):
     )
     assert [part["name"] for part in manifest["parts"]] == ["keys-00.txt", "keys-02.txt"]
     assert (tmp_path / "keys-00.txt").read_text() == "n0\nn1\n" and not is_cache(tmp_path)
+
+
+def test_a_budget_that_encoding_would_use_up_is_refused_within_seconds(tmp_path, monkeypatch):
+    now, source = [0.0], Numbers(5000)
+
+    def slowly(batch):
+        now[0] += 2
+        return encode(batch)
+
+    monkeypatch.setattr("time.perf_counter", lambda: now[0])
+    source.time_limit = TimeLimit("3m", 180, 0, 170)
+    with pytest.raises(UserError, match=r"encoding 5,000 samples .* Give --time-budget 5m or more"):
+        write(tmp_path, source, slowly)
+    assert now[0] < 10
+    source.time_limit = TimeLimit("5m", 300, 0, 290)
+    assert len(write(tmp_path, source, slowly)) == 5000

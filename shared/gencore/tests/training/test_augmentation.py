@@ -12,3 +12,12 @@ def test_augmentation_labels_tell_every_change():
     assert is_plain.float().mean() == pytest.approx(0.88**4 * 0.94, abs=0.03)
     expected = torch.where(labels[:, 0, None, None, None] == 1, images.flip(3), images)
     assert torch.equal((moved - expected).abs().amax((1, 2, 3)) < 1e-5, is_plain)
+
+
+def test_augmentation_stays_in_float32_under_autocast():
+    images, results = torch.rand(16, 3, 64, 64), []
+    for is_half in (False, True):
+        torch.manual_seed(0)
+        with torch.autocast("cpu", torch.bfloat16, enabled=is_half):
+            results.append(augment(images))
+    torch.testing.assert_close(*results, rtol=0, atol=0)

@@ -13,6 +13,7 @@ import numpy as np
 from PIL import Image
 
 from gencore.data.rendering import UNREAD, Decoded, Rendering
+from gencore.time_limit import TimeLimit
 
 if TYPE_CHECKING:
     from gencore.data.inventory import Inventory
@@ -91,6 +92,8 @@ class Source(ABC):
     """What the run that reads this source advises, should its samples have changed."""
     earlier_cache: Path | None = None
     """A cache whose rows serve again for the samples that it shares with this source."""
+    time_limit: TimeLimit | None = None
+    """The budget within which it must be encoded, in a new run that has one."""
     may_lack_shards = False
     """Whether work goes on although shards are missing or have failed."""
     max_bad_share = 1.0

@@ -40,6 +40,9 @@ def augment(
     Half are mirrored. Each of the other five transforms has this `probability`.
     The last `label_channels` are not interpolated, and so keep their values.
     """
+    if torch.is_autocast_enabled(images.device.type):  # half precision would shift every picture
+        with torch.autocast(images.device.type, enabled=False):
+            return augment(images, probability, label_channels=label_channels)
     mirror, flip, turn, axis, is_oblique = torch.rand(5, len(images), device=images.device)
     zoom, stretch, x, y = torch.randn(4, len(images), device=images.device)
     applies = torch.rand(5, len(images), device=images.device) < probability

@@ -162,7 +162,7 @@ class Cache(IndexedSource):
                         "truncated. Copy the cache again, or delete it and prepare it anew."
                     )
 
-    def rows(self, column: str, indices: np.ndarray | Sequence[int]) -> Any:
+    def rows(self, column: str, indices: np.ndarray | Sequence[int] | int) -> Any:
         """A column's rows at `indices`: an array, or a list for a column of JSON values."""
         if column not in self._files:
             raise UserError(
@@ -188,10 +188,10 @@ class Cache(IndexedSource):
         return self._length
 
     def key(self, index: int) -> str:
-        return self.rows("key", [index])[0]
+        return self.rows("key", int(index))
 
     def __getitem__(self, index: int) -> Sample:
-        row = {column: self.rows(column, [index])[0] for column in self.columns}
+        row = {column: self.rows(column, int(index)) for column in self.columns}
         captions, label = row.get("captions") or (), row.get("label")
         return Sample(
             key=row["key"],

@@ -16,8 +16,6 @@ from numpy.lib import format as npy
 
 from gencore.errors import UserError
 
-_FIRST = np.zeros(1, np.int64)
-
 
 def _mapped(path: Path) -> np.ndarray:
     try:
@@ -56,6 +54,9 @@ class NpyColumn:
 
     def __getitem__(self, indices: Any) -> np.ndarray:
         """A copy of one row, or of the rows at a slice or an array of indices."""
+        if isinstance(indices, int):
+            file, row = self.place_of(indices)
+            return np.array(self.mapped(file)[row], self.dtype)[()]
         if isinstance(indices, slice):
             indices = np.arange(*indices.indices(len(self)))
         indices = np.asarray(indices, np.int64)
@@ -64,13 +65,16 @@ class NpyColumn:
             rows[places] = self.mapped(file)[rows_in_file]
         return rows.reshape(indices.shape + self.shape)
 
+    def place_of(self, index: int) -> tuple[int, int]:
+        """One row's file, and its number there. A loader asks for each sample, so this is fast."""
+        if not 0 <= index < len(self):
+            raise IndexError(f"row {index} of a column of {len(self)}")
+        file = bisect_right(self._starts, index) - 1
+        return file, index - self._starts[file]
+
     def by_file(self, indices: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         """For each file concerned: its number, the places in `indices`, and its own row numbers."""
         if not indices.size:
-            return
-        if indices.size == 1 and 0 <= (index := indices.item()) < self._starts[-1]:
-            file = bisect_right(self._starts, index) - 1  # a loader asks so for each sample
-            yield file, _FIRST, indices - self._starts[file]
             return
         places = np.argsort(indices)
         ordered = indices[places]
@@ -110,19 +114,16 @@ class JsonColumn:
         self._bytes = NpyColumn(paths, partial(np.memmap, mode="r"))
         self._spans = NpyColumn([_spans_path(path) for path in paths])
 
-    def __getitem__(self, indices: Any) -> list[Any]:
-        indices = np.asarray(indices, np.int64)
-        spans = self._spans[indices].tolist()
-        values: list[Any] = [None] * len(spans)
-        for file, places, _ in self._spans.by_file(indices):
-            text = self._bytes.mapped(file).data
-            for place in places.tolist():
-                start, length = spans[place]
-                try:
-                    values[place] = json.loads(bytes(text[start : start + length]))
-                except ValueError as error:
-                    raise UserError(f"{self._paths[file]} is damaged. Copy it again.") from error
-        return values
+    def __getitem__(self, indices: Any) -> Any:
+        """One value, or a list of those at several indices."""
+        if not isinstance(indices, int):
+            return [self[int(index)] for index in indices]
+        file, row = self._spans.place_of(indices)
+        start, length = self._spans.mapped(file)[row].tolist()
+        try:
+            return json.loads(bytes(self._bytes.mapped(file).data[start : start + length]))
+        except ValueError as error:
+            raise UserError(f"{self._paths[file]} is damaged. Copy it again.") from error
 
 
 class NpyWriter:

@@ -7,6 +7,7 @@ It is written aside and renamed; then a report marks it as done.
 import json
 import os
 import shutil
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from dataclasses import dataclass, field
@@ -32,8 +33,10 @@ from gencore.errors import RunError, Stopped, UserError
 from gencore.files import sync, write_text
 from gencore.locks import LOCK_NAME, folder_lock
 from gencore.processes.world import World
+from gencore.time_limit import TimeLimit
 
 _HALT = "halt"
+_SECONDS_FOR_AN_ESTIMATE, _MOST_OF_A_BUDGET = 3, 0.9
 # Part of the stored format: an unfinished folder can only be resumed with the same parts.
 _PARTS_WANTED, _SMALLEST_PART, _LARGEST_PART = 64, 256, 32_768
 
@@ -99,6 +102,18 @@ def _with_progress(chunks: Iterator[Chunk], total: int, unit: str, world: World)
             yield chunk
             tally, (_, has_ended) = chunk.tally, chunk.cursor
             advance(has_ended if unit == "shards" else tally.usable + tally.counts.total())
+
+
+def _within(limit: TimeLimit | None, chunks: Iterator[Chunk], total: int) -> Iterator[Chunk]:
+    """Refuses the budget as soon as the speed shows that `total` samples would use it up."""
+    began, done, first = time.perf_counter(), 0, None
+    for chunk in chunks:
+        yield chunk
+        now, done = time.perf_counter(), done + chunk.tally.usable + chunk.tally.counts.total()
+        first = first or (now, done)  # which also paid for starting
+        if limit and now - first[0] > _SECONDS_FOR_AN_ESTIMATE and done > first[1]:
+            seconds = now - began + (now - first[0]) / (done - first[1]) * (total - done)
+            limit.require(seconds / _MOST_OF_A_BUDGET, f"encoding {total:,} samples")
 
 
 @dataclass
@@ -203,7 +218,8 @@ class _Job:
         with ExitStack() as stack:
             stack.callback(_abandon, open_parts)
             chunks = read_ahead(read, min(workers, len(parts)), world.device)
-            for chunk in _with_progress(stack.enter_context(closing(chunks)), total, unit, world):
+            timed = _within(self.source.time_limit, stack.enter_context(closing(chunks)), total)
+            for chunk in _with_progress(timed, total, unit, world):
                 number, ended = chunk.cursor
                 if number not in open_parts:
                     open_parts[number] = _OpenPart(self.work_folder / f"{number}.{os.getpid()}")
