@@ -1,5 +1,6 @@
 """From settings to what the loop works on: the data, a model that fits it, and an optimizer."""
 
+import math
 from dataclasses import asdict, replace
 from typing import Any
 
@@ -43,7 +44,7 @@ class Setup:
         model, self.objective = _model_and_objective(config, sizes)
         if start is not None:
             start = carry_over(start, model, inputs.condition, data.space.classes, inputs.origin)
-        _announce(model, self.objective, inputs)
+        _announce(model, self.objective, config, data)
         model.to(world.device)
 
         validation = _validation(run, data, self.objective)
@@ -80,7 +81,7 @@ class Setup:
             monitor.show(self.ema.module(), step, run.log)
 
         self.jobs = [
-            Job(config.sample_every, show, config.first_sample),
+            Job(config.sample_every, show, config.first_sample, *monitor.cost()),
             Job(config.eval.every, lambda step: monitor.score(self.ema.module(), step, run.log)),
             validation.job(self.ema),
         ]
@@ -95,7 +96,7 @@ def distributed(model: Network, config: Config, world: World) -> nn.Module:
         model,
         world,
         config,
-        blocks=blocks,
+        blocks=[*blocks, *filter(None, [getattr(model, "detail", None)])],
         half_blocks=[block for index, block in enumerate(blocks) if index not in in_fp32],
         unused_parameters=bool(decoder) and not mask_ratio,  # its mask token is idle
     )
@@ -106,7 +107,7 @@ def optimizer_for(model: Network, config: Config, world: World) -> torch.optim.O
         is_table = name.startswith("y_embedder") and not model.condition_width
         if is_table or not name.endswith("weight"):
             return "vector"
-        is_conditioning = "adaLN" in name or name.startswith(("t_embedder", "y_embedder"))
+        is_conditioning = "adaLN" in name or name.startswith(("t_embedder", "y_embedder", "detail"))
         return "conditioning" if is_conditioning else "matrix"
 
     size, vector_rate = MUON_SCALES[config.model.architecture]
@@ -130,10 +131,17 @@ def _for_training(data: TrainingData, config: Config, world: World) -> TrainingD
     """With the noise levels, the augmentation and REPA's teacher that the settings ask for."""
     lowest, highest = config.noise_range()
     space = replace(data.space, sigma_data=config.sigma_data, sigma_min=lowest, sigma_max=highest)
-    assert config.model.patch_size is not None
-    grid = rows_and_columns(sides(data.input_size), config.model.patch_size)
-    teacher = Teacher(config.repa, grid, world.device) if config.repa else None
-    return replace(data, space=space, augments=bool(config.augment), teacher=teacher)
+    assert config.model.patch_size and config.model.coarsening and config.noise_scale
+    grid = rows_and_columns(
+        sides(data.input_size), config.model.patch_size * config.model.coarsening
+    )
+    return replace(
+        data,
+        space=replace(space, noise_scale=config.noise_scale),
+        augments=bool(config.augment),
+        augments_latents=bool(config.augment_latents),
+        teacher=Teacher(config.repa, grid, world.device) if config.repa else None,
+    )
 
 
 def _sizes(run: Run[Config], inputs: Inputs, data: TrainingData) -> dict[str, Any]:
@@ -151,6 +159,7 @@ def _sizes(run: Run[Config], inputs: Inputs, data: TrainingData) -> dict[str, An
         sizes = {k: v for k, v in sizes.items() if not k.startswith(("decoder", "zero_init"))}
         sizes |= {"dropout": config.dropout, "teacher_width": getattr(data.teacher, "width", 0)}
         return run.saved_description["sizes"] if run.saved_description else sizes
+    del sizes["coarsening"]
     if not mask_ratio and (start is None or "mask_token" not in start.weights):
         sizes["decoder_depth"] = 0
     if start is not None and mask_ratio and not sizes["decoder_depth"]:
@@ -160,7 +169,13 @@ def _sizes(run: Run[Config], inputs: Inputs, data: TrainingData) -> dict[str, An
 
 def _model_and_objective(config: Config, sizes: dict[str, Any]) -> tuple[Network, Any]:
     """The objective goes from the network and `data.examples(batch)` to `loss` and its terms."""
-    noise = config.p_mean, config.p_std, config.class_drop_prob, config.sigma_data
+    assert config.p_mean is not None and config.noise_scale
+    noise = (
+        config.p_mean + math.log(config.noise_scale),
+        config.p_std,
+        config.class_drop_prob,
+        config.sigma_data,
+    )
     if config.model.architecture == "conv_dit":
         return ConvDiT(**sizes), FlowObjective(sizes["num_classes"], *noise)
     model = DiT(**sizes)
@@ -170,14 +185,24 @@ def _model_and_objective(config: Config, sizes: dict[str, Any]) -> tuple[Network
     return model, EDMObjective(dropping, *noise, config.mae_loss_coef)
 
 
-def _announce(model: Network, objective: object, inputs: Inputs) -> None:
-    kind, encoder = inputs.condition.kind, inputs.condition.encoder
-    guide = f"{kind} by {encoder}" if encoder else f"{model.num_classes} classes"
-    guide = "an image as the condition" if inputs.condition.pair else guide
+def _announce(model: Network, objective: object, config: Config, data: TrainingData) -> None:
+    condition, space = data.conditioner.condition, data.space
+    guide = f"{condition.kind} by {condition.encoder}" if condition.encoder else None
+    guide = "a condition picture" if condition.pair else guide or f"{model.num_classes} classes"
     say(
         f"{sum(p.numel() for p in model.parameters()):,} parameters, {objective}; "
-        f"{model.pos_embed.shape[1]} tokens, {guide}, codec {inputs.data.space.codec}."
+        f"{model.pos_embed.shape[1]} tokens, {guide}, codec {space.codec}."
     )
+    if (side := model.coarsening) > 1:
+        say(
+            f"The blocks draw the means of {side} × {side} pixels, and a thin head the rest. More "
+            "--most-tokens give finer shapes, and slower steps."
+        )
+    if config.time_budget:
+        lowest, highest = space.noise_range(side)
+        is_guided = model.num_classes or condition.encoder or condition.pair
+        guidance = f", with guidance {config.eval.scales()[-1]:g}" * bool(is_guided)
+        say(f"Sampling goes from the noise level {highest:g} down to {lowest:g}{guidance}.")
 
 
 def _validation(run: Run[Config], data: TrainingData, objective: Any) -> Validation:

@@ -54,6 +54,7 @@ _FLAGS = {
     "embeddings": ("--embeddings", EMBEDDING),
     "classes": ("--class", "class"),
 }
+_SECONDS_OF_DECODING = 30
 _PROMPT = "a pier at dusk"
 _FLOW_LINKS = {
     "Paper": "https://arxiv.org/abs/2212.09748",
@@ -77,8 +78,11 @@ def sample(args: Sample) -> None:
     Output(args, arrays=True)  # a bad name shows before the model is loaded
     with opened(args, load) as (model, world):
         model.options, model.world = args.options(model.options), world
+        model.decodes_in_bf16 = None if args.precision == "auto" else args.precision == "bf16"
         conditions, names = _asked_for(model, args)
         usual = 1 if args.embeddings or args.init_image or args.condition_image else 16
+        if args.num is None and not str(args.out).endswith(".npy"):
+            usual = model.affordable(usual, _SECONDS_OF_DECODING / max(len(names), 1))
         each, seeds = args.choose_seeds(len(names) or 1, usual)
         inputs = [args.embeddings, *args.image_prompt, *args.condition_image]
         output = Output(args, len(seeds), inputs, arrays=True)
@@ -242,8 +246,7 @@ def _as_onnx(model: Pipeline) -> OnnxSampler:
 
     def finish(latents: Tensor) -> Tensor:
         z = model.space.to_codec(latents)
-        is_vae = isinstance(codec, Autoencoder)
-        images = Codec().decode(codec.network.decode(z).sample if is_vae else z)  # type: ignore[attr-defined]
+        images = Codec().decode(codec.pictures(z) if isinstance(codec, Autoencoder) else z)
         return model.space.as_pictures(images)
 
     def solve(denoise: Any, noise: Any) -> Tensor:
@@ -254,6 +257,7 @@ def _as_onnx(model: Pipeline) -> OnnxSampler:
 
 
 def _draw(model: Pipeline, count: int, source: Source | None) -> Tensor:
+    count = max(model.affordable(count, _SECONDS_OF_DECODING), min(count, 20))  # of which 5% is one
     if model.condition.pair:  # The right answer to a training condition is a training picture.
         if (unseen := source and training_and_held_out(training_images(model))[1]) is None:
             raise UserError("there are no held-out conditions to draw for.")

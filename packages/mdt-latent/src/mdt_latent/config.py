@@ -29,6 +29,7 @@ from mdt_latent.method.sizes import Route, check_routes, check_width, default_ro
 from mdt_latent.original import settings as original_keys
 
 _MAX_SAMPLES = 10_000_000
+MOST_SHOWN = 60
 _OF_THE_SOURCE = ("pairs", "condition_data", "val_condition_data")
 
 
@@ -45,7 +46,10 @@ class ModelConfig:
     num_heads: PositiveCount = 8
     """Their attention heads."""
     patch_size: PositiveCount | None = 8
-    """Side of the square of latents that makes a token. None: 4 on pixels, and otherwise 2."""
+    """Side of the square of latents that makes a token. None: as --most-tokens says."""
+    coarsening: PositiveCount | None = 1
+    """For conv_dit on pixels: its blocks see the means of squares of this side, and a thin head
+    draws the pixels within them. None: as --most-tokens says, or 1 if the patch is given."""
     mlp_ratio: Positive = 2.0
     """Inner width of each MLP, as a multiple of its block's."""
     decoder_depth: Count = 1
@@ -144,6 +148,10 @@ class Config(TrainingConfig):
     """The run's folder. If it holds a checkpoint, the run resumes."""
     model: ModelConfig = field(default_factory=ModelConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)
+    most_tokens: PositiveCount = 64
+    """About how many tokens a picture makes where the patch is None. They set a step's cost."""
+    preview_count: PositiveCount | None = None
+    """The most pictures in a preview. None: 60, or fewer where decoding is slow."""
 
     mode: Literal["plain", "masked", "routed"] | None = "routed"
     """Unset: routed if there are --routes, else masked if --mask-ratio is above 0, else plain."""
@@ -176,13 +184,18 @@ class Config(TrainingConfig):
     image_encoder_size: Side | None = None
     """Side of that encoder's input, if not its own, as prior's --image-size. Smaller is faster."""
     cache: bool | None = None
-    """Encode the data once, into the run's folder, not at every step. None: if the condition has an
+    """Encode the data once, into $GENCORE_CACHE, not at every step. None: if the condition has an
     encoder, or as --cache-images says."""
     cache_images: bool = False
     """Where --cache is None, also cache an autoencoder's latents, or up to 20,000 images."""
+    max_pictures: PositiveCount | None = None
+    """The cache holds only so many pictures, from every class. None: as many as --time-budget
+    pays for, or all."""
+    codec_precision: Literal["fp32", "bf16", "fp16"] | None = None
+    """With which the cache is encoded. None: as --precision, or on a CPU the faster one."""
 
     codec: str | None = None
-    """pixels, or the name or folder of a diffusers AutoencoderKL or VQModel. Unset: that of the
+    """pixels, or the name or folder of one of diffusers' image autoencoders. Unset: that of the
     shards or of --init-from; else pixels for images, and sd-vae for latents with 4 channels."""
     largest_pixel_size: PositiveCount | None = None
     """Where --codec is unset, larger photographs go through sd-vae. None: no limit."""
@@ -206,14 +219,17 @@ class Config(TrainingConfig):
 
     sigma_data: Positive = 0.15
     """The spread of clean latents that EDM's preconditioning assumes."""
-    p_mean: float = 0.9
-    """Mean of the logarithm of the training noise level."""
+    p_mean: float | None = 0.9
+    """Mean of the logarithm of the training noise level. None: 0.4 on pixels, and 0 on latents."""
     p_std: NonNegative = 0.7
     """Its standard deviation."""
     sigma_min: NonNegative = 0.5
     """Raises the sampler's lowest noise level, 0.002."""
     sigma_max: Positive | None = 10.0
-    """Lowers its highest, 80."""
+    """Its highest; None is 80."""
+    noise_scale: Positive | None = 1.0
+    """Multiplies the noise of training and the sampler's highest level. None: the side over 32,
+    since more pixels average more noise away."""
     inherit_noise_range: bool = False
     """With --init-from, take those two from its model, unless they are given."""
     class_drop_prob: Fraction = 0.1
@@ -229,9 +245,12 @@ class Config(TrainingConfig):
     cooldown: tuple[Count, Count] | None = (800, 2700)
     """Between these two steps the rate falls to a twentieth. Unset: see --cooldown-share."""
     augment: bool | None = False
-    """For conv_dit: non-leaky augmentation. None: on pixels, if the run has over 100 epochs."""
+    """For conv_dit: non-leaky augmentation of the images. None is off."""
+    augment_latents: bool | None = False
+    """For conv_dit: mirror, flip and shift the latents, and tell the network, so that nothing is
+    encoded again and nothing leaks. None: if the run has over 30 epochs."""
     dropout: Fraction | None = None
-    """For conv_dit. Unset: 0.1 with --augment, and also where only the latents keep that off."""
+    """For conv_dit. Unset: 0.1 with --augment, and otherwise 0."""
     repa: str | None = None
     """For conv_dit: also learn to predict the features of this model, such as
     facebook/dinov2-small (REPA)."""
@@ -248,6 +267,7 @@ class Config(TrainingConfig):
         *("image_size", "input_size", "in_channels", "num_classes", "bold_positions", "dropout"),
         *("augment", "repa", "condition", "text_encoder", "image_encoder", "image_encoder_size"),
         *("condition_from", "label_maps", "text_length", "cache", "channels"),
+        *("max_pictures", "codec_precision", "noise_scale", "augment_latents"),
     )
     LADDER: ClassVar[Sequence[tuple[Mapping[str, Any], int]]] = presets.LADDER
     SIZES: ClassVar[tuple[str, ...]] = ("model",)
@@ -330,7 +350,7 @@ class Config(TrainingConfig):
 
     def noise_range(self) -> tuple[float, float]:
         """The sampler's lowest and highest noise level."""
-        return max(self.sigma_min, 0.002), min(self.sigma_max or 80.0, 80.0)
+        return max(self.sigma_min, 0.002), self.sigma_max or 80.0
 
     def token_dropping(self) -> tuple[float, list[Route]]:
         """The masked mode's ratio and the routed mode's routes. At most one of them is set."""

@@ -228,6 +228,7 @@ def evaluate(args: Evaluate) -> dict[str, Any]:
     with opened(args, load) as (model, world):
         world.on_main(lambda: _require_unused(out))
         model.options, model.world = args.options(model.options), world
+        model.decodes_in_bf16 = None if args.precision == "auto" else args.precision == "bf16"
         options = model.options
         if args.reference_count is None and options.reference_count is not None:
             least = max(options.reference_count, options.num_samples)

@@ -117,7 +117,8 @@ def carry_over(
     if (earlier.pair and earlier.pair.channels) != (condition.pair and condition.pair.channels):
         fresh += ("picture_embedder.",)
     sizes = start.description["sizes"] if start.description else start.sizes
-    before, after = rows_and_columns(sizes["input_size"], sizes["patch_size"]), model.grid
+    stride = sizes["patch_size"] * model.coarsening
+    before, after = rows_and_columns(sizes["input_size"], stride), model.grid
     if before != after:
         say(
             f"Not carried over as they were: the position embeddings, which are interpolated from "

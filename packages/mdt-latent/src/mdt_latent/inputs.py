@@ -1,5 +1,6 @@
 """What a run starts from, whatever its size, and the settings that follow from that."""
 
+import math
 import os
 from dataclasses import replace
 from typing import NamedTuple
@@ -8,18 +9,28 @@ from gencore import UserError
 from gencore.console import muted, say, warn
 from gencore.data import with_rendering
 from gencore.runs import Run
-from gencore.settings import updated
+from gencore.settings import sides, updated
 from gencore.training import may_overfit
 from mdt_latent.config import Config
 from mdt_latent.data.codecs import PIXELS, PREFIX, Codec, load_codec, stored_codec
 from mdt_latent.data.conditions import IMAGE, Condition
-from mdt_latent.data.encode_once import cached, should_cache
-from mdt_latent.data.open import TrainingData, check_captions, check_image_size, open_data
+from mdt_latent.data.encode_once import cached, remembering, should_cache
+from mdt_latent.data.open import (
+    NoUsualCodec,
+    TrainingData,
+    check_captions,
+    check_image_size,
+    open_data,
+)
 from mdt_latent.data.paired_data import for_pairs, with_pair
 from mdt_latent.init_from import SIZES, adopt_settings, find_start, settings_of
 from mdt_latent.migrations import upgraded_description
 from mdt_latent.original.checkpoints import Checkpoint
-from mdt_latent.presets import MUON_SCALES
+from mdt_latent.presets import FOR_LATENTS, MUON_SCALES, SD_VAE
+from mdt_latent.route import choose_size_and_codec, patch_and_coarsening, plan_encoding
+
+# After so many, the held-out loss on the latents of photographs rises without augmentation.
+_EPOCHS_OF_LATENTS = 30
 
 
 class Inputs(NamedTuple):
@@ -40,9 +51,23 @@ def open_inputs(run: Run[Config]) -> Inputs:
         run.config = config = adopt_settings(config, start, origin)
     if run.is_new:
         run.config = config = for_pairs(config, world)
+    choose_size_and_codec(run)
+    config = run.config
     may_reshape = bool(start and config.init_from) and not config.is_typed(*SIZES)
-    data = open_data(config, world, _stored_codec(run, start), may_reshape)
-    run.config = config = with_rendering(config, data.rendering)
+    try:
+        data = open_data(config, world, _stored_codec(run, start), may_reshape)
+    except NoUsualCodec:
+        if not (run.is_new and config.time_budget):
+            raise
+        say(f"{SD_VAE} cannot be downloaded, so the model draws pixels.")
+        run.follow({"codec": PIXELS})
+        data = open_data(config := run.config, world, None, may_reshape)
+    config = with_rendering(config, data.rendering)
+    if config.p_mean is None and data.space.codec != PIXELS and config.condition != IMAGE:
+        planned = run.plan.settings if run.plan else {}
+        own = {key: value for key, value in FOR_LATENTS.items() if key not in planned}
+        config = config.with_untyped({} if start else own)
+    run.config = config
     if start is not None or not run.is_new:  # its weights know latents as they were scaled then
         earlier = start.description if start else upgraded_description(run.saved_description or {})
         space = earlier["space"] if earlier else {}
@@ -67,7 +92,12 @@ def open_inputs(run: Run[Config]) -> Inputs:
     with muted():  # settings that do not fit are refused before hours of encoding
         resolve(config, inputs)
     if should_cache(config, data):
-        return inputs._replace(data=cached(run, data))
+        data = remembering(run, data)
+        data = cached(run, data, plan_encoding(run, data))
+        count = min(inputs.sample_count or 0, run.config.max_pictures or math.inf)
+        return inputs._replace(data=data, sample_count=int(count))
+    if config.max_pictures:
+        raise UserError("--max-pictures needs a cache. Give --cache, or --source.max-samples.")
     if config.cache and run.is_new:
         warn("--cache has no effect on streams or prepared conditions, or if images are needed.")
     return inputs
@@ -79,7 +109,7 @@ def resolve(config: Config, inputs: Inputs) -> Config:
     config, on_pixels = _with_length(config, inputs), data.space.codec == PIXELS
     if model.architecture == "dit":
         config = config.with_untyped({"eval.internal_guidance": 1.0})
-    _check_aids(config, data)
+    _check_aids(config, inputs)
     values = settings_of(inputs.condition) if inputs.condition.encoder else {}
     values |= {
         "image_size": data.image_size or config.image_size,
@@ -88,26 +118,44 @@ def resolve(config: Config, inputs: Inputs) -> Config:
         "in_channels": data.in_channels,
         "num_classes": data.transform.num_classes,
         "latent_scale": data.space.latent_scale,
-        "model.patch_size": model.patch_size or (4 if on_pixels else 2),
     }
+    patch_size, coarsening = patch_and_coarsening(config, data)
+    values |= {"model.patch_size": patch_size, "model.coarsening": coarsening}
+    if config.p_mean is None:
+        values["p_mean"] = 0.4 if on_pixels else 0.0
+    if config.noise_scale is None:  # a condition picture gives the layout, which needs most noise
+        side = 0 if inputs.condition.pair else math.sqrt(math.prod(sides(data.input_size)))
+        values["noise_scale"] = round(max(side / 32, coarsening), 2)
     if config.lr is None:
         lr = 2e-3 * 96 / model.hidden_size
         lr *= MUON_SCALES["conv_dit"][0] / MUON_SCALES[model.architecture][0]
         values["lr"] = lr / 5 if config.init_from else lr
-    regularises = config.augment
-    if regularises is None and model.architecture == "conv_dit":
-        # On latents, augmentation would mean running the autoencoder at every step.
-        can_augment = on_pixels and data.has_pixels
-        remedy = "--augment" if can_augment else "--dropout"
-        regularises = may_overfit(config, inputs.sample_count or data.source, remedy)
-        values["augment"] = regularises and can_augment
+    if config.augment_latents is None:
+        values["augment_latents"] = _may_move_latents(config, inputs) and may_overfit(
+            config, inputs.sample_count or data.source, "--augment-latents", _EPOCHS_OF_LATENTS
+        )
     if config.dropout is None:
-        values["dropout"] = 0.1 if regularises else 0.0
+        values["dropout"] = 0.1 if config.augment else 0.0
     return updated(config, values)
 
 
-def _check_aids(config: Config, data: TrainingData) -> None:
-    needs_images = config.augment or config.repa
+def _may_move_latents(config: Config, inputs: Inputs) -> bool:
+    """Not if a picture would have to move with them."""
+    has_pictures = config.augment or config.repa or inputs.condition.pair
+    on_latents = inputs.data.space.codec != PIXELS
+    return on_latents and config.model.architecture == "conv_dit" and not has_pictures
+
+
+def _check_aids(config: Config, inputs: Inputs) -> None:
+    data, model, needs_images = inputs.data, config.model, config.augment or config.repa
+    if config.augment_latents and not _may_move_latents(config, inputs):
+        raise UserError(
+            "--augment-latents needs conv_dit on an autoencoder's latents, without --augment, "
+            "--repa or pairs."
+        )
+    is_on_pixels = model.architecture == "conv_dit" and data.space.codec == PIXELS
+    if (model.coarsening or 1) > 1 and not is_on_pixels:
+        raise UserError("A --model.coarsening above 1 needs conv_dit and --codec pixels.")
     if config.model.architecture == "conv_dit":
         if any(config.token_dropping()):
             raise UserError("conv_dit's convolutions need every token. Give --mode plain.")

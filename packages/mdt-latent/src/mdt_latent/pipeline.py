@@ -22,6 +22,7 @@ from gencore.settings import as_size, sides, updated
 from mdt_latent.config import Config, EvalConfig
 from mdt_latent.data.codecs import (
     PIXELS,
+    Autoencoder,
     Codec,
     codec_name,
     load_codec,
@@ -50,6 +51,8 @@ class Pipeline(BasePipeline[Network]):
 
     world: World | None = None
     """Gives the network its precision. Without one, that is float32."""
+    decodes_in_bf16: bool | None = None
+    """For a ConvDiT's autoencoder on a CPU. None: if that is faster."""
 
     def __init__(
         self,
@@ -180,7 +183,14 @@ class Pipeline(BasePipeline[Network]):
         if device not in self._codecs:
             stored = stored_codec(self.saved.description, self.saved.tensors, device)
             self._codecs = {device: stored or load_codec(name, device, self.network.in_channels)}
-        return self._codecs[device]
+        codec = self._codecs[device]
+        if isinstance(codec, Autoencoder) and isinstance(self.network, ConvDiT):
+            codec.tune(self.decodes_in_bf16)
+        return codec
+
+    def affordable(self, count: int, seconds: float) -> int:
+        """As many of `count` pictures as a laptop decodes in that time."""
+        return self.codec().affordable(count, self.crop().size, seconds, self.device)
 
     @property
     def latent_shape(self) -> tuple[int, int, int]:
@@ -228,8 +238,8 @@ class Pipeline(BasePipeline[Network]):
         start: Tensor | int = 0,
     ) -> Tensor:
         """From the step `first`, at `start` plus the first `noise`. Churn takes the later ones."""
-        steps, space = options.num_steps, self.space
-        sigmas = heun.sigma_schedule(steps, space.sigma_min, space.sigma_max).tolist()[first:]
+        steps, levels = options.num_steps, self.space.noise_range(self.network.coarsening)
+        sigmas = heun.sigma_schedule(steps, *levels).tolist()[first:]
         x = next(noise).to(self.device, _precise_type(self.device)) * sigmas[0] + start
         if options.sampler == "ipndm":
             return ipndm_sample(denoiser, x, sigmas)

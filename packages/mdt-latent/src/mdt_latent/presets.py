@@ -19,6 +19,9 @@ MUON_SCALES = {"dit": (4.0, 20.0), "conv_dit": (0.6, 5.0)}
 # A picture says far more than a class, so it needs little guidance. Scores need unseen pairs.
 FOR_PAIRS = {"eval.cfg_scales": [1.5], "val_share": None}
 
+# A decoder adds the finest detail itself, and turns strong guidance into garish colours.
+FOR_LATENTS = {"eval.cfg_scales": [2.5], "eval.internal_guidance": 1.5, "sigma_min": 0.1}
+
 PRESETS: dict[str, dict[str, Any]] = {
     "demo": {
         "p_mean": 0.5,
@@ -70,6 +73,7 @@ PRESETS: dict[str, dict[str, Any]] = {
             "hidden_size": 96,
             "num_heads": 3,
             "patch_size": None,
+            "coarsening": None,
             "mlp_ratio": 1.0,
         },
         "eval": {
@@ -82,18 +86,19 @@ PRESETS: dict[str, dict[str, Any]] = {
             "churn": 0,
         },
         "mode": None,
-        "usual_size": 32,
+        "usual_size": 128,
         "largest_pixel_size": 64,
         "cache_images": True,
         "pixel_scale": 2.0,  # these noise levels suit a spread of 1, of which pixels have half
         "sigma_data": 1.0,
-        "p_mean": 0.4,
+        "p_mean": None,
+        "noise_scale": None,
         "p_std": 1.0,
         "sigma_min": 0.2,  # below it, a short run's estimates add more noise than detail
         "sigma_max": 40.0,
         "inherit_noise_range": True,
         "bold_positions": False,
-        "augment": None,
+        "augment_latents": None,
         "lr": None,
         "warmup_steps": 20,
         "cooldown": None,
@@ -158,11 +163,9 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-def _size(
-    depth: int, width: int, patch_size: int | None, batch: int, **settings: Any
-) -> dict[str, Any]:
+def _size(depth: int, width: int, tokens: int, batch: int, **settings: Any) -> dict[str, Any]:
     sizes = {"depth": depth, "hidden_size": width, "num_heads": width // 64}
-    return {"model": sizes | {"patch_size": patch_size}, "global_batch_size": batch, **settings}
+    return {"model": sizes, "most_tokens": tokens, "global_batch_size": batch, **settings}
 
 
 # A better model needs less guidance, and can use lower noise levels.
@@ -170,9 +173,9 @@ _ON_GPUS: dict[str, Any] = {"warmup_steps": 1000, "p_mean": 0.0, "sigma_min": 0.
 _ON_GPUS |= {"eval": {"cfg_scales": [1.5], "internal_guidance": 1.4, "num_steps": 24}}
 # The larger sizes that --time-budget may choose, each with the fewest steps that it needs.
 LADDER: list[tuple[dict[str, Any], int]] = [
-    (_size(6, 128, None, 64, warmup_steps=100, sigma_min=0.1), 6000),
-    (_size(8, 256, 2, 128, **_ON_GPUS), 15_000),
-    (_size(12, 384, 2, 256, **_ON_GPUS), 40_000),
-    (_size(12, 768, 2, 256, **_ON_GPUS), 150_000),
-    (_size(28, 1152, 2, 256, **_ON_GPUS), 400_000),
+    (_size(6, 128, 64, 64, warmup_steps=100, sigma_min=0.1), 6000),
+    (_size(8, 256, 256, 128, **_ON_GPUS), 15_000),
+    (_size(12, 384, 256, 256, **_ON_GPUS), 40_000),
+    (_size(12, 768, 1024, 256, **_ON_GPUS), 150_000),
+    (_size(28, 1152, 1024, 256, **_ON_GPUS), 400_000),
 ]

@@ -1,5 +1,6 @@
 """Pictures and scores during training."""
 
+import math
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,8 +15,9 @@ from gencore.data import DataOptions
 from gencore.pictures import grid, with_channels
 from gencore.processes import World
 from gencore.runs import Log, Validation
-from mdt_latent.config import Config
-from mdt_latent.data.codecs import Codec, load_codec
+from gencore.settings import sides
+from mdt_latent.config import MOST_SHOWN, Config
+from mdt_latent.data.codecs import LAPTOP_FLOPS, Codec, load_codec
 from mdt_latent.data.open import TrainingData
 from mdt_latent.data.pairs import PARTNER
 from mdt_latent.evaluate import (
@@ -29,6 +31,8 @@ from mdt_latent.evaluate import (
 from mdt_latent.pipeline import Network, Pipeline
 
 _ROWS, _COLUMNS, _PAIRS = 10, 6, 8
+_SECONDS_OF_DECODING = 15
+_ACCELERATOR_FLOPS = 1e13  # a first guess, which the budget corrects at the first preview
 
 
 class Monitor:
@@ -64,30 +68,46 @@ class Monitor:
         is_drawn = config.sample_every or config.eval.every
         self.codec = _codec(data, config, world) if is_drawn else None
         self._shown = prompts = unseen = None
+        most = config.preview_count or MOST_SHOWN
+        if self.codec and config.preview_count is None:
+            most = self._pipeline(model).affordable(most, _SECONDS_OF_DECODING)
+        classes = len(data.space.classes) or model.num_classes
+        rows = min(_ROWS if model.condition_width else classes or _COLUMNS, _ROWS, most)
+        self._grid = rows, min(most // rows, _COLUMNS)
         if model.condition_width and is_drawn:
-            self._shown = read_prompts(data.source, data.conditioner, _ROWS)
+            self._shown = read_prompts(data.source, data.conditioner, rows)
             if is_demo:
                 prompts, unseen = demo_prompts(data.conditioner, config.eval.num_samples)
             elif config.eval.every:
                 prompts = read_prompts(data.source, data.conditioner, config.eval.num_samples)
         self._pairs: dict[str, Tensor] = {}
         if model.picture_embedder and is_drawn:
-            batch, pipeline = validation.some(_PAIRS), self._pipeline(model)
+            batch, pipeline = validation.some(min(_PAIRS, most)), self._pipeline(model)
             real = batch.get("image", batch.get("latent"))
             if real.is_floating_point():  # from the cache of an autoencoder
                 real = pipeline.decoded(data.space.to_model(real, data.in_channels, draw=False))
             self._pairs = {"condition": batch[PARTNER].cpu(), "real": real.cpu()}
             if config.eval.every:
-                rows = validation.some(config.eval.num_samples)
-                prompts = Prompts(rows[PARTNER].cpu(), rows["key"])
+                batch = validation.some(config.eval.num_samples)
+                prompts = Prompts(batch[PARTNER].cpu(), batch["key"])
         evaluator = partial(Evaluator, self._pipeline(model), world, prompts=prompts)
         self._oracle = evaluator(None, oracle=True, unseen=unseen) if is_demo else None
         self._distances = evaluator(reference, cache_dir=folder / "cache")
 
+    def cost(self) -> tuple[float, float]:
+        """Of a preview through an autoencoder: seconds, and sampling's time in training steps."""
+        config, size = self._config, self._data.image_size
+        if not (self.codec and self.codec.decode_flops and size):
+            return 0, 0
+        count = len(self._scales) * (_PAIRS if self._pairs else math.prod(self._grid))
+        flops = LAPTOP_FLOPS if self._world.kind == "cpu" else _ACCELERATOR_FLOPS
+        seconds = count * self.codec.decode_flops * math.prod(sides(size)) / flops
+        return seconds, count * config.eval.num_steps / config.global_batch_size
+
     def show(self, network: Network, step: int, log: Log) -> None:
         """For each scale a grid with a class or a prompt in each row, and the demo's score."""
         model, (labels, names) = self._pipeline(network), self._rows(network)
-        how: dict[str, Any] = {"num": _COLUMNS**2, "decode": bool(self.codec)}
+        how: dict[str, Any] = {"num": math.prod(self._grid), "decode": bool(self.codec)}
         how["internal_guidance"] = model.options.internal_guidance
         for scale in self._scales:
             if self._world.is_main and self._pairs:
@@ -96,11 +116,11 @@ class Monitor:
                 images = model.generate(labels=labels, guidance=scale, **how)
                 if not self.codec:
                     images = Codec().decode(images[:, torch.arange(3) % images.shape[1]] / 2)
-                picture = grid(images, columns=_COLUMNS, row_labels=names)
+                picture = grid(images, columns=self._grid[1], row_labels=names)
                 log.picture(step, picture, scale_name(scale), has_data=bool(self._shown))
                 if self._shown and self._config.data:  # without the captions, it may be shared
                     log.picture(
-                        step, grid(images, columns=_COLUMNS), f"samples-{scale_name(scale)}"
+                        step, grid(images, columns=self._grid[1]), f"samples-{scale_name(scale)}"
                     )
             if self._oracle:
                 log.scores(self._oracle.score(model, scale)[0])
@@ -136,14 +156,15 @@ class Monitor:
 
     def _rows(self, network: Network) -> tuple[Tensor | None, list[str]]:
         """The labels of all pictures in a grid, and the names of its rows."""
+        rows, columns = self._grid
         if self._shown:
-            return self._shown.vectors.repeat_interleave(_COLUMNS, dim=0), self._shown.captions
+            return self._shown.vectors.repeat_interleave(columns, dim=0), self._shown.captions
         if not network.num_classes:
             return None, []
         count = len(self._data.space.classes) or network.num_classes
-        classes = [row * count // min(count, _ROWS) for row in range(min(count, _ROWS))]
+        classes = [row * count // rows for row in range(rows)]
         names = list(map(self._data.space.class_name, classes))
-        return torch.tensor(classes).repeat_interleave(_COLUMNS), names
+        return torch.tensor(classes).repeat_interleave(columns), names
 
 
 def _codec(data: TrainingData, config: Config, world: World) -> Codec | None:

@@ -62,6 +62,6 @@ def test_a_cpu_takes_bfloat16_only_where_it_gains(gains, allowed, make_vae, monk
     monkeypatch.setattr(codecs, "cpu_gains_by_bf16", lambda: gains)
     codec, images = load_codec(make_vae()[0], "cpu"), torch.randint(256, (2, 3, 8, 8)).byte()
     exact = codec.encode(images)
-    codec.tune(may_take_bf16=allowed)
+    codec.tune(None if allowed else False)
     error = (codec.encode(images) - exact).abs().max()
     assert 1e-4 < error < 0.1 if gains and allowed else error < 1e-5

@@ -12,7 +12,7 @@ from gencore.console import say, warn
 from gencore.data import Cache, DataOptions, IndexedSource, Source
 from gencore.layers import swap_in_cpu_kernels
 from gencore.processes import World, mark_each_call
-from gencore.runs import Job, Run, SavedModel, Validation, ValidationData, load_weights
+from gencore.runs import Job, Run, SavedModel, Validation, ValidationData, caching, load_weights
 from gencore.settings import updated
 from gencore.training import EMA, Updater, distribute, make_optimizer, may_overfit
 from paella.config import Config, UNetConfig
@@ -76,7 +76,7 @@ def open_inputs(run: Run[Config]) -> Inputs:
         )
     run.config, examples = config, Examples(source, tokenizer, read_text, config)
     if config.cache and isinstance(source, IndexedSource) and not isinstance(source, Cache):
-        with run.caching(source) as (folder, ranks, part):
+        with caching(run, source) as (folder, ranks, part):
             return Inputs(examples, examples.cached(folder, ranks, part), start)
     return Inputs(examples, examples, start)
 

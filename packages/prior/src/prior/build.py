@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gencore.console import say
 from gencore.data import DataOptions, IndexedSource
-from gencore.runs import Job, Run, SavedModel, Validation, ValidationData, load_weights
+from gencore.runs import Job, Run, SavedModel, Validation, ValidationData, caching, load_weights
 from gencore.training import EMA, Updater, distribute, make_optimizer
 from prior.config import Config, ModelConfig
 from prior.data.embedding_space import EmbeddingSpace
@@ -51,7 +51,7 @@ def open_inputs(run: Run[Config]) -> Inputs:
         pairs.require_widths(start.description["sizes"])
     count = pairs.source.sample_count()
     if config.cache and isinstance(pairs, EncodedPairs) and isinstance(pairs.source, IndexedSource):
-        with run.caching(pairs.source) as (folder, ranks, part):
+        with caching(run, pairs.source) as (folder, ranks, part):
             return Inputs(pairs.cached(folder, ranks, part, workers=config.workers), start, count)
     return Inputs(pairs, start, count)
 

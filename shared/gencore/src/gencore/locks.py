@@ -20,7 +20,7 @@ _SCRATCH = "gencore-scratch-"
 
 
 @contextmanager
-def folder_lock(folder: Path) -> Iterator[None]:
+def folder_lock(folder: Path, patience: float = _PATIENCE_SECONDS) -> Iterator[None]:
     """Create `folder` and keep other jobs out of it. Call it on one rank only."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -31,7 +31,7 @@ def folder_lock(folder: Path) -> Iterator[None]:
         ) from error
     with ExitStack() as held:
         try:
-            held.enter_context(_lock(folder))
+            held.enter_context(_lock(folder, patience))
         except Timeout:
             raise UserError(
                 f"{folder} is in use by another job. Wait for it, stop it, or choose another "
@@ -52,12 +52,12 @@ def scratch_folder() -> Iterator[Path]:
         yield Path(name)
 
 
-def _lock(folder: Path) -> AbstractContextManager[object]:
+def _lock(folder: Path, patience: float) -> AbstractContextManager[object]:
     """Where the file system has no locks, a file that this job keeps renewing stands in."""
     try:
-        return FileLock(folder / LOCK_NAME, fallback_to_soft=False).acquire(_PATIENCE_SECONDS)
+        return FileLock(folder / LOCK_NAME, fallback_to_soft=False).acquire(patience)
     except Timeout:
         raise
     except OSError:
         lease = SoftFileLease(folder / f"{LOCK_NAME}-lease", lease_duration=_LEASE_SECONDS)
-        return lease.acquire(_LEASE_SECONDS + _PATIENCE_SECONDS)
+        return lease.acquire(_LEASE_SECONDS + patience)

@@ -19,7 +19,7 @@ from gencore.data import open as opening
 from gencore.files import write_text
 from gencore.migrations.first_listing import for_model, with_first_rules
 from gencore.processes import World, open_world
-from gencore.runs import Run
+from gencore.runs import Run, caching
 from gencore.runs.checkpoints.format import find_damage
 from gencore.runs.sample_lists import options_of_run, options_to_continue
 from gencore.settings import RunConfig, parse_training
@@ -141,7 +141,7 @@ def test_a_run_from_another_encodes_only_what_is_new(tmp_path):
         with (
             open_world(config) as world,
             Run(config, world) as run,
-            run.caching(open_source(data, run.config.source)) as (folder, ranks, part),
+            caching(run, open_source(data, run.config.source)) as (folder, ranks, part),
         ):
             transform = ImageTransform(4, captions=True)
             write_cache(folder, part, transform, encode, ranks, recipe=recipe, batch_size=3)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -20,10 +21,12 @@ from gencore.layers import swap_in_winograd
 from gencore.pictures import straight, with_channels
 from gencore.processes import cpu_gains_by_bf16, without_fp16
 from gencore.runs import load_weights
+from gencore.settings import Size, sides
 from gencore.training import counting_flops
 from mdt_latent.data.latent_space import LatentSpace
 
 PIXELS, PREFIX = "pixels", "codec."
+LAPTOP_FLOPS = 2e11
 _KINDS = re.compile(r"(Asymmetric)?Autoencoder\w+|ConsistencyDecoderVAE|VQModel")
 # A VAE needs far more memory for an image than the transformer. A CPU gains nothing by more than
 # one picture of 128 px, and so gives each the same latents in any company.
@@ -56,6 +59,11 @@ class Codec:
         below, right = (-side % self.factor for side in pictures.shape[2:])
         images = with_channels(pictures, self.image_channels)
         return F.pad(images, (0, right, 0, below), "replicate") if below or right else images
+
+    def affordable(self, count: int, size: Size, seconds: float, device: torch.device) -> int:
+        """As many of `count` pictures as a laptop decodes in that time. An accelerator does all."""
+        flops = self.decode_flops * math.prod(sides(size)) * (device.type == "cpu")
+        return max(min(count, int(seconds * LAPTOP_FLOPS / max(flops, 1))), 1)
 
     def space(self) -> LatentSpace:
         """How its latents are scaled for the model."""
@@ -124,10 +132,10 @@ class Autoencoder(Codec):
             return self.network.decode(latents[:, :, None]).sample[:, :, 0]
         return self.network.decode(latents).sample
 
-    def tune(self, may_take_bf16: bool = True) -> None:
-        """On a CPU, compute in the faster of two ways: in bfloat16, or as Winograd does."""
+    def tune(self, bf16: bool | None = None) -> None:
+        """On a CPU, compute in bfloat16, or else as Winograd does. None takes the faster."""
         if self.network.device.type == "cpu" and not self._is_tuned:
-            self._is_tuned, self.takes_bf16 = True, may_take_bf16 and cpu_gains_by_bf16()
+            self._is_tuned, self.takes_bf16 = True, cpu_gains_by_bf16() if bf16 is None else bf16
             swap_in_winograd(self.network)
 
     def _in_parts(

@@ -1,13 +1,16 @@
 """Running the codec and the condition's encoder once: for a run's cache, and for `-prepare`."""
 
+import os
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
-from gencore.data import EveryCaption, IndexedSource, Rendering, Transform, write_cache
-from gencore.runs import Run
+from gencore.data import EveryCaption, IndexedSource, Remembered, Rendering, Transform, write_cache
+from gencore.processes import cpu_gains_by_bf16
+from gencore.runs import Run, caching
 from mdt_latent.config import Config
-from mdt_latent.data.codecs import PIXELS
+from mdt_latent.data.codecs import PIXELS, Autoencoder
 from mdt_latent.data.conditions import CAPTION, VECTORS
 from mdt_latent.data.latent_shards import CACHED, Batch
 from mdt_latent.data.open import TrainingData
@@ -17,9 +20,14 @@ from mdt_latent.data.pairs import PARTNER
 _FEW_IMAGES = 20_000
 
 
-def encoding(data: TrainingData) -> tuple[Transform, Callable[[Batch], Batch]]:
+def encoding(
+    data: TrainingData, remember: bool = False
+) -> tuple[Transform, Callable[[Batch], Batch]]:
     """A transform for the samples, and the function from its batches to the columns to store."""
     conditioner = data.conditioner
+    embed: Callable[[Any], Any] = conditioner.of_images
+    if remember:
+        embed = Remembered(embed, repr(conditioner.condition), *_encoder_state(data))
     every = None
     if conditioner.condition.kind == CAPTION:
         every = EveryCaption.fitting(data.source, data.transform)
@@ -33,7 +41,9 @@ def encoding(data: TrainingData) -> tuple[Transform, Callable[[Batch], Batch]]:
             captions, each = every.unpack(batch)
             batch = {"caption": each}
         with data.world.autocast():
-            vectors = conditioner(batch)
+            vectors = (
+                embed(batch["encoder_image"]) if "encoder_image" in batch else conditioner(batch)
+            )
         assert vectors is not None
         return columns | {VECTORS: vectors.unflatten(0, (count, -1)).half(), "captions": captions}
 
@@ -63,8 +73,23 @@ def should_cache(config: Config, data: TrainingData) -> bool:
     return bool(data.conditioner.condition.encoder) or (holds_images and pays)
 
 
-def cached(run: Run[Config], data: TrainingData) -> TrainingData:
-    """The same data, read from the run's cache."""
+def remembering(run: Run[Config], data: TrainingData) -> TrainingData:
+    """The same data, of which the codec encodes only what no run has given it before."""
+    config, codec, world = run.config, data.codec, run.world
+    if not isinstance(codec, Autoencoder):
+        return data
+    precision = config.codec_precision or world.precision
+    if config.cache_images and config.cpu_kernels and world.kind == "cpu":
+        if config.codec_precision is None and config.precision == "auto":
+            precision = "bf16" if world.on_main(cpu_gains_by_bf16) else "fp32"
+        codec.tune(bf16=precision == "bf16")
+    run.config = config.with_untyped({"codec_precision": precision})
+    encode = replace(world, precision=precision).autocast()(codec.encode)
+    return replace(data, remembered=Remembered(encode, codec.fingerprint, world.kind, precision))
+
+
+def cached(run: Run[Config], data: TrainingData, seconds: float | None) -> TrainingData:
+    """The same data, read from a cache. `seconds` is the time of encoding it, if that is known."""
     assert isinstance(data.source, IndexedSource)
     recipe: dict[str, Any] = {
         "package": Config.PACKAGE,
@@ -73,8 +98,20 @@ def cached(run: Run[Config], data: TrainingData) -> TrainingData:
     recipe |= {"codec": data.codec and data.codec.fingerprint, "side": data.input_size}
     recipe |= picture_recipe(data)
     recipe |= {"num_classes": data.transform.num_classes}
+    most = (count, data.transform) if (count := run.config.max_pictures) else None
+    recipe |= {"pictures": count} if count else {}
     options: dict[str, Any] = {"recipe": recipe, "batch_size": 32, "workers": run.config.workers}
-    transform, encode = encoding(data)
-    with run.caching(data.source) as (folder, ranks, part):
+    transform, encode = encoding(data, remember=True)
+    shaping = recipe, repr(transform), run.config.codec_precision, _encoder_state(data)
+    with caching(run, data.source, most=most, shared_as=shaping, seconds=seconds) as place:
+        folder, ranks, part = place
         cache = write_cache(folder, part, transform, encode, ranks, **options)
     return replace(data, source=cache)
+
+
+def _encoder_state(data: TrainingData) -> list[Any]:
+    """Changes with all that the name of the condition's encoder does not tell."""
+    if (name := data.conditioner.condition.encoder) is None:
+        return []
+    files = sorted(Path(name).rglob("*")) if os.path.isdir(name) else []
+    return [data.world.kind, data.world.precision, *(file.stat().st_mtime_ns for file in files)]

@@ -37,6 +37,8 @@ class LatentSpace:
     """Of a picture that is padded for the codec's stride."""
     channels: int = 3
     """Of a picture, which may have fewer than the codec."""
+    noise_scale: float = 1.0
+    """Multiplies `sigma_max`."""
 
     def to_model(self, stored: Tensor, channels: int, *, draw: bool = True) -> Tensor:
         """Latents to train on, from pixels, from moments, or from such latents."""
@@ -50,6 +52,10 @@ class LatentSpace:
         latents = sample_latents(stored, noise, self.latent_scale)
         mean, std = self._statistics(latents)
         return (latents - self.latent_scale * mean) / std
+
+    def noise_range(self, coarsening: int) -> tuple[float, float]:
+        """The sampler's lowest and highest level. A mean of pixels has less noise than each."""
+        return self.sigma_min * coarsening, self.sigma_max * self.noise_scale
 
     def to_codec(self, latents: Tensor) -> Tensor:
         mean, std = self._statistics(latents)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gencore import UserError
 from gencore.console import say
-from gencore.data import Look, Rendering, Source, look_of, open_source, some_captions
+from gencore.data import Look, Remembered, Rendering, Source, look_of, open_source, some_captions
 from gencore.demo import Scenes
 from gencore.pictures import premultiplied, straight, to_uint8
 from gencore.processes import World
@@ -37,6 +37,10 @@ DEMO_SCENES = 4 * 648  # four tints of each training caption
 _FACTORS: dict[str | None, int] = {PIXELS: 1, SD_VAE: 8}
 
 
+class NoUsualCodec(UserError):
+    """The autoencoder that nobody named cannot be had, as on a machine without a network."""
+
+
 @dataclass(frozen=True)
 class TrainingData:
     source: Source
@@ -50,7 +54,10 @@ class TrainingData:
     images: str | None = None
     """Where the real images are, if that is known and they are not the demo's."""
     rendering: Rendering = field(default_factory=Rendering)
+    remembered: Remembered | None = None
+    """Stands for the codec's encoder in a run that has a cache."""
     augments: bool = False
+    augments_latents: bool = False
     teacher: Teacher | None = None
     world: World = field(default_factory=World)
     """Its precision is that of the codec, the condition's encoder and the teacher."""
@@ -71,7 +78,7 @@ class TrainingData:
             return batch["latent"]
         assert self.codec is not None
         with self.world.autocast():
-            return self.codec.encode(self.codec.prepared(batch["image"]))
+            return (self.remembered or self.codec.encode)(self.codec.prepared(batch["image"]))
 
     def latents(self, batch: dict[str, Any]) -> Tensor:
         """(B, C, H, W), scaled; from moments, a new draw each time."""
@@ -94,7 +101,10 @@ class TrainingData:
         if self.teacher:
             with self.world.autocast():
                 examples["teacher_features"] = self.teacher(batch[name])
-        return examples | {"latents": self.latents(batch)}
+        examples["latents"] = latents = self.latents(batch)
+        if self.augments_latents:
+            examples["latents"], examples["augment_labels"] = augment(latents, exact=True)
+        return examples
 
     def _augmented(self, batch: dict[str, Any], name: str) -> tuple[dict[str, Any], Tensor]:
         """A picture and its condition move together. Hidden colours must not seep in."""
@@ -226,8 +236,10 @@ def _codec_for(look: Look, config: Config, world: World) -> Codec:
     area = math.prod(sides(config.image_size or look.size_near(config.usual_size)))
     is_large = area > (config.largest_pixel_size or math.inf) ** 2
     if name is None and is_large and look.is_photographic and channels != 4:
-        name = SD_VAE
-        say(f"Above {config.largest_pixel_size} px, the codec is {name}. See --codec.")
+        try:
+            return load_codec(SD_VAE, world.device, config.in_channels)
+        except UserError as error:
+            raise NoUsualCodec(f"{error} Or train without it, with --codec pixels.") from None
     if name is None and config.in_channels == 4 != channels:
         raise UserError("The latents have 4 channels, unlike these pixels. Name their --codec.")
     if codec_name(name or PIXELS) == PIXELS:

@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mdt_latent.method.detail import DetailHead, coarsened
 from mdt_latent.method.layers import (
     PatchEmbedder,
     PictureEmbedder,
@@ -56,11 +57,12 @@ class ConvDiT(nn.Module):
         condition_width: int = 0,
         picture_channels: int = 0,
         picture_scale: int = 1,
+        coarsening: int = 1,
     ) -> None:
         super().__init__()
         check_width(hidden_size, num_heads)
-        self.grid = grid = rows_and_columns(input_size, patch_size)
-        self.input_size, self.patch_size = input_size, patch_size
+        self.grid = grid = rows_and_columns(input_size, patch_size * coarsening)
+        self.input_size, self.patch_size, self.coarsening = input_size, patch_size, coarsening
         self.in_channels, self.num_classes = in_channels, num_classes
         self.condition_width = condition_width
         self.early_depth, width = math.ceil(depth / 3), hidden_size
@@ -91,14 +93,20 @@ class ConvDiT(nn.Module):
             self.picture_embedder = PictureEmbedder(
                 picture_channels, width, picture_scale * patch_size
             )
+        self.detail = None
+        if coarsening > 1:
+            self.detail = DetailHead(in_channels, coarsening, width // 3, picture_channels)
 
     def forward(
         self, x: Tensor, t: Tensor, labels: Tensor | None, augment_labels: Tensor | None = None
     ) -> Prediction:
-        """x is (B, C, H, W), and t is ln σ / 4. `labels` are as for `DiT`."""
+        """x is (B, C, H, W), and t is ln σ / 4. `labels` are as for `DiT`.
+
+        With a `coarsening`, x and the outputs are means of pixels. flow.py calls `detail` on them.
+        """
         h = self.x_embedder(x) + self.pos_embed
         if self.picture_embedder and labels is not None:
-            h, labels = h + self.picture_embedder(labels), None
+            h, labels = h + self.picture_embedder(coarsened(labels, self.coarsening)), None
         if labels is None:
             labels = no_condition(t, self.num_classes, self.condition_width)
         if augment_labels is None:
@@ -113,7 +121,7 @@ class ConvDiT(nn.Module):
             if depth == self.early_depth:
                 early = h
         output, early_output = (
-            from_patches(patches, self.patch_size, self.input_size).clone()  # FSDP warns of views
+            from_patches(patches, self.patch_size, x.shape[2:]).clone()  # FSDP warns of views
             for patches in (self.final_layer(h, c), self.early_layer(early, c))
         )
         features = self.projector(early) if self.projector and self.training else None

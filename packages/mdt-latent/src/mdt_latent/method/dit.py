@@ -17,6 +17,9 @@ class DiT(nn.Module):
     `input_size` is the side of the latents, or their height and width.
     """
 
+    coarsening = 1
+    """Its blocks see every pixel, unlike those of a `ConvDiT` with a head."""
+
     def __init__(
         self,
         input_size: int | Sequence[int] = 32,

@@ -12,9 +12,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mdt_latent.method.conv_dit import Prediction
+from mdt_latent.method.detail import DetailHead, coarsened
 from mdt_latent.method.layers import drop_condition
 
 _EARLY_WEIGHT = _ALIGNMENT_WEIGHT = 0.5  # as in the papers of internal guidance and REPA
+_DETAILED = slice(
+    None, None, 4
+)  # the thin head learns from so few of a batch, at a fourth of the cost
 
 
 def estimate_clean(
@@ -48,12 +52,22 @@ def guided_denoise(
 
     The first is internal guidance (Zhou et al., 2025), which needs no classes and no second pass.
     """
-    clean, early, _ = estimate_clean(model, noisy, sigma, labels, sigma_data=sigma_data)
+    head = _head_of(model)
+    means, level = (coarsened(noisy, head.factor), sigma / head.factor) if head else (noisy, sigma)
+    clean, early, _ = estimate_clean(model, means, level, labels, sigma_data=sigma_data)
     guided = early.lerp(clean, internal_scale)
-    if cfg_scale == 1 or labels is None:
-        return guided
-    weak = estimate_clean(model, noisy, sigma, negative, sigma_data=sigma_data).output
-    return guided + (cfg_scale - 1) * (clean - weak)
+    if cfg_scale != 1 and labels is not None:
+        weak = estimate_clean(model, means, level, negative, sigma_data=sigma_data).output
+        guided = guided + (cfg_scale - 1) * (clean - weak)
+    return head(guided, noisy, sigma, _as_picture(labels)) if head else guided
+
+
+def _head_of(model: nn.Module) -> DetailHead | None:
+    return getattr(getattr(model, "module", model), "detail", None)  # DDP wraps the model
+
+
+def _as_picture(labels: Tensor | None, rows: slice = slice(None)) -> Tensor | None:
+    return labels[rows] if labels is not None and labels.ndim == 4 else None
 
 
 def alignment_loss(features: Tensor, teacher_features: Tensor) -> Tensor:
@@ -86,10 +100,15 @@ class FlowObjective:
         quantiles = (torch.arange(len(latents), device=latents.device) + offsets) / len(latents)
         normal = 2**0.5 * torch.erfinv((2 * quantiles - 1).clamp(-0.9999, 0.9999))
         sigma = (self.p_mean + self.p_std * normal).exp()
-        t = (sigma / (1 + sigma)).view(-1, 1, 1, 1)
         if labels is not None:
             labels = drop_condition(labels, chances < self.class_drop_prob, self.num_classes)
         noise = torch.randn_like(latents)
+        if head := _head_of(model):
+            pixels, level = latents[_DETAILED], sigma[_DETAILED]
+            noisy = torch.addcmul(pixels, level.view(-1, 1, 1, 1), noise[_DETAILED])
+            latents, sigma = coarsened(latents, head.factor), sigma / head.factor
+            noise = head.factor * coarsened(noise, head.factor)
+        t = (sigma / (1 + sigma)).view(-1, 1, 1, 1)
         z = (1 - t) * latents + t * noise
 
         clean, early, features = estimate_clean(
@@ -97,6 +116,13 @@ class FlowObjective:
         )
         flow, early_flow = (F.mse_loss((z - x) / t, noise - latents) for x in (clean, early))
         losses = {"loss": flow + _EARLY_WEIGHT * early_flow, "flow": flow}
+        if head:
+            drawn = head(clean[_DETAILED].detach(), noisy, level, _as_picture(labels, _DETAILED))
+            errors = (drawn - pixels) / t[_DETAILED]  # those of the means are in `flow` already
+            losses["detail"] = (
+                errors.square().mean() - coarsened(errors, head.factor).square().mean()
+            )
+            losses["loss"] = losses["loss"] + losses["detail"]
         if features is not None and teacher_features is not None:
             losses["alignment"] = alignment_loss(features, teacher_features)
             losses["loss"] = losses["loss"] + _ALIGNMENT_WEIGHT * losses["alignment"]

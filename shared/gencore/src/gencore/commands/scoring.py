@@ -147,7 +147,7 @@ def checked_samples(
             except UserError as error:
                 say(f"The card has no picture: {error}")
                 return None
-        say(f"Checking {_CHECKED} samples for copies of the training pictures.")
+        say("Checking samples for copies of the training pictures.")
         search = CopySearch(world)
         samples = search.add(draw(model, _CHECKED, source))
         found = search.compare(training, held_out)

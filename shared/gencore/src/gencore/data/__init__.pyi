@@ -5,6 +5,7 @@ from .cache.captions import EveryCaption as EveryCaption
 from .cache.columns import NpyColumn as NpyColumn
 from .cache.manifest import is_cache as is_cache
 from .cache.manifest import load_manifest as load_manifest
+from .cache.remembered import Remembered as Remembered
 from .cache.writer import Layout as Layout
 from .cache.writer import write_parts as write_parts
 from .decoding import decode_image as decode_image
@@ -23,6 +24,7 @@ from .look import picture_recipe as picture_recipe
 from .look import with_rendering as with_rendering
 from .open import DataOptions as DataOptions
 from .open import open_source as open_source
+from .order import fair_order as fair_order
 from .rendering import Decoded as Decoded
 from .rendering import Rendering as Rendering
 from .rendering import half_of as half_of

@@ -3,16 +3,18 @@
 import hashlib
 import math
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from gencore.data.source import Filter, Sample
+from gencore.data.source import Filter, IndexedSource, Sample
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _ROUNDS = 8
+_MOST_LABELS_READ = 20_000
 
 
 def derive(*parts: int | str) -> int:
@@ -74,6 +76,24 @@ def spread(size: int, count: int) -> np.ndarray:
     edges = np.arange(count + 1) * size // count
     jitter = uniform(random_words(derive("spread"), np.arange(count)))
     return edges[:-1] + (jitter * np.diff(edges)).astype(np.int64)
+
+
+def fair_order(source: IndexedSource) -> np.ndarray:
+    """All indices, so that any beginning has every class, each in its share.
+
+    Names decide it, so pictures that are added later leave the others in their order.
+    """
+    order = np.argsort([derive("fair", ascii(source.key(index))) for index in range(len(source))])
+    labels = [
+        getattr(found, "label", None) or 0
+        for index in order[:_MOST_LABELS_READ].tolist()
+        for found in source.read(index)
+    ]
+    counts, seen, places = Counter(labels), Counter[int](), []
+    for label in labels:
+        places.append(seen[label] / counts[label])
+        seen[label] += 1
+    return np.concatenate([order[np.argsort(places, kind="stable")], order[len(labels) :]])
 
 
 def name_hash(name: str | bytes) -> float:

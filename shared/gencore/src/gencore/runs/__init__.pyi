@@ -1,4 +1,6 @@
 from .budget import plan_budget as plan_budget
+from .caching import caching as caching
+from .caching import held_out_count as held_out_count
 from .dry_run import dry_run as dry_run
 from .job import Job as Job
 from .logs.log import Log as Log

@@ -3,7 +3,6 @@
 import copy
 import itertools
 import math
-import os
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -15,10 +14,8 @@ from torch import Tensor, nn
 
 from gencore.console import say
 from gencore.data.batches import Batches
-from gencore.data.cache.manifest import is_finished_cache
-from gencore.data.formats import IndexedSelection
 from gencore.data.formats.table_files import save_table
-from gencore.data.source import Filter, IndexedSource, Source, Transform
+from gencore.data.source import Filter, Source, Transform
 from gencore.errors import RunError, Stopped, UserError
 from gencore.files import write_text
 from gencore.locks import scratch_folder
@@ -48,7 +45,6 @@ from gencore.runs.plan import Plan
 from gencore.runs.timekeeper import Timekeeper
 from gencore.secrets import withheld
 from gencore.settings import RunConfig
-from gencore.settings.data_options import DataOptions
 from gencore.settings.schema import flatten, to_plain
 from gencore.training.ema import EMA
 from gencore.training.parallel import full_tensor
@@ -57,7 +53,6 @@ from gencore.training.updates import Updater, require_an_update
 
 C = TypeVar("C", bound=RunConfig)
 
-_SAMPLES_OF_A_DRY_CACHE = 64
 _PARAMETERS_FOR_BF16 = 3_000_000
 
 
@@ -99,6 +94,7 @@ class Run(Generic[C]):
         self._batches: Batches | None = None
         self.source: Source | None = None
         """The training data, before any cache of the run's own."""
+        self._used_count: int | None = None
         self._remembered: dict[str, Any] = {}
 
     @property
@@ -188,7 +184,9 @@ class Run(Generic[C]):
     def sample_count(self, enough: float) -> float:
         """Of the training data. A stream's is estimated, and counted no further than `enough`."""
         source: Any = self.source
-        return (source.sample_count() or source.rough_count(enough)) if source else math.inf
+        if source is None:
+            return math.inf
+        return self._used_count or source.sample_count() or source.rough_count(enough)
 
     def most_steps(self) -> int | None:
         return self.config.most_steps(self.source.sample_count() if self.source else None)
@@ -245,22 +243,9 @@ class Run(Generic[C]):
         self._batches = self._exits.enter_context(batches)
         return batches
 
-    @contextmanager
-    def caching(self, source: IndexedSource) -> Iterator[tuple[Path, World, IndexedSource]]:
-        """Where the run's own cache goes, which ranks write it, and what they are to encode."""
-        self.source, source.way_forward = source, self._way_forward()
-        if self.config.init_from:
-            model = Path(self.config.init_from).expanduser()
-            source.earlier_cache = (model.parent if os.path.isfile(model) else model) / "cache"
-        if not self.config.dry_run or is_finished_cache(self.home / "cache"):
-            yield self.home / "cache", self.world, source
-            return
-        options = DataOptions(max_samples=_SAMPLES_OF_A_DRY_CACHE)
-        few = IndexedSelection(source, source.name, options, ())
-        start, times, folder = time.perf_counter(), len(source) / len(few), self.folder / "cache"
-        yield folder, self.world.alone(), few
-        self.cache_seconds = times * (time.perf_counter() - start) / self.world.size
-        self.cache_bytes = times * sum(path.stat().st_size for path in folder.glob("part-*/*"))
+    def take_source(self, source: Source, used: int | None = None) -> None:
+        """Name the data that a cache is about to replace, and how many samples that will hold."""
+        self.source, self._used_count, source.way_forward = source, used, self._way_forward()
 
     def post_hoc_ema(self, model: nn.Module) -> PostHocEMA:
         """The averages for `--post-hoc-ema`, which the run saves. Call it before `distribute`."""

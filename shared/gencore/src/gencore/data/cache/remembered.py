@@ -25,7 +25,7 @@ class Remembered:
     """
 
     def __init__(self, encode: Callable[[Tensor], Tensor], *made_by: object) -> None:
-        self._encode, self._folder = encode, cache_folder() / ENCODED / digest(made_by)
+        self.encode, self._folder = encode, cache_folder() / ENCODED / digest(made_by)
 
     def knows(self, images: Tensor) -> list[bool]:
         return [key in self._places for key in _keys(images)]
@@ -34,7 +34,7 @@ class Remembered:
         keys = _keys(images)
         rows = {key: row for key in keys if (row := self._read(key)) is not None}
         if new := {key: place for place, key in enumerate(keys) if key not in rows}:
-            encoded = self._encode(images[[*new.values()]]).float().numpy(force=True)
+            encoded = self.encode(images[[*new.values()]]).float().numpy(force=True)
             rows |= zip(new, encoded, strict=True)
             with suppress(OSError):  # They would only be encoded again.
                 self._write([*new], encoded)
