@@ -169,7 +169,7 @@ def test_a_prepared_cache_trains_as_its_images_do(train, tmp_path, max_text_gb):
 
 
 def test_parquet_shaped_like_the_originals_data(train, tmp_path):
-    Image.new("L", (50, 20), 90).save(picture := io.BytesIO(), "JPEG")
+    Image.new("L", (30, 20), 90).save(picture := io.BytesIO(), "JPEG")
     images = [{"bytes": picture.getvalue(), "path": None}] * 3
     columns = {"rawscan": images, "1600px": images, "image_alt": ["alt", None, None]}
     table = pa.table(columns | {"image_caption": ["unused", "caption", None]})

@@ -35,7 +35,7 @@ from gencore.secrets import shareable
 from mdt_latent.config import Config
 from mdt_latent.data.codecs import PIXELS, Autoencoder, Codec
 from mdt_latent.data.conditions import CAPTION, EMBEDDING, IMAGE, Condition, encoder_name
-from mdt_latent.data.encode_once import encoding, picture_recipe
+from mdt_latent.data.encode_once import encoding, recipe_of_pictures
 from mdt_latent.data.latent_shards import MANIFEST, layout
 from mdt_latent.data.latent_space import STATISTICS
 from mdt_latent.data.open import check_captions, check_image_size, open_data
@@ -160,7 +160,9 @@ def _asked_for(model: Pipeline, args: Sample) -> tuple[Any, list[str]]:
     if args.embeddings is not None:
         return _read_embeddings(Path(args.embeddings).expanduser(), args, model.condition)
     if args.image_prompt:
-        pictures = (as_tensor(open_picture(name))[None] for name in args.image_prompt)
+        pictures = (
+            as_tensor(open_picture(name, model.rendering))[None] for name in args.image_prompt
+        )
         return torch.cat([model.vectors(one) for one in pictures]), list(args.image_prompt)
     if args.prompt:
         return args.prompt, list(args.prompt)
@@ -317,7 +319,7 @@ def prepare(args: Prepare) -> None:
             "num_classes": data.transform.num_classes,
             "from_images": data.images == config.data,
         }
-        recipe |= picture_recipe(data)
+        recipe |= recipe_of_pictures(data)
         recipe |= {key: list(values) for key in STATISTICS if (values := getattr(data.space, key))}
         if data.conditioner.condition.encoder:
             recipe["condition"] = data.conditioner.condition.record()

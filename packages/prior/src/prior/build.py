@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gencore.console import say
-from gencore.data import DataOptions, IndexedSource
+from gencore.data import DataOptions, IndexedSource, look_of, with_rendering
 from gencore.runs import Job, Run, SavedModel, Validation, ValidationData, caching, load_weights
 from gencore.training import EMA, Updater, distribute, make_optimizer
 from prior.config import Config, ModelConfig
@@ -45,6 +45,7 @@ def open_inputs(run: Run[Config]) -> Inputs:
         demo_encoders=config.demo_encoders,
         text_length=config.text_length,
     )
+    run.config = config = with_rendering(config, look_of(pairs.source).rendering)
     if run.is_new and config.data and isinstance(pairs, EncodedPairs):
         pairs.check_captions(config.source.max_bad_share)
     if start is not None:

@@ -18,6 +18,7 @@ from gencore.commands import (
     write_export,
 )
 from gencore.console import say, warn
+from gencore.data import Rendering
 from gencore.embedding_files import read_rows, write_record
 from gencore.overwriting import claim_chosen, claim_typed
 from gencore.pictures import save_picture
@@ -118,7 +119,7 @@ def prepare(args: Prepare) -> None:
     with preparing(args) as (args, world):
         pairs = open_pairs(
             args.data,
-            args.source,
+            Rendering.of(vars(preset.source)).applied_to(args.source),
             space,
             world,
             keep=args.filter,

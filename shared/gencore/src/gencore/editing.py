@@ -105,9 +105,9 @@ def finished(images: Tensor, edit: Edit | None, pil: bool) -> Any:
     return list(map(to_picture, images)) if pil else images
 
 
-def open_picture(name: Picture) -> Image.Image:
-    """Upright RGB, with transparency on white."""
-    return Rendering()(_read(name))
+def open_picture(name: Picture, rendering: Rendering | None = None) -> Image.Image:
+    """Upright RGB, with transparency on white, or as a model's `rendering` has it."""
+    return (rendering or Rendering())(_read(name))
 
 
 def named_pictures(given: Picture | Sequence[Picture] | Tensor) -> Iterator[tuple[str, Decoded]]:

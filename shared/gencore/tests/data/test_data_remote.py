@@ -66,8 +66,8 @@ def serving(answer):
 @pytest.mark.parametrize("as_date", [False, True])
 def test_retry_after_is_honoured(pauses, as_date):
     asked = formatdate(time.time() + 200, usegmt=True) if as_date else 200
-    replies = [(429, {"Retry-After": asked}, b""), (200, {}, SHARD)]
-    with serving(lambda _: replies.pop(0)) as address:
+    replies = [(429, {"Retry-After": asked}, b"")]
+    with serving(lambda _: replies.pop() if replies else (200, {}, SHARD)) as address:
         open_source(f"{address}/0.tar", quiet=True)
     assert pauses == [pytest.approx(200, abs=60 * as_date)]
 

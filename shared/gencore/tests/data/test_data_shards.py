@@ -93,7 +93,8 @@ def test_a_dropped_connection_goes_on_after_the_samples_given():
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
-            source = open_source(f"http://127.0.0.1:{server.server_port}/{{0..1}}.tar", quiet=True)
+            address = f"http://127.0.0.1:{server.server_port}/{{0..1}}.tar"
+            source = open_source(address, DataOptions(plain_images=True), quiet=True)  # no look
             assert [level(sample) for sample in source.read(0)] == [0, 1, 2, 3, 4]
             assert not cuts
             with pytest.raises(BrokenShard, match="404"):

@@ -2,11 +2,18 @@
 
 import os
 from collections.abc import Callable
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from gencore.data import EveryCaption, IndexedSource, Remembered, Rendering, Transform, write_cache
+from gencore.data import (
+    EveryCaption,
+    IndexedSource,
+    Remembered,
+    Transform,
+    picture_recipe,
+    write_cache,
+)
 from gencore.processes import cpu_gains_by_bf16
 from gencore.runs import Run, caching
 from mdt_latent.config import Config
@@ -50,16 +57,10 @@ def encoding(
     return every or data.transform, encode
 
 
-def picture_recipe(data: TrainingData) -> dict[str, Any]:
+def recipe_of_pictures(data: TrainingData) -> dict[str, Any]:
     """What stored latents do not tell of their pictures, where it is not the usual."""
-    recipe: dict[str, Any] = {}
-    if data.space.image_size:
-        recipe["image_size"] = data.space.image_size
-    if data.space.channels != 3:
-        recipe["image_channels"] = data.space.channels
-    if replace(data.rendering, plain_images=False) != Rendering():
-        recipe["rendering"] = asdict(data.rendering)
-    return recipe
+    padded = {"image_size": data.space.image_size} if data.space.image_size else {}
+    return padded | picture_recipe(data.rendering, data.space.channels)
 
 
 def should_cache(config: Config, data: TrainingData) -> bool:
@@ -96,7 +97,7 @@ def cached(run: Run[Config], data: TrainingData, seconds: float | None) -> Train
         **data.conditioner.recipe,
     }
     recipe |= {"codec": data.codec and data.codec.fingerprint, "side": data.input_size}
-    recipe |= picture_recipe(data)
+    recipe |= recipe_of_pictures(data)
     recipe |= {"num_classes": data.transform.num_classes}
     most = (count, data.transform) if (count := run.config.max_pictures) else None
     recipe |= {"pictures": count} if count else {}

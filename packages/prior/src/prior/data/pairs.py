@@ -21,7 +21,9 @@ from gencore.data import (
     Transform,
     announce,
     distinct,
+    look_of,
     open_source,
+    picture_recipe,
     scan,
     some_captions,
     write_cache,
@@ -181,6 +183,7 @@ class EncodedPairs(Pairs):
 
         recipe = {key: getattr(self.space, key) for key in ENCODER_KEYS}
         recipe |= {"package": "prior", "filter": to_plain(self.keep or _NO_FILTER)}
+        recipe |= picture_recipe(look_of(self.source).rendering, 3)
         if (length := self._text_encoder.length) > 77:  # which is the usual one
             recipe["text_length"] = length
         cache = write_cache(

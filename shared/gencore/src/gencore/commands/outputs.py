@@ -197,6 +197,7 @@ def save_array(array: Tensor, path: Path) -> None:
 def _save_animation(frames: Tensor, path: Path) -> None:
     first, *others = map(to_picture, frames)
     options = {"save_all": True, "loop": 0, "duration": _FRAME_MILLISECONDS, "lossless": True}
+    options |= {"disposal": 2} if first.mode == "RGBA" else {}  # or a GIF's frames pile up
     with replacing(path) as aside:
         first.save(aside, path.suffix[1:], append_images=others, **options)
 

@@ -14,10 +14,11 @@ from PIL import Image
 
 from gencore.console import say
 from gencore.data.decoding import FULL_SIDES
+from gencore.data.loader.bad_samples import BROKEN, Skip
 from gencore.data.loader.records import records
 from gencore.data.order import visit
 from gencore.data.rendering import GROUNDS, Decoded, Rendering, as_deep, extent, fitting_levels
-from gencore.data.source import BadSample, IndexedSource, Sample, Source
+from gencore.data.source import BadSample, Sample, Source
 from gencore.errors import UserError
 from gencore.settings import RunConfig
 from gencore.settings.data_options import DataOptions
@@ -32,6 +33,7 @@ _LONGER = 20  # for the range, and for grey: what the look misses there would be
 _SHARDS, _OF_A_SHARD = 8, 64
 _THUMBNAIL = 128
 _FEW = 0.05  # so small a share of the pictures decides nothing
+_MANY = 0.2  # a few logos among photographs are flattened
 _ART_COLOURS, _ART_SIDES = 32, range(8, 65)
 
 
@@ -44,13 +46,9 @@ class Look:
     rendering: Rendering = field(default_factory=Rendering)
     shapes: tuple[tuple[int, int], ...] = field(default=(), repr=False)
     """The height and width of each picture that was looked at; of pixel art, in its own pixels."""
-
-    @property
-    def is_photographic(self) -> bool:
-        """Whether an autoencoder of RGB photographs keeps what matters in these pictures."""
-        levels = self.rendering.levels
-        is_measured = levels is not None and (self.channels == 1 or levels != (0, 65535))
-        return not (self.channels == 4 or self.rendering.pixel_art or is_measured)
+    is_photographic: bool = True
+    """Whether an autoencoder of RGB photographs keeps what matters in these pictures."""
+    has_transparency: bool = False
 
     @cached_property
     def size(self) -> Size | None:
@@ -127,7 +125,7 @@ class Look:
             return
         height, width = sides(size)
         line = f"The model sees {width} × {height} px, {KINDS[channels]}"
-        line += f" on a {self.rendering.ground} ground" * (self.channels == 4 > channels)
+        line += f" on a {self.rendering.ground} ground" * (self.has_transparency and channels < 4)
         line += f"; {self.cropped(size):.0%} of a picture is cropped away on average"
         if small := sum(h < height or w < width for h, w in self.shapes):
             line += f", and {small / len(self.shapes):.1%} of the pictures are enlarged"
@@ -174,8 +172,8 @@ def look_at(source: Source, options: DataOptions) -> Look:
     given = Rendering.of(vars(options))
     if options.plain_images or "image" not in source.fields or not (seen := _some(source)):
         return Look(rendering=given)
-    is_transparent = np.mean([one.is_transparent for one in seen]) >= _FEW
-    channels = 4 if is_transparent else 3 if any(one.has_colour for one in seen) else 1
+    clear = float(np.mean([one.is_transparent for one in seen]))
+    channels = 4 if clear >= _MANY else 3 if any(one.has_colour for one in seen) else 1
     extents = [one.extent for one in seen if one.extent is not None]
     lost = np.square([one.lost for one in seen if one.is_transparent] or [[0] * 3]).mean(0)
     is_art = bool(np.mean([one.cell > 0 for one in seen]) >= 1 - 2 * _FEW)
@@ -191,7 +189,10 @@ def look_at(source: Source, options: DataOptions) -> Look:
     for one in seen:
         cell = (math.gcd(*cells) if is_one_size else one.cell * rendering.pixel_art) or 1
         shapes.append((one.shape[0] // cell, one.shape[1] // cell))
-    return Look(channels, rendering, tuple(shapes))
+    is_print = channels == 3 and rendering.levels == (0, 65535)  # as photographers save them
+    is_measured = len(extents) > _FEW * len(seen) and not is_print
+    is_photographic = not (channels == 4 or rendering.pixel_art or is_measured)
+    return Look(channels, rendering, tuple(shapes), is_photographic, clear > 0)
 
 
 def _some(source: Source) -> list[_Seen]:
@@ -209,19 +210,20 @@ def _some(source: Source) -> list[_Seen]:
     return seen
 
 
-def _samples(source: Source) -> Iterator[object]:
-    units = visit(source.unit_count())
-    if isinstance(source, IndexedSource):
-        yield from (record.sample for record in records(source, units))
-        return
-    for shard in itertools.islice(units, _SHARDS):
-        with closing(records(source, [shard])) as found:
-            yield from (record.sample for record in itertools.islice(found, _OF_A_SHARD))
+def _samples(source: Source) -> Iterator[Sample | Skip]:
+    """A shard that keeps failing ends the look, since each costs the time of all its retries."""
+    for unit in itertools.islice(visit(source.unit_count()), source.sample_count() or _SHARDS):
+        with closing(records(source, [unit])) as found:
+            for _, _, sample in itertools.islice(found, _OF_A_SHARD):
+                if isinstance(sample, Skip) and sample.kind == BROKEN:
+                    return
+                yield sample
 
 
 def _measured(picture: Decoded) -> _Seen:
     deep = as_deep(picture)
-    image = Rendering(plain_images=deep is None)(picture, 4 if _may_be_clear(picture) else 3)
+    may_be_clear = not isinstance(picture, Image.Image) or picture.has_transparency_data
+    image = Rendering(plain_images=deep is None)(picture, 4 if may_be_clear else 3)
     width, height = image.size
     if FULL_SIDES in picture.info:
         width, height = sorted(picture.info[FULL_SIDES], reverse=width > height)
@@ -237,10 +239,6 @@ def _measured(picture: Decoded) -> _Seen:
     return _Seen(
         (height, width), has_colour, is_transparent, lost, cell, deep and extent(deep.colours)
     )
-
-
-def _may_be_clear(picture: Decoded) -> bool:
-    return not isinstance(picture, Image.Image) or picture.has_transparency_data
 
 
 def _cell(image: Image.Image) -> int:

@@ -35,6 +35,10 @@ def inspect_model(args: Inspect) -> None:
         raise UserError(f"--dump and --limit are for data, and {path} holds a model.")
     describe = _run if is_run(path) else _checkpoint if _is_checkpoint(path) else _weights
     summary = describe(path)
+    if settings := summary.get("settings"):
+        chosen = {key: settings.get(key) for key in ("image_size", "channels")}
+        chosen |= {key: settings.get("source", {}).get(key) for key in ("levels", "ground")}
+        summary["pictures"] = {key: value for key, value in chosen.items() if value}
     print(to_json(summary) if args.json else printable("\n".join(_lines(summary))))
 
 
