@@ -232,3 +232,12 @@ def test_eval_scores_held_out_pairs_and_the_model_goes_on_elsewhere(train, tmp_p
     again = two_folders(tmp_path / "other") | MODERN | {"init_from": tmp_path / "export", "lr": 0}
     before, after = (mdt_latent.load(one) for one in (run, train("again", **again)))
     assert torch.equal(*(one.generate(condition_image=pair(0)[0]) for one in (before, after)))
+
+
+def test_a_model_without_pairs_can_start_one_with_them(train, tmp_path):
+    settings = side_by_side(tmp_path / "data") | MODERN
+    first = train("first", data=settings["data"], **MODERN, **{"model.coarsening": 2})
+    before, after = (
+        mdt_latent.load(run).network for run in (first, train(**settings, init_from=first, lr=0))
+    )
+    assert after.picture_embedder and torch.equal(before.pos_embed, after.pos_embed)

@@ -261,9 +261,12 @@ def _as_onnx(model: Pipeline) -> OnnxSampler:
 def _draw(model: Pipeline, count: int, source: Source | None) -> Tensor:
     count = max(model.affordable(count, _SECONDS_OF_DECODING), min(count, 20))  # of which 5% is one
     if model.condition.pair:  # The right answer to a training condition is a training picture.
-        if (unseen := source and training_and_held_out(training_images(model))[1]) is None:
-            raise UserError("there are no held-out conditions to draw for.")
-        return model.generate(labels=read_pairs(*unseen, model, count).cycled(range(count)).vectors)
+        unseen = None if source is None else training_and_held_out(training_images(model))[1]
+        if unseen is None:
+            way_out = " To export the model unchecked, add --allow-copies." * (source is not None)
+            raise UserError(f"There are no held-out conditions to draw for.{way_out}")
+        pairs = read_pairs(unseen.source, unseen.among, model, count)
+        return model.generate(labels=pairs.cycled(range(count)).vectors)
     if source is None or not model.condition.encoder:
         return model.generate(num=count)
     prompts = read_prompts(source, model.conditioner(), count).cycled(range(count))

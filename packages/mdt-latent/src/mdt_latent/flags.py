@@ -130,6 +130,11 @@ class Evaluate(CopySearching, FeatureChoice, _Sampling, MachineConfig):
     out: str | None = None
     """A new folder for a grid and the images of each scale."""
 
+    @classmethod
+    def in_our_words(cls, argv: list[str]) -> list[str]:
+        """Pairs are named as in training."""
+        return [re.sub(r"^--(?=(pairs|condition.data)(=|$))", "--source.", word) for word in argv]
+
     def options(self, recorded: EvalConfig) -> EvalConfig:
         if self.seed is not None and self.seeds:
             raise UserError("--seed and --seeds both choose the seeds. Give one of them.")

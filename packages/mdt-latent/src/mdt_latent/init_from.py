@@ -115,7 +115,7 @@ def carry_over(
             f"{earlier.encoder or earlier.kind}, not {condition.encoder or condition.kind}."
         )
     if (earlier.pair and earlier.pair.channels) != (condition.pair and condition.pair.channels):
-        fresh += ("picture_embedder.",)
+        fresh += ("picture_embedder.", "detail.")
     sizes = start.description["sizes"] if start.description else start.sizes
     stride = sizes["patch_size"] * model.coarsening
     before, after = rows_and_columns(sizes["input_size"], stride), model.grid

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from gencore import UserError
+from gencore.console import warn
 from gencore.drawing import Batch, Callback, plan_batches
 from gencore.editing import Edit, Picture, finished, named_pictures
 from gencore.processes import World
@@ -146,7 +147,13 @@ class Pipeline(BasePipeline[Network]):
                 f"This model's condition is {self.condition.kind}, so it takes no condition image."
             )
         crop = self.crop()
-        rows = [(pair.given(picture, crop), name) for name, picture in named_pictures(given)]
+        rows, cut = [], []
+        for name, picture in named_pictures(given):
+            condition = pair.without_target(picture)
+            rows.append((pair.given(condition, crop), name))
+            cut += [name] * (not 0.9 < pair.stretch(condition) < 1.1)
+        if cut:
+            warn(f"{len(cut):,} condition(s), such as {cut[0]}, are cropped to the model's shape.")
         if not rows:
             raise UserError("`condition_image` is empty. Give a picture.")
         return torch.from_numpy(np.stack([row for row, _ in rows])), [name for _, name in rows]

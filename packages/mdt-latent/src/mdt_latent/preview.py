@@ -83,7 +83,7 @@ class Monitor:
         self._pairs: dict[str, Tensor] = {}
         if model.picture_embedder and is_drawn:
             batch, pipeline = validation.some(min(_PAIRS, most)), self._pipeline(model)
-            real = batch.get("image", batch.get("latent"))
+            real = batch["image" if "image" in batch else "latent"]
             if real.is_floating_point():  # from the cache of an autoencoder
                 real = pipeline.decoded(data.space.to_model(real, data.in_channels, draw=False))
             self._pairs = {"condition": batch[PARTNER].cpu(), "real": real.cpu()}

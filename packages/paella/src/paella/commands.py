@@ -50,7 +50,7 @@ def sample(args: Sample) -> None:
     with opened(args, load) as (paella, world):
         options = args.sampling() | args.given("batch_size", "offset", "frames")
         options |= {"size": (args.size[0], args.size[-1])} if args.size else {}
-        draw = partial(paella.generate, init_image=output.edit, **options)
+        draw: Any = partial(paella.generate, init_image=output.edit, **options)
         paella.check(prompts)
         parts: Iterable[tuple[Any, Any]] = [(each, seeds)]
         if not args.frames:

@@ -66,7 +66,7 @@ class Pipeline(BasePipeline[PriorModel]):
             noise = torch.stack(
                 [torch.randn(steps + 1, width, generator=g) for g in generators], dim=1
             )
-            own = {"step_noise": noise[1:]} | options
+            own: dict[str, Any] = {"step_noise": noise[1:]} | options
             if negative is not None:
                 own["negative_text"] = negative.expand_as(rows)
             samples.append(sample_embeddings(self.network, rows, noise[0].to(self.device), **own))

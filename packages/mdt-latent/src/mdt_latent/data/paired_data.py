@@ -74,6 +74,9 @@ def _looked_at(data: TrainingData, config: Config) -> Pair:
         is_label_map = are_label_maps(_some(data, pair)[PARTNER].numpy())
     kind = "label maps, which keep their colours" if is_label_map else "pictures"
     say(f"The conditions are {kind}, with {pair.channels} channel(s). See --label-maps.")
+    if data.source.kind == "Python dataset":
+        which = "first" if config.source.pairs == "left" else "second"
+        say(f"Of two pictures in a tuple, the {which} is the condition. `pairs` says which.")
     return replace(pair, is_label_map=is_label_map)
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -54,13 +53,21 @@ class Pair:
         crop = replace(crop, channels=self.channels, resample=resample)
         return crop(replace(condition, rendering=Rendering.of(self.rendering)), _NO_DRAWS)["image"]
 
+    def stretch(self, picture: Decoded) -> float:
+        """Its aspect ratio over the model's."""
+        (width, height), (rows, columns) = size_of(picture), sides(self.size)
+        return width * rows / (height * columns)
+
+    def without_target(self, picture: Decoded) -> Decoded:
+        """The condition's half, if this is a whole pair as those of training were."""
+        if self.half and self.stretch(picture) > 1.5:
+            return half_of(lambda _: picture, self.half, None)
+        return picture
+
     def given(self, picture: Decoded, crop: ImageTransform) -> np.ndarray:
-        """From a user's condition, from a whole pair, or from a picture to make it of."""
-        width, height = size_of(picture)
-        rows, columns = sides(self.size)
+        """From a user's condition, or from a picture to make it of."""
+        (width, height), (rows, columns) = size_of(picture), sides(self.size)
         sample = Sample("", lambda _: picture, rendering=Rendering.of(self.rendering))
-        if self.half and width / height > 1.5 * columns / rows:
-            sample.load_image = partial(half_of, lambda _: picture, self.half)
         if self.made_by is None:
             return self.read(sample, crop)
         if self.factor > 1 and min(width / columns, height / rows) < 1:

@@ -96,6 +96,8 @@ class Source(ABC):
     """The budget within which it must be encoded, in a new run that has one."""
     may_lack_shards = False
     """Whether work goes on although shards are missing or have failed."""
+    partner_columns: Sequence[str] = ()
+    """Those in which its samples' conditions are sought."""
     max_bad_share = 1.0
     """The share of its samples that may be unusable."""
 

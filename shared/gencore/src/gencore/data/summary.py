@@ -23,7 +23,9 @@ S = TypeVar("S", bound=Source)
 def announce(source: S) -> S:
     """Print the summary and the notes. `open_source` does so itself, unless it is `quiet`."""
     if source.inventory is not None and is_heard():
-        say("\n".join([*summary_lines(source), *(f"note: {note}" for note in all_notes(source))]))
+        # The listing takes a pair's condition for a file or a column that is not read.
+        notes = [n for n in all_notes(source) if not any(c in n for c in source.partner_columns)]
+        say("\n".join([*summary_lines(source), *(f"note: {note}" for note in notes)]))
     return source
 
 

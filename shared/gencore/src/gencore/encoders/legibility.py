@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from gencore.console import warn
 from gencore.encoders.base import MARK, TextEncoder, Tokens
@@ -26,7 +26,8 @@ def check_captions(
     `flag` is the one that names the encoders.
     """
     readings = list(zip(*(encoder.tokens(captions) for encoder in encoders), strict=True))
-    names, alike = " and ".join(encoder.name for encoder in encoders), defaultdict(dict[str, int])
+    names = " and ".join(encoder.name for encoder in encoders)
+    alike: dict[Hashable, dict[str, int]] = defaultdict(dict)
     seen = [
         tuple(tuple(row[: one.length]) for row, one in zip(rows, encoders, strict=True))
         for rows in readings
@@ -49,7 +50,9 @@ def check_captions(
             way_out = f"Shorten the captions, or give an encoder that reads more with {flag}"
             if needed_length(encoders, captions) > max(one.length for one in encoders):
                 way_out = "Raise --text-length"
-    problem = f"{len(lost):,} of {len(captions):,} captions are lost: {names} {problem}."
+    problem = (
+        f"{len(lost):,} of {len(captions):,} captions are lost: the encoder ({names}) {problem}."
+    )
     if len(lost) > most_lost * len(captions):
         raise UserError(f"{problem} {way_out}\nTo accept it, raise --source.max-bad-share.")
     warn(problem)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from tyro.conf import Suppress, arg
+from tyro.conf import Suppress
 
 from gencore.errors import UserError
 
@@ -22,9 +22,9 @@ class DataOptions:
     """Columns, members or JSON keys for the caption, comma-separated: the first not null wins."""
     label_column: str | None = None
     """The column, member or JSON key for the class. By default, guessed from usual names."""
-    pairs: Annotated[Literal["left", "right"] | None, arg(aliases=["--pairs"])] = None
+    pairs: Literal["left", "right"] | None = None
     """Each file holds a pair, and this half is the condition. Of a tuple, left is the first."""
-    condition_data: Annotated[str | None, arg(aliases=["--condition-data"])] = None
+    condition_data: str | None = None
     """A folder with each picture's condition, under the picture's name."""
     val_condition_data: str | None = None
     """That folder for --val-data."""

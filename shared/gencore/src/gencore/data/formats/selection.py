@@ -103,6 +103,7 @@ class _Selection(_View):
         self.fingerprint = digest([source.fingerprint, columns, self._class_caption])
         if pairing:
             self.fingerprint = digest([self.fingerprint, pairing.fingerprint])
+            self.partner_columns = [*filter(None, (options.condition_column or "").split(","))]
         if count and options.max_samples is not None and options.max_samples < count:
             self._chosen = _spread(options.max_samples, count)
             self.fingerprint = digest([self.fingerprint, options.max_samples])
