@@ -26,6 +26,7 @@ from vqvae_hpu.original.checkpoints import DISCRIMINATOR
 from vqvae_hpu.pipeline import AS_IN_VAR, read_tokenizer, with_scales
 from vqvae_hpu.vqgan import VQGAN
 
+_MOST_TOKENS_A_SIDE, _MOST_LEVELS = 32, 5
 _LOSS_SETTINGS = (
     *("disc_weight", "disc_factor", "disc_loss", "disc_ndf", "disc_num_layers"),
     *("perceptual_weight", "perceptual_net", "pixel_loss", "pixel_weight"),
@@ -69,12 +70,25 @@ def resolve(config: Config, dataset: Dataset) -> Config:
     return config
 
 
+def _with_fewer_tokens(config: Config) -> Config:
+    """A size of the ladder with attention gets more levels for large pictures, as VQGAN has."""
+    is_usual = config.v_patch_nums == replace(config, v_patch_nums=None).fitted().v_patch_nums
+    if config.model.light or not (is_usual and config.larger_sizes()):
+        return config
+    assert config.v_patch_nums is not None
+    side, widths = config.v_patch_nums[-1], config.model.ch_mult
+    while side > _MOST_TOKENS_A_SIDE and side % 2 == 0 and len(widths) < _MOST_LEVELS:
+        side, widths = side // 2, (1, *widths)
+    return updated(config, {"model.ch_mult": widths, "v_patch_nums": None}).fitted()
+
+
 class Setup:
     """Builds all that has state, and restores it from the run's checkpoint if there is one."""
 
     def __init__(self, run: Run[Config], inputs: Inputs) -> None:
         dataset, world = inputs.dataset, run.world
-        run.config = config = resolve(run.config, dataset)
+        config = _with_fewer_tokens(run.config) if run.is_new else run.config
+        run.config = config = resolve(config, dataset)
         self.run, self.gan = run, _make_gan(config, inputs.start, world)
         gan, vqvae = self.gan, self.gan.vqvae
         validation = _validation(run, gan, dataset)

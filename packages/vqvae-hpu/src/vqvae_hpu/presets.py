@@ -98,9 +98,14 @@ def _size(ch: int, batch: int, *, light: bool, **settings: Any) -> dict[str, Any
 
 
 # A larger model has the capacity, and its run the time, to gain from a discriminator.
-_ADVERSARIAL = {"disc_factor": 1.0, "disc_start": 0.5, "disc_ndf": 64, "disc_weight": 0.8}
+_ADVERSARIAL: dict[str, Any] = {"disc_factor": 1.0, "disc_start": 0.5, "disc_ndf": 64}
 # VQGAN's reconstruction loss, since a discriminator without LPIPS makes pictures worse.
-_ADVERSARIAL |= {"pixel_loss": "l1", "pixel_weight": 1.0, "perceptual_weight": 1.0}
+_ADVERSARIAL |= {
+    "disc_weight": 0.8,
+    "pixel_loss": "l1",
+    "pixel_weight": 1.0,
+    "perceptual_weight": 1.0,
+}
 # The larger sizes that --time-budget may choose, each with the fewest steps that it needs.
 LADDER: list[tuple[dict[str, Any], int]] = [
     (_size(32, 32, light=True), 10_000),

@@ -114,7 +114,8 @@ def _plan(
     run.require_time(run.cache_seconds + timing.start + least * timing.step, what)
 
     steps = max(trial.steps_left(timing) - closing, 1)
-    intervals = _intervals(config, jobs, done, steps, timing.step, state)
+    epoch = ((run.source and run.source.sample_count()) or math.inf) / config.global_batch_size
+    intervals = _intervals(config, jobs, done, steps, timing.step, state, epoch)
     jobs = [(_rescheduled(job, config, intervals), cost) for job, cost in jobs]
     length = length_that_fits(done, steps, jobs)
     settings = size | config.for_length(min(length, run.most_steps() or length)) | intervals
@@ -129,6 +130,7 @@ def _intervals(
     steps: float,
     step_seconds: float,
     state_bytes: int,
+    epoch: float,
 ) -> dict[str, int]:
     """Turns intervals of time into steps. `steps` is the time that is left."""
 
@@ -141,8 +143,9 @@ def _intervals(
     save_every = max(min(steps / 20, 600 / step_seconds), copying / _SAVING_SHARE, 2 * writing)
     intervals = {"save_every": math.ceil(save_every)}
     if cost := cost_of("eval_every"):  # a better model is copied too, and is a quarter of the state
-        every = max((cost + copying / 4) / _VALIDATION_SHARE, min(steps / 200, 60 / step_seconds))
-        intervals["eval_every"] = math.ceil(max(every, writing))
+        wanted = min(steps / 200, 60 / step_seconds, 5 * epoch)  # memorising must show in time
+        every = max((cost + copying / 4) / _VALIDATION_SHARE, wanted, writing)
+        intervals["eval_every"] = math.ceil(every)
     if cost := cost_of("sample_every"):
         previews = min(int(_PREVIEW_SHARE * steps / cost), _PREVIEWS)
         # One is the last and one is early. No other falls just before an end that may yet move.

@@ -61,6 +61,7 @@ def caching(
     with ExitStack() as lock:
         if folder.parent != run.home:
             run.world.on_main(lambda: _wait_for_others(folder, lock))
+        part.time_limit = run.time_limit() if seconds is None else None
         yield folder, run.world, part
 
 

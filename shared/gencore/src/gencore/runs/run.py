@@ -46,6 +46,7 @@ from gencore.runs.timekeeper import Timekeeper
 from gencore.secrets import withheld
 from gencore.settings import RunConfig
 from gencore.settings.schema import flatten, to_plain
+from gencore.time_limit import TimeLimit
 from gencore.training.ema import EMA
 from gencore.training.parallel import full_tensor
 from gencore.training.power_ema import WIDTHS, PostHocEMA
@@ -154,8 +155,12 @@ class Run(Generic[C]):
 
     def require_time(self, seconds: float, what: str) -> None:
         """Refuse a new run whose budget has not `seconds` left for `what`. Call on every rank."""
-        if self._time and self.is_new:
-            self._time.clock.limit().require(self.world.gather(seconds)[0], what)
+        if limit := self.time_limit():
+            limit.require(self.world.gather(seconds)[0], what)
+
+    def time_limit(self) -> TimeLimit | None:
+        """What `require_time` would go by now, for work that one rank may refuse later."""
+        return self._time.clock.limit() if self._time and self.is_new else None
 
     def choose(self, settings: Callable[[], Mapping[str, Any]]) -> None:
         """Take `settings()` where the user gave none, before `plan_budget`. Call on every rank.

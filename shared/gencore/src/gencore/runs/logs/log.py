@@ -33,7 +33,7 @@ class Log:
         self._exponents: set[str] = set()
         self._latest: dict[str, float] = {}
         self._scores: dict[str, Any] = {}
-        self._last_line = done
+        self._last_line, self._last_step = done, config.max_steps
         self._window_start = self._last_record = time.perf_counter()
         tells = world.is_main and not config.dry_run
         self._dashboards = Dashboards(folder, config, done, enabled=tells)
@@ -72,7 +72,7 @@ class Log:
         return self._scores
 
     def move_end(self, last_step: int) -> None:
-        self._bar.total = last_step
+        self._bar.total = self._last_step = last_step
 
     def picture(
         self, step: int, picture: Image.Image, name: str = "samples", *, has_data: bool = False
@@ -134,7 +134,7 @@ class Log:
         if self._world.is_main:
             with (self._folder / METRICS_NAME).open("a") as file:
                 file.write(to_json(row) + "\n")
-            self._show(row, (self._bar.total - step) / steps_per_s)
+            self._show(row, (self._last_step - step) / steps_per_s)
             self._dashboards.each(lambda board: board.row(row))
         self._sums, self._latest, self._scores = {}, {}, {}
         self._last_line, self._window_start, self._last_record = step, now, now
@@ -174,7 +174,7 @@ class Log:
         loss = _pairs({name: row[name] for name in ("loss", "lr") if name in row})
         if self._bar.disable:
             left = tqdm.format_interval(seconds_left)
-            say(f"step {step}/{self._bar.total}  {loss}  {speed}  {left} left")
+            say(f"step {step}/{self._last_step}  {loss}  {speed}  {left} left")
         else:
             self._bar.set_postfix_str(f"{loss}  {speed}", refresh=False)
         if self._scores:
