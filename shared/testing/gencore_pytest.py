@@ -1,6 +1,8 @@
 """The pytest plugin of all projects: which tests wait for the night, and fast ranks."""
 
 import logging
+import os
+import tempfile
 import tomllib
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -11,6 +13,9 @@ import gencore_forks
 
 ROOT = Path(__file__).resolve().parents[2]
 SELECTION = tomllib.loads((ROOT / "tests" / "selection.toml").read_text())
+# Set before any conftest.py copies the environment, so that tests leave the user's cache alone.
+_CACHE = tempfile.TemporaryDirectory(prefix="gencore-tests-")
+os.environ["GENCORE_CACHE"] = _CACHE.name
 
 
 def is_listed(item, entries):

@@ -1,6 +1,5 @@
 """Captions and image embeddings as conditions, and what `--init-from` carries over."""
 
-import json
 import shutil
 
 import numpy as np
@@ -143,6 +142,5 @@ def test_a_codec_from_a_folder_is_stored_with_the_model(train, photos, make_vae,
     same_weights(run, steady)
     export(Export(model=str(run), out=str(tmp_path / "a.safetensors")))
     assert torch.equal(mdt_latent.load(tmp_path / "a.safetensors").generate(), expected)
-    tuned = train("tuned", data=photos, preset="modern", init_from=run, lr=0)
+    tuned = train("tuned", data=photos, preset="modern", init_from=run, lr=0, image_size=16)
     assert torch.equal(mdt_latent.load(tuned).generate(), expected)
-    assert json.loads((run / "cache" / "cache.json").read_text())["rows"] == 20

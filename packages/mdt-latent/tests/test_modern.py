@@ -45,21 +45,24 @@ def test_it_learns_the_classes_and_exports_only_where_it_fits(modern, tmp_path):
 
 @pytest.mark.parametrize("sharding", [None, "ddp", "fsdp"])
 def test_it_resumes_exactly_with_augmentation(modern, sharding):
-    settings = {"augment": True, "cooldown": None}
+    settings = {"augment": True, "cooldown": None, "model.coarsening": 2}
     if sharding:  # a second start of two ranks would add little but time
         assert len(column(modern(nproc=2, sharding=sharding, **settings), "flow")) == 3
         return
     modern("broken", max_steps=2, **settings)
     runs = [modern(name, max_steps=4, **settings) for name in ("broken", "steady")]
     torch.testing.assert_close(*(mdt_latent.load(r).state_dict() for r in runs), rtol=0, atol=0)
-    assert column(runs[0], "loss") != column(modern(max_steps=4, cooldown=None), "loss")
+    assert column(runs[0], "loss") != column(
+        modern(max_steps=4, **settings | {"augment": False}), "loss"
+    )
 
 
-def test_many_epochs_turn_on_augmentation_and_dropout(modern):
-    for name, batch, expected in (("few", 4, False), ("many", 101, True)):
-        run = modern(name, max_steps=2, global_batch_size=batch, **{"source.max_samples": 2})
-        assert read_yaml(run / "config.yaml")["augment"] is expected
-        assert (mdt_latent.load(run).blocks[0].mlp[2].p > 0) is expected
+def test_many_epochs_augment_latents_and_never_pixels(modern, make_vae):
+    vae = make_vae()[0]
+    for codec, batch, expected in ((vae, 4, False), (vae, 31, True), ("pixels", 101, False)):
+        few = {"source.max_samples": 2, "max_steps": 2, "global_batch_size": batch}
+        settings = read_yaml(modern(str(batch), codec=codec, **few) / "config.yaml")
+        assert (settings["augment_latents"], settings["augment"]) == (expected, False)
 
 
 def test_repa_learns_the_teachers_features_and_fine_tuning_drops_it(modern, tmp_path):
@@ -92,8 +95,8 @@ def test_above_64_px_it_takes_the_pretrained_codec(photos, make_vae, monkeypatch
     settings = {"image_size": 68, "max_steps": 1, "global_batch_size": 1, "sample_every": 0}
     config = Config.create(preset="modern", data=photos, run_dir=tmp_path / "run", **settings)
     model = mdt_latent.load(mdt_latent.train(config))
-    assert (model.input_size, model.patch_size) == (34, 2)
-    assert "Above 64 px" in capsys.readouterr().err
+    assert (model.input_size, model.patch_size) == (34, 4)
+    assert f"codec {opening.SD_VAE}" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -101,6 +104,8 @@ def test_above_64_px_it_takes_the_pretrained_codec(photos, make_vae, monkeypatch
     [
         ({"mode": "routed"}, "every token"),
         ({"mask_ratio": 0.5}, "every token"),
+        ({"augment_latents": True}, "an autoencoder's latents"),
+        ({"preset": "small", "model.coarsening": 2}, "needs conv_dit"),
         ({"eval.churn": 1}, "adds no noise"),
         ({"preset": "small", "augment": True}, "conv_dit"),
         ({"data": SHARDS, "image_size": 64, "repa": "any"}, "only latents"),

@@ -4,6 +4,7 @@ import json
 
 import pytest
 import torch
+import torch.nn.functional as F
 from safetensors.torch import load_file
 
 from gencore import UserError
@@ -11,9 +12,9 @@ from gencore.settings import read_yaml, updated
 from gencore_testing import assert_plain_torch
 from seqaware_ddpm import Config, beta_schedule, load
 from seqaware_ddpm.method.light_unet import LightUNet
-from seqaware_ddpm.method.noise_schedule import alpha_bars
+from seqaware_ddpm.method.noise_schedule import alpha_bars, noise_levels
 from seqaware_ddpm.method.objective import min_snr_weights, sequence_losses
-from seqaware_ddpm.pipeline import Pipeline, new_network
+from seqaware_ddpm.pipeline import Pipeline, Process, new_network
 
 
 def test_it_trains_with_the_sequence_term_and_exports_only_where_it_fits(train, command, photos):
@@ -153,3 +154,29 @@ def test_many_epochs_turn_on_dropout_and_augmentation_resumes_and_exports(train,
         assert "guide" in command("export", f"{steady} --out x --format {kind}", status=2).err
         command("export", f"{steady} --out {kind} --format {kind} --allow-loss")
         torch.testing.assert_close(load(kind).state_dict(), weights, rtol=0, atol=0)
+
+
+def test_a_large_picture_costs_a_unet_of_the_same_size(train, photos):
+    flags = f"--preset modern --data {photos} --model.num-groups 4 --unet-size 8 --max-steps 2"
+    model = load(train(f"{flags} --image-size 30x26 --augment True"))
+    assert model.design.model.coarsening == 3 and model.network.unet.image_shape == (3, 9, 10)
+    assert model.generate(num=2).shape == (2, 3, 26, 30)
+    plain = Process(updated(model.design, {"model.coarsening": 1}))
+    torch.testing.assert_close(
+        noise_levels(model.betas), 3 * noise_levels(plain.betas), rtol=1e-3, atol=0
+    )
+
+
+def test_a_coarsened_unet_leaves_no_noise_between_the_means():
+    """A UNet that knows nothing still has the exact denoiser of means with a spread of 1."""
+    settings = {"preset": "modern", "image_size": 32, "model.coarsening": 4}
+    design = Config.create(**settings).design()
+    model = Pipeline(new_network(design), design)
+    t, noise = torch.tensor([300]), torch.randn(1, 3, 32, 32, generator=torch.manual_seed(0))
+    alpha_bar, sigma = alpha_bars(model.betas)[t], noise_levels(model.betas)[t].float()
+    x = alpha_bar.sqrt() * (0.5 + sigma * noise)
+    error = model.noise_predictor(model.network)(x, t)
+    clean = x / alpha_bar.sqrt() - sigma * error
+    expected = F.avg_pool2d(0.5 + sigma * noise, 4) / (1 + (sigma / 4) ** 2)
+    torch.testing.assert_close(F.avg_pool2d(clean, 4), expected, atol=1e-3, rtol=0)
+    assert (clean - F.interpolate(expected, 32)).std() < 0.2 * sigma

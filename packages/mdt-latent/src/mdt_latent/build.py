@@ -21,13 +21,12 @@ from mdt_latent.data.teacher import Teacher
 from mdt_latent.data.transforms import LatentTransform
 from mdt_latent.init_from import GEOMETRY, carry_over
 from mdt_latent.inputs import Inputs, resolve
-from mdt_latent.method.conv_dit import ConvDiT
 from mdt_latent.method.dit import DiT
 from mdt_latent.method.flow import FlowObjective
 from mdt_latent.method.objective import EDMObjective
 from mdt_latent.method.sizes import rows_and_columns
 from mdt_latent.method.token_dropping import TokenDropping
-from mdt_latent.pipeline import Network
+from mdt_latent.pipeline import Network, new_conv_dit
 from mdt_latent.presets import MUON_SCALES
 from mdt_latent.preview import Monitor
 
@@ -177,7 +176,7 @@ def _model_and_objective(config: Config, sizes: dict[str, Any]) -> tuple[Network
         config.sigma_data,
     )
     if config.model.architecture == "conv_dit":
-        return ConvDiT(**sizes), FlowObjective(sizes["num_classes"], *noise)
+        return new_conv_dit(**sizes), FlowObjective(sizes["num_classes"], *noise)
     model = DiT(**sizes)
     if config.bold_positions:
         model.spread_positions()

@@ -16,6 +16,7 @@ from gencore import UserError
 from gencore.console import warn
 from gencore.drawing import Batch, Callback, plan_batches
 from gencore.editing import Edit, Picture, finished, named_pictures
+from gencore.layers import DetailHead
 from gencore.processes import World
 from gencore.runs import BasePipeline, SavedModel, in_batches, load_into, reachable, read_model
 from gencore.sampling import ipndm_sample
@@ -323,6 +324,13 @@ class Pipeline(BasePipeline[Network]):
         return classes, (normal(torch.float64) if draw else noise for draw in count())
 
 
+def new_conv_dit(**sizes: Any) -> ConvDiT:
+    network, given = ConvDiT(**sizes), sizes.get("picture_channels", 0)
+    if (side := network.coarsening) > 1:
+        network.detail = DetailHead(network.in_channels, side, sizes["hidden_size"] // 3, given)
+    return network
+
+
 def load(
     model: str | Path,
     device: str | torch.device = "cpu",
@@ -357,7 +365,7 @@ def load(
             raise UserError(f"The condition of {model} has no encoder. Leave that out.")
         about["condition"] |= {"encoder": encoder_name(encoder)}
     weights = without_codec(saved.tensors)
-    kind: Any = ConvDiT if about["architecture"] == "conv_dit" else DiT
+    kind: Any = new_conv_dit if about["architecture"] == "conv_dit" else DiT
     return Pipeline(
         load_into(lambda: kind(**about["sizes"]), weights, model, device),
         LatentSpace(**about["space"]),

@@ -1,5 +1,6 @@
 """From settings to what the loop works on: the data, a UNet, an optimizer and the averages."""
 
+import math
 import re
 import sys
 from dataclasses import replace
@@ -28,7 +29,6 @@ from seqaware_ddpm.config import Config
 from seqaware_ddpm.data.images import central_crop, open_images
 from seqaware_ddpm.evaluate import Monitor
 from seqaware_ddpm.method.guidance import Guide
-from seqaware_ddpm.method.light_unet import LightUNet
 from seqaware_ddpm.method.noise_schedule import alpha_bars
 from seqaware_ddpm.method.objective import SequenceObjective, min_snr_weights
 from seqaware_ddpm.method.unet import UNet
@@ -43,7 +43,7 @@ from seqaware_ddpm.pipeline import (
     split_weights,
 )
 
-_NOT_HIDDEN = "temb|modulation|augment_proj|linear_out"
+_NOT_HIDDEN = "temb|modulation|augment_proj|linear_out|detail"
 
 
 class Inputs(NamedTuple):
@@ -80,6 +80,15 @@ def _multiple(config: Config) -> int:
     return 2 ** (len(config.model.ch_mult) - (config.model.architecture == "ddpm"))
 
 
+def _with_coarsening(config: Config) -> Config:
+    if config.model.coarsening is None:
+        kind = config.model.architecture, config.diffusion.prediction_type
+        is_free = kind == ("light", "v_prediction") and not config.source.pixel_art
+        side = math.sqrt(math.prod(sides(config.design().model.image_size))) * is_free
+        config = updated(config, {"model.coarsening": max(round(side / config.unet_size), 1)})
+    return config
+
+
 def resolve(config: Config, source: Source, training_count: int | None) -> Config:
     """Fills in the settings that follow from the data. Epochs count the images not held out."""
     config = config.with_length(training_count)
@@ -95,7 +104,8 @@ class Setup:
     """Builds all that has state, and restores it from the run's checkpoint if there is one."""
 
     def __init__(self, run: Run[Config], inputs: Inputs) -> None:
-        config, source, world = run.config, inputs.source, run.world
+        run.config = config = _with_coarsening(run.config)
+        source, world = inputs.source, run.world
         crop = central_crop(config.design())
         validation = _validation(run, source, crop)
         flipped = replace(crop, flip=config.random_flip)
@@ -145,7 +155,10 @@ def _shaped_like(start: SavedModel, config: Config, look: Look) -> Config:
     config = config.with_untyped({"image_size": look.size_like(before, _multiple(config))})
     if config.image_size != before:  # a convolutional UNet serves, if the same levels attend
         say(f"All weights carry over from {before} to {config.image_size} px.")
-        old, new = (min(sides(size or before)) for size in (before, config.image_size))
+        old, new = (
+            min(sides(size or before)) // values["model.coarsening"]
+            for size in (before, config.image_size)
+        )
         attending = values["model.attn_resolutions"]
         levels = [n for n in range(len(values["model.ch_mult"]) + 1) if old >> n in attending]
         values["model.attn_resolutions"] = [max(1, new >> level) for level in levels]
@@ -212,7 +225,9 @@ def _epoch_steps(config: Config, sample_count: int | None) -> int:
 def make_objective(process: Process, config: Config, world: World) -> SequenceObjective:
     alphas_cumprod, weights = alpha_bars(process.betas).to(world.device), None
     if config.snr_gamma:
-        weights = min_snr_weights(alphas_cumprod, config.snr_gamma)
+        weights = min_snr_weights(
+            alphas_cumprod, config.snr_gamma / process.design.model.coarsening**2
+        )
     return SequenceObjective(
         alphas_cumprod,
         config.num_consecutive_steps,
@@ -236,7 +251,7 @@ def optimizer_for(model: nn.Module, config: Config, world: World) -> torch.optim
         "sgd": {"betas.0": 0.9, "weight_decay": 0},
     }
     config = updated(config, withheld.get(config.optimizer, {}))
-    if not isinstance(model, LightUNet):
+    if config.model.architecture == "ddpm":
         return make_optimizer(model, config, world, is_hidden=_is_inner_convolution)
     groups: list[dict[str, Any]] = [
         {"params": [weight for weight in model.parameters() if weight.ndim > 1]},

@@ -54,11 +54,15 @@ class UNetConfig:
     """Groups of each norm. A block with one channel in a group cannot see the time."""
     architecture: Literal["ddpm", "light"] = "ddpm"
     """ddpm is the original's UNet. light learns faster, and has no group norms to set."""
+    coarsening: PositiveCount | None = 1
+    """For light: the UNet sees the means of squares of this side, and a thin head draws the pixels
+    within them. All noise is so many times stronger. None: as --unet-size says."""
 
 
 @dataclass(frozen=True)
 class Architecture(UNetConfig):
     channels: Literal[1, 3, 4] = 3
+    coarsening: PositiveCount = 1
     image_size: Size = 16
 
     def check(self) -> None:
@@ -79,8 +83,8 @@ class Architecture(UNetConfig):
     def arguments(self) -> dict[str, Any]:
         """The keywords of `UNet` or `LightUNet`."""
         sizes = asdict(self) | {"dropout": self.dropout or 0.0}
-        if isinstance(self.image_size, str):
-            sizes["image_size"] = sides(self.image_size)
+        if sizes.pop("coarsening") > 1 or isinstance(self.image_size, str):
+            sizes["image_size"] = tuple(-(-n // self.coarsening) for n in sides(self.image_size))
         channels = sizes.pop("channels")
         if sizes.pop("architecture") == "light":
             del sizes["num_groups"], sizes["resamp_with_conv"]
@@ -159,6 +163,9 @@ class DDPMConfig:
     def check(self) -> None:
         diffusion = self.diffusion
         self.model.check()
+        kind = self.model.architecture, diffusion.prediction_type
+        if self.model.coarsening > 1 and kind != ("light", "v_prediction"):
+            raise UserError("A --model.coarsening above 1 needs the light UNet, and v_prediction.")
         check_transform(self.pixels.rescaled, self.pixels.logit_transform)
         given = diffusion.trained_betas
         if given is not None and len(given) != diffusion.num_diffusion_timesteps:
@@ -219,6 +226,8 @@ class Config(TrainingConfig):
     the shape of the pictures, and never enlarged."""
     usual_size: Side = 16
     """Where --image-size is unset, pictures get about as many pixels as a square of this side."""
+    unet_size: Side = 32
+    """If --model.coarsening is None, the UNet works at about this side, which sets its cost."""
     channels: Channels = "auto"
     """1 for grey, 3 for colour, 4 with transparency. auto: as the pictures are."""
     model: UNetConfig = field(default_factory=UNetConfig)
@@ -308,6 +317,7 @@ class Config(TrainingConfig):
         """Before a look at the data, the pictures are taken for RGB squares of the usual size."""
         shown: Any = None if self.channels == "auto" else self.channels
         sizes: dict[str, Any] = vars(self.model) | {"channels": self.model.channels or shown or 3}
+        sizes["coarsening"] = self.model.coarsening or 1
         model = Architecture(**sizes, image_size=self.image_size or self.usual_size)
         fewer = shown if shown and shown < model.channels else None
         return DDPMConfig(model, self.diffusion, self.pixels, self.sampling, fewer)

@@ -16,7 +16,8 @@ from gencore.layers import swap_in_cpu_kernels
 from gencore.pictures import premultiplied, straight, to_uint8, with_channels
 from gencore.runs import BasePipeline, SavedModel, load_into, read_model
 from gencore.sampling import ipndm_sample
-from gencore.settings import updated
+from gencore.settings import sides, updated
+from seqaware_ddpm.coarsened import Coarsened
 from seqaware_ddpm.config import Config, DDPMConfig, Sampling
 from seqaware_ddpm.method.guidance import PREFIX, KnownImage, guided
 from seqaware_ddpm.method.light_unet import LightUNet
@@ -25,6 +26,7 @@ from seqaware_ddpm.method.noise_schedule import (
     beta_schedule,
     karras_timesteps,
     noise_levels,
+    noisier,
 )
 from seqaware_ddpm.method.objective import NoisePredictor
 from seqaware_ddpm.method.pixels import data_transform, inverse_data_transform
@@ -34,7 +36,7 @@ from seqaware_ddpm.migrations import upgraded_model_config
 from seqaware_ddpm.original.checkpoints import TRAINING_ONLY, read_original
 from seqaware_ddpm.original.diffusers import is_pipeline, read_pipeline
 
-Network = UNet | LightUNet
+Network = UNet | LightUNet | Coarsened
 
 
 class Process:
@@ -53,6 +55,8 @@ class Process:
                 beta_end=diffusion.beta_end,
                 num_timesteps=diffusion.num_diffusion_timesteps,
             )
+        if (factor := design.model.coarsening) > 1:
+            self.betas = noisier(self.betas, factor)
 
     def noise_predictor(self, net: NoisePredictor, device: torch.device) -> NoisePredictor:
         """The noise that follows from the output of `net`, a UNet or a wrapper around one."""
@@ -161,7 +165,8 @@ class Pipeline(BasePipeline[Network]):
     ) -> Tensor:
         """From the first `noise`, or for an edit from `start`'s mix of it, to x0."""
         if sampling.sample_type == "ipndm":
-            levels = [*karras_timesteps(self.betas, sampling.timesteps, sampling.sigma_min).items()]
+            how = sampling.timesteps, sampling.sigma_min, self.design.model.coarsening
+            levels = [*karras_timesteps(self.betas, *how).items()]
             sigmas = dict(levels[edit.skipped_steps(len(levels)) if edit else 0 :])
             x, highest = next(noise), max(sigmas.values(), default=0)
             return _multistep(predictor, start(x, 1 / (1 + highest**2)) if start else x, sigmas)
@@ -177,7 +182,7 @@ class Pipeline(BasePipeline[Network]):
         if self.guide is None or sampling.guidance == 1:
             return 0
         highest = math.inf if sampling.guidance_sigma_max is None else sampling.guidance_sigma_max
-        return int((noise_levels(self.betas) <= highest).sum())
+        return int((noise_levels(self.betas) <= highest * self.design.model.coarsening).sum())
 
     def _draw(
         self, batch: Batch, sampling: Sampling, edit: Edit | None, callback: Callback | None
@@ -220,9 +225,14 @@ def clean_estimate(x: Tensor, error: Tensor, alpha_bar: Tensor) -> Tensor:
 def new_network(design: DDPMConfig) -> Network:
     design.check()
     sizes = design.model.arguments()
-    if design.model.architecture == "light":
-        return LightUNet(**sizes, num_timesteps=design.diffusion.num_diffusion_timesteps)
-    return UNet(**sizes)
+    if design.model.architecture == "ddpm":
+        return UNet(**sizes)
+    unet = LightUNet(**sizes, num_timesteps=design.diffusion.num_diffusion_timesteps)
+    if (factor := design.model.coarsening) == 1:
+        return unet
+    with torch.device("cpu"):  # a model that is being loaded is built without values
+        sigmas = noise_levels(Process(design).betas)
+    return Coarsened(unet, sides(design.model.image_size), factor, sigmas)
 
 
 def load(
@@ -255,7 +265,7 @@ def read_ddpm(
         return read_pipeline(str(model))
     saved = read_model(model, Config.PACKAGE, ema_width)
     saved = saved or read_original(Path(model).expanduser(), config)
-    tensors = {name: w for name, w in saved.tensors.items() if name != TRAINING_ONLY}
+    tensors = {name: w for name, w in saved.tensors.items() if not name.endswith(TRAINING_ONLY)}
     return replace(saved, tensors=tensors, config=upgraded_model_config(saved.config))
 
 

@@ -40,7 +40,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         **FOR_OWN_DATA,
         "choose_size": True,
         "usual_size": 32,
-        "model": {"architecture": "light", "ch": 32, "ch_mult": (1, 2, 3)},
+        "model": {"architecture": "light", "ch": 32, "ch_mult": (1, 2, 3), "coarsening": None},
         # quad spends fewer timesteps than linear on noise that drowns the image.
         "diffusion": _DDPM_SCHEDULE | {"beta_schedule": "quad", "prediction_type": "v_prediction"},
         "lr": 3e-3,
@@ -121,7 +121,10 @@ def _size(ch: int, batch: int, warmup_steps: int, sigma_min: float, **sizes: Any
 # The larger sizes that --time-budget may choose, each with the fewest steps that it needs.
 LADDER: list[tuple[dict[str, Any], int]] = [
     (_size(64, 32, 100, 0.1), 10_000),
-    (_size(96, 128, 500, 0.05, num_res_blocks=2, attn_resolutions=(8,)), 20_000),
+    (
+        _size(96, 128, 500, 0.05, num_res_blocks=2, attn_resolutions=(8,)) | {"unet_size": 64},
+        20_000,
+    ),
     (_size(128, 256, 1000, 0.0, **_DDPM_UNET), 60_000),
     (_size(256, 256, 1000, 0.0, **_DDPM_UNET), 200_000),
 ]

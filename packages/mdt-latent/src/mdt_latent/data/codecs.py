@@ -6,7 +6,7 @@ import math
 import os
 import re
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import nullcontext, suppress
 from functools import cached_property
 from typing import Any
 
@@ -121,10 +121,11 @@ class Autoencoder(Codec):
 
     def encode(self, images: Tensor) -> Tensor:
         with without_fp16(images.device):
-            return self._in_parts(self._moments, images / 127.5 - 1, 1, "Encoding")
+            return self._in_parts(self._moments, images / 127.5 - 1, 1, lambda _: None)
 
     def decode(self, latents: Tensor) -> Tensor:
-        return super().decode(self._in_parts(self.pictures, latents, self.factor, "Decoding"))
+        with progress("Decoding", len(latents), "pictures") as advance:
+            return super().decode(self._in_parts(self.pictures, latents, self.factor, advance))
 
     def pictures(self, latents: Tensor) -> Tensor:
         """The decoder's own output, in [−1, 1]."""
@@ -139,18 +140,18 @@ class Autoencoder(Codec):
             swap_in_winograd(self.network)
 
     def _in_parts(
-        self, network: Callable[[Tensor], Tensor], rows: Tensor, factor: int, title: str
+        self,
+        network: Callable[[Tensor], Tensor],
+        rows: Tensor,
+        factor: int,
+        advance: Callable[[int], None],
     ) -> Tensor:
         pixels = _PIXELS_AT_ONCE_ON_A_CPU if self._is_tuned else _PIXELS_AT_ONCE
         parts, results = rows.split(max(1, pixels // (rows[0, 0].numel() * factor**2))), []
-        with ExitStack() as stack:
-            if self._is_tuned:
-                parts = tuple(part.contiguous(memory_format=torch.channels_last) for part in parts)
-                if self.takes_bf16:
-                    stack.enter_context(torch.autocast("cpu", torch.bfloat16))
-            advance = stack.enter_context(progress(title, len(rows), "pictures"))
+        layout = torch.channels_last if self._is_tuned else torch.contiguous_format
+        with torch.autocast("cpu", torch.bfloat16) if self.takes_bf16 else nullcontext():
             for part in parts:
-                results.append(network(part).float())
+                results.append(network(part.contiguous(memory_format=layout)).float())
                 advance(len(part))
         return torch.cat(results).contiguous()
 

@@ -13,7 +13,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mdt_latent.method.detail import DetailHead, coarsened
 from mdt_latent.method.layers import (
     PatchEmbedder,
     PictureEmbedder,
@@ -93,9 +92,8 @@ class ConvDiT(nn.Module):
             self.picture_embedder = PictureEmbedder(
                 picture_channels, width, picture_scale * patch_size
             )
-        self.detail = None
-        if coarsening > 1:
-            self.detail = DetailHead(in_channels, coarsening, width // 3, picture_channels)
+        self.detail: nn.Module | None = None
+        """With a `coarsening`, the head that its maker gives it, as gencore's `DetailHead`."""
 
     def forward(
         self, x: Tensor, t: Tensor, labels: Tensor | None, augment_labels: Tensor | None = None
@@ -106,7 +104,8 @@ class ConvDiT(nn.Module):
         """
         h = self.x_embedder(x) + self.pos_embed
         if self.picture_embedder and labels is not None:
-            h, labels = h + self.picture_embedder(coarsened(labels, self.coarsening)), None
+            means = F.avg_pool2d(labels, self.coarsening, ceil_mode=True)
+            h, labels = h + self.picture_embedder(means), None
         if labels is None:
             labels = no_condition(t, self.num_classes, self.condition_width)
         if augment_labels is None:

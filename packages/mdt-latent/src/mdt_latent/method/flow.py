@@ -6,13 +6,13 @@ network carrying the noise through.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mdt_latent.method.conv_dit import Prediction
-from mdt_latent.method.detail import DetailHead, coarsened
 from mdt_latent.method.layers import drop_condition
 
 _EARLY_WEIGHT = _ALIGNMENT_WEIGHT = 0.5  # as in the papers of internal guidance and REPA
@@ -53,7 +53,7 @@ def guided_denoise(
     The first is internal guidance (Zhou et al., 2025), which needs no classes and no second pass.
     """
     head = _head_of(model)
-    means, level = (coarsened(noisy, head.factor), sigma / head.factor) if head else (noisy, sigma)
+    means, level = (head.means(noisy), sigma / head.factor) if head else (noisy, sigma)
     clean, early, _ = estimate_clean(model, means, level, labels, sigma_data=sigma_data)
     guided = early.lerp(clean, internal_scale)
     if cfg_scale != 1 and labels is not None:
@@ -62,7 +62,7 @@ def guided_denoise(
     return head(guided, noisy, sigma, _as_picture(labels)) if head else guided
 
 
-def _head_of(model: nn.Module) -> DetailHead | None:
+def _head_of(model: nn.Module) -> Any:
     return getattr(getattr(model, "module", model), "detail", None)  # DDP wraps the model
 
 
@@ -106,8 +106,8 @@ class FlowObjective:
         if head := _head_of(model):
             pixels, level = latents[_DETAILED], sigma[_DETAILED]
             noisy = torch.addcmul(pixels, level.view(-1, 1, 1, 1), noise[_DETAILED])
-            latents, sigma = coarsened(latents, head.factor), sigma / head.factor
-            noise = head.factor * coarsened(noise, head.factor)
+            latents, sigma = head.means(latents), sigma / head.factor
+            noise = head.factor * head.means(noise)
         t = (sigma / (1 + sigma)).view(-1, 1, 1, 1)
         z = (1 - t) * latents + t * noise
 
@@ -119,9 +119,7 @@ class FlowObjective:
         if head:
             drawn = head(clean[_DETAILED].detach(), noisy, level, _as_picture(labels, _DETAILED))
             errors = (drawn - pixels) / t[_DETAILED]  # those of the means are in `flow` already
-            losses["detail"] = (
-                errors.square().mean() - coarsened(errors, head.factor).square().mean()
-            )
+            losses["detail"] = errors.square().mean() - head.means(errors).square().mean()
             losses["loss"] = losses["loss"] + losses["detail"]
         if features is not None and teacher_features is not None:
             losses["alignment"] = alignment_loss(features, teacher_features)

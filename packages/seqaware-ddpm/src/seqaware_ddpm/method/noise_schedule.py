@@ -39,6 +39,12 @@ def noise_levels(betas: Tensor) -> Tensor:
     return (1 / alpha_bars(betas.double()) - 1).sqrt()
 
 
+def noisier(betas: Tensor, factor: float) -> Tensor:
+    """The schedule whose every σ is `factor` times as large (Hoogeboom et al., 2023)."""
+    variances = 1 + (factor * noise_levels(betas)) ** 2  # 1 / ᾱ
+    return (1 - torch.cat([variances.new_ones(1), variances[:-1]]) / variances).float()
+
+
 def antithetic_timesteps(draws: Tensor, batch_size: int, num_timesteps: int) -> Tensor:
     """B // 2 + 1 uniform `draws`, then their mirror images, cut to (B,)."""
     return torch.cat([draws, num_timesteps - 1 - draws])[:batch_size].long()
@@ -57,18 +63,21 @@ def sampling_timesteps(num_timesteps: int, steps: int, skip_type: str = "uniform
     raise UserError(f"There is no skip type {skip_type!r}. Choose uniform or quad.")
 
 
-def karras_timesteps(betas: Tensor, steps: int, sigma_min: float = 0.0) -> dict[int, float]:
+def karras_timesteps(
+    betas: Tensor, steps: int, sigma_min: float = 0.0, factor: float = 1
+) -> dict[int, float]:
     """Descending times with their σ, nearest to EDM's levels (ρ = 7).
 
     There are fewer than `steps` where the schedule is too coarse to tell two levels apart.
+    `factor` is that of a `noisier` schedule, and multiplies the lowest and the highest level.
     """
     if not 1 <= steps <= len(betas):
         raise UserError(f"This schedule allows from 1 to {len(betas)} sampling steps, not {steps}.")
     sigmas = noise_levels(betas)
     if not 0 < sigmas[0] < math.inf:
         raise UserError("The beta schedule has no noise or no signal at time 0. Use another one.")
-    highest = min(sigmas[sigmas.isfinite()][-1].item(), 80)
-    lowest = min(max(sigmas[0].item(), sigma_min), highest)
+    highest = min(sigmas[sigmas.isfinite()][-1].item(), 80 * factor)
+    lowest = min(max(sigmas[0].item(), sigma_min * factor), highest)
     levels = np.linspace(highest ** (1 / 7), lowest ** (1 / 7), steps) ** 7
     times = (int((sigmas - level).abs().argmin()) for level in levels.tolist())
     return {time: sigmas[time].item() for time in times}

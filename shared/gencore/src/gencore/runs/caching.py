@@ -1,7 +1,7 @@
 """Where a run's encoded data goes: into its own folder, or into the cache that all runs share."""
 
 import math
-import pickle
+import os
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -73,7 +73,7 @@ def held_out_count(count: int) -> int:
 def _chosen(run: Run[Any], source: IndexedSource, count: int, transform: Transform) -> np.ndarray:
     keys = [] if run.config.val_share == 0 else held_out_share(run, source, transform).measured
     measured = np.flatnonzero(flags(source, sorted(keys, key=name_hash)[: held_out_count(count)]))
-    return np.union1d(run.world.on_main(lambda: fair_order(source)[:count]), measured)
+    return np.union1d(run.world.on_main(lambda: fair_order(source)[:count].tolist()), measured)
 
 
 def _shared_folder(
@@ -87,17 +87,17 @@ def _shared_folder(
             f"{what_changed(source)}. {source.way_forward}"
         )
 
-    def make() -> Path | None:
+    def make() -> str:
         options = to_plain(run.config.source) | {"sample_list": None}
-        name = digest([content, source.split, pickle.dumps([options, shaping])])
+        name = digest([content, source.split, repr([options, shaping])])
         with suppress(OSError):
             (folder := cache_folder().absolute() / PREPARED / name).mkdir(0o700, True, True)
             (folder / ".used").touch()
-            return folder
-        return None
+            return str(folder)
+        return ""
 
     folder = run.world.on_main(make)
-    return folder / "rows" if folder and all(run.world.gather(folder.is_dir())) else None
+    return Path(folder, "rows") if all(run.world.gather(os.path.isdir(folder))) else None
 
 
 def _wait_for_others(folder: Path, lock: ExitStack) -> None:

@@ -12,11 +12,6 @@ from torch import Tensor, nn
 _SPREAD = 0.3  # of pixels around their square's mean, where that of the whole picture is 1
 
 
-def coarsened(images: Tensor, factor: int) -> Tensor:
-    """The mean of each square. Those at the right and the bottom may be cut short."""
-    return F.avg_pool2d(images, factor, ceil_mode=True) if factor > 1 else images
-
-
 class DetailHead(nn.Module):
     """Convolutions with one position for each square. It starts as bicubic enlargement."""
 
@@ -29,6 +24,10 @@ class DetailHead(nn.Module):
         for parameter in self.last.parameters():
             nn.init.zeros_(parameter)
 
+    def means(self, images: Tensor) -> Tensor:
+        """Of each square. Those at the right and the bottom may be cut short."""
+        return F.avg_pool2d(images, self.factor, ceil_mode=True)
+
     def forward(
         self, means: Tensor, noisy: Tensor, sigma: Tensor, given: Tensor | None = None
     ) -> Tensor:
@@ -37,7 +36,7 @@ class DetailHead(nn.Module):
         `noisy` is x + σ · ε, and σ is (B,). `given` is an aligned picture, such as a condition.
         """
         (height, width), factor = noisy.shape[2:], self.factor
-        fine = noisy - self._repeated(coarsened(noisy, factor), noisy)
+        fine = noisy - self._repeated(self.means(noisy), noisy)
         fine = fine * _SPREAD / (_SPREAD**2 + sigma.view(-1, 1, 1, 1) ** 2)  # a Wiener filter
         whole = fine if given is None else torch.cat([fine, given], dim=1)
         squares = F.pixel_unshuffle(F.pad(whole, (0, -width % factor, 0, -height % factor)), factor)
@@ -48,7 +47,7 @@ class DetailHead(nn.Module):
         detail = torch.addcmul(detail, self._repeated(h[:, :1], noisy), fine)
         smooth = F.interpolate(means.to(noisy.dtype), scale_factor=factor, mode="bicubic")
         clean = smooth[..., :height, :width] + _SPREAD * detail
-        return clean + self._repeated(means - coarsened(clean, factor), noisy)
+        return clean + self._repeated(means - self.means(clean), noisy)
 
     def _repeated(self, means: Tensor, like: Tensor) -> Tensor:
         return F.interpolate(means, scale_factor=self.factor)[..., : like.shape[2], : like.shape[3]]
