@@ -123,14 +123,14 @@ def test_the_readmes_first_command_trains_as_written(call, at_home, clock):
     call(command)
     run_dir = at_home / "runs" / SCRIPTS[command[0]].name
     settings = yaml.safe_load((run_dir / "config.yaml").read_text())
-    assert (settings["preset"], settings["image_size"]) == ("modern", 32)
+    assert (settings["preset"], settings["image_size"]) == ("modern", "48x40")
     last = metrics(run_dir)[-1]
     assert read_model(run_dir, None).step == last["step"] == settings["max_steps"]
     assert math.isfinite(last["loss"])
     report = (run_dir / "report.html").read_text()
     assert "loss by step" in report and "data:image/png" in report
     pictures = importlib.import_module(SCRIPTS[command[0]].module).load(run_dir)
-    assert pictures.generate(["cats", "dogs"], steps=2).shape == (2, 3, 32, 32)
+    assert pictures.generate(["cats", "dogs"], steps=2).shape == (2, 1, 40, 48)
 
 
 @pytest.mark.projects("prior", "mdt-latent")
