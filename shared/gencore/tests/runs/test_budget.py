@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 import time
 from itertools import pairwise
 from types import SimpleNamespace
@@ -12,6 +13,7 @@ import yaml
 from toy_trainer import Crash, Setup, ToyConfig, assert_same, toy_config, train, train_in
 
 from gencore import UserError
+from gencore.errors import Stopped
 from gencore.processes import World
 from gencore.runs import Job, Run, plan_budget
 from gencore.runs.clock import Clock
@@ -231,6 +233,14 @@ def test_what_was_chosen_and_spent_before_a_kill_holds_for_the_same_settings(tmp
         return found.config.model.width, found.config.seed, found.left
 
     assert [job(2), job(3), job(4, seed=1)] == [(2, 7, 180), (2, 7, 130), (4, 1, 180)]
+
+
+def test_a_signal_while_a_preview_is_timed_stops_the_run(tmp_path, clock):
+    with pytest.raises(Stopped):
+        train(
+            tmp_path, clock.during, lambda _: signal.raise_signal(signal.SIGTERM), time_budget="1m"
+        )
+    assert not clock.rates and not plan(tmp_path)
 
 
 def test_a_plan_is_not_kept_for_another_size(tmp_path, clock):

@@ -211,6 +211,8 @@ class Run(Generic[C]):
                 twin.world, twin._remembered = self.world.alone(), dict(self._remembered)
             twin.folder = twin._exits.enter_context(scratch_folder())
             yield twin
+        if self.world.any(hasattr(twin, "stop") and twin.stop.received()):
+            raise Stopped(Stopped.UNSAVED)
 
     def remembered(self, name: str, find: Callable[[], Any]) -> Any:
         """The JSON that `find` gives the main rank, once in a run's life. Call on every rank."""

@@ -90,7 +90,7 @@ class Trial(ExitStack, Generic[S]):
         for job in jobs:
             seconds = job.seconds
             if job.every and not (job.seconds or job.steps):
-                with muted():
+                with muted(), self.run.stop.cutting_short():
                     seconds = seconds_of(job.do, [self.run.config.max_steps], self.run)
             costs.append(job.steps + seconds / self.latest.step if job.every else 0)
         return list(zip(jobs, self._real.world.gather(costs)[0], strict=True))
