@@ -1,5 +1,6 @@
 import json
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -202,3 +203,23 @@ def test_held_out_samples_are_never_trained_on_by_any_seed():
             source, describe, World(), global_batch_size=40, seed=seed, val_share=flags
         )
         assert set(next(batches)[0]["id"].tolist()) == set(range(40)) - held_out
+
+
+@pytest.mark.parametrize(
+    ("draws", "room", "reads"), [(False, 10**6, 12), (False, 1, 34), (True, 10**6, 36)]
+)
+def test_a_files_row_is_made_once_unless_it_is_random(monkeypatch, draws, room, reads):
+    class Files(Numbers):
+        def __getitem__(self, index):
+            return replace(super().__getitem__(index), encoded=b"a file")
+
+    def transform(sample, rng):
+        made.append(sample.key)
+        return {"label": sample.label, "flip": int(rng.integers(1 + draws))}
+
+    made = []
+    monkeypatch.setattr("gencore.data.loader.indexed._KEPT_BYTES", room)
+    with make(Files(12), transform) as batches:
+        made.clear()  # of the probe
+        labels = [sorted(next(batches)[0]["label"].tolist()) for _ in range(3)]
+    assert len(made) == reads and labels == [list(range(12))] * 3

@@ -128,6 +128,10 @@ class Generators:
         self._generator = np.random.Generator(np.random.PCG64(0))
         self._state: Any = self._generator.bit_generator.state
 
+    def was_used(self) -> bool:
+        """Whether anything was drawn since `at`."""
+        return self._generator.bit_generator.state != self._state
+
     def at(self, word: int) -> np.random.Generator:
         self._state["state"]["state"] = word << 64 | word
         self._generator.bit_generator.state = self._state

@@ -19,6 +19,8 @@ from gencore.data.source import Filter, IndexedSource
 from gencore.errors import UserError
 from gencore.processes.world import World
 
+_KEPT_BYTES = 1 << 30  # for each rank
+
 
 def select(source: IndexedSource, keep: Filter, world: World) -> tuple[np.ndarray, Tally]:
     """The indices that `keep` admits, and what it dropped. The ranks share the work."""
@@ -62,7 +64,7 @@ class IndexedFeed(Reader):
             self._selection = hashlib.sha256(self.kept.data).hexdigest()[:16]
 
     def read(self, worker: int, workers: int) -> Iterator[Chunk]:
-        stride = self.batch_size * self.ranks
+        stride, self.room = self.batch_size * self.ranks, _KEPT_BYTES // workers
         for start in itertools.count(self.position + worker * stride, workers * stride):
             positions = start + self.rank * self.batch_size + np.arange(self.batch_size)
             indices = self._indices(self.seed, positions)
