@@ -131,8 +131,9 @@ def test_each_size_is_a_larger_network():
     assert [bool(s.disc_factor) for s in sizes] == [bool(s.perceptual_weight) for s in sizes]
 
 
-def test_many_epochs_turn_on_augmentation(modern):
+def test_many_epochs_turn_on_augmentation_only_if_asked(modern):
     settings = {"source.max_samples": 2, "val_share": 0, "global_batch_size": 51}
-    runs = [modern("auto", **settings), modern("off", augment=False, **settings), modern("few")]
+    runs = [modern("auto", augment=None, **settings), modern("usual", **settings)]
+    runs.append(modern("few", augment=None))
     assert [read_yaml(run / "config.yaml")["augment"] for run in runs] == [True, False, False]
     assert metrics(runs[0])[0]["pixel"] != metrics(runs[1])[0]["pixel"]
