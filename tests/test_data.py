@@ -24,7 +24,7 @@ def test_the_summary_and_notes_are_inspects_and_the_same_data_resumes(trainer, c
     picture_folder(data / "set" / "val", 2)
     for name in ("labels.xlsx", "raw.cr2"):
         (data / name).touch()
-    expected = call(["gencore", "inspect", data]).out.splitlines()[:6]
+    expected = call(["gencore", "inspect", data]).out.splitlines()[:7]
     assert expected[0].endswith("6 images") and "labels.xlsx" in expected[-1]
     run_dir = data / "run"  # Its previews must not become data.
     said = call(training(trainer, data, run_dir, 1, "--sample-every", 1)).err

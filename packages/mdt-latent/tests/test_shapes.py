@@ -55,3 +55,15 @@ def test_an_rgb_model_flattens_and_takes_the_shape_of_its_new_data(train, icons,
     assert "18 × 14 px, colour on a black ground; 0% of a picture" in capsys.readouterr().err
     with pytest.raises(UserError, match="--channels 4 is more"):
         train("refused", data=icons, init_from=first, channels=4)
+
+
+def test_a_white_ground_stays_white_under_a_models_small_errors(train, tmp_path):
+    (tmp_path / "discs").mkdir()
+    for n in range(4):
+        image = Image.new("RGB", (16, 16), "white")
+        ImageDraw.Draw(image).circle((8, 8), 2 + n, (200, 90, 40))
+        image.save(tmp_path / "discs" / f"{n}.png")
+    model = mdt_latent.load(train(data=tmp_path / "discs"))
+    latents = model.space.to_model(torch.tensor(np.array(image)).permute(2, 0, 1)[None], 3)
+    assert model.decoded(latents - 0.1)[0, :, 0, 0].tolist() == [255] * 3
+    assert model.decoded(latents + 0.001)[0, :, 8, 8].tolist() == [200, 90, 40]

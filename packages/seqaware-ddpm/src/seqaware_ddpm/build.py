@@ -112,7 +112,8 @@ class Setup:
         self.batches = run.batches(source, flipped, val_share=validation.share)
         run.config = config = resolve(config, source, self.batches.samples_per_epoch)
         self.run, self.epoch_steps = run, _epoch_steps(config, self.batches.samples_per_epoch)
-        model, self.process = _make_unet(config, inputs.start, world), Process(config.design())
+        model = _make_unet(config, inputs.start, world)
+        self.process = Process(config.design(), bool(config.source.pure_ground))
 
         self.ema = ema = make_average(model, config)
         is_guided = config.sampling.guidance != 1
@@ -188,7 +189,10 @@ def _make_unet(config: Config, start: SavedModel | None, world: World) -> Networ
 
 def _validation(run: Run[Config], source: Source, crop: ImageTransform) -> Validation:
     """`val_loss` is the plain error of the predicted noise, so that runs with any λ compare."""
-    process, device = Process(run.config.design()), run.world.device
+    process, device = (
+        Process(run.config.design(), bool(run.config.source.pure_ground)),
+        run.world.device,
+    )
     objective = SequenceObjective(alpha_bars(process.betas).to(device), lamda=0)
 
     def open_held_out(data: str | None, options: DataOptions) -> ValidationData:

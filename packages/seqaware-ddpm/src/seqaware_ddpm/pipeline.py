@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from gencore.drawing import Batch, Callback, plan_batches
 from gencore.editing import Edit, Picture, finished
 from gencore.layers import swap_in_cpu_kernels
-from gencore.pictures import premultiplied, straight, to_uint8, with_channels
+from gencore.pictures import premultiplied, straight, to_uint8, with_channels, with_headroom
 from gencore.runs import BasePipeline, SavedModel, load_into, read_model
 from gencore.sampling import ipndm_sample
 from gencore.settings import sides, updated
@@ -42,8 +42,9 @@ Network = UNet | LightUNet | Coarsened
 class Process:
     """The noise schedule and the transform of pixels. `betas` stays on the CPU."""
 
-    def __init__(self, design: DDPMConfig) -> None:
+    def __init__(self, design: DDPMConfig, pure_ground: bool = False) -> None:
         self.design, diffusion = design, design.diffusion
+        self._has_headroom = pure_ground and design.pixels.rescaled
         self.channels = design.channels or design.model.channels
         self._transform = {k: getattr(design.pixels, k) for k in ("rescaled", "logit_transform")}
         if diffusion.trained_betas is not None:
@@ -85,7 +86,8 @@ class Process:
     def from_unit(self, images: Tensor, **noise: Tensor | None) -> Tensor:
         """Images in [0, 1] as x0."""
         images = premultiplied(with_channels(images, self.design.model.channels))
-        return data_transform(images, **self._transform, **noise)  # type: ignore[arg-type]
+        x0 = data_transform(images, **self._transform, **noise)  # type: ignore[arg-type]
+        return with_headroom(x0) if self._has_headroom else x0
 
     def to_unit(self, x0: Tensor) -> Tensor:
         return with_channels(straight(inverse_data_transform(x0, **self._transform)), self.channels)
@@ -105,7 +107,7 @@ class Pipeline(BasePipeline[Network]):
         saved: SavedModel | None = None,
     ) -> None:
         super().__init__(network, saved)
-        self.process = Process(design)
+        self.process = Process(design, self.rendering.pure_ground)
         self.design, self.betas = design, self.process.betas
         self.guide = guide if guide is not None and next(guide.parameters()).any() else None
 

@@ -19,11 +19,11 @@ from gencore.picture_files import CAPTIONS, save_picture
 Font = ImageFont.FreeTypeFont
 __all__ = [
     *("grid", "save_grid", "save_image", "save_picture", "to_picture", "to_uint8"),
-    *("premultiplied", "straight", "with_channels"),
+    *("premultiplied", "straight", "with_channels", "with_headroom"),
 ]
 
 _GAP = 2
-_ALPHA_MARGIN = 0.1
+_MARGIN = 0.1
 _MIN_TILE = 64
 _LINE_HEIGHT, _LEAST_TEXT_WIDTH = 15, 192
 
@@ -85,7 +85,7 @@ def premultiplied(images: torch.Tensor) -> torch.Tensor:
     if images.shape[1] != 4:
         return images
     colours, alpha = images.split(3, dim=1)
-    partial = _ALPHA_MARGIN + (1 - 2 * _ALPHA_MARGIN) * alpha
+    partial = _MARGIN + (1 - 2 * _MARGIN) * alpha
     kept_clear = torch.where((alpha > 0) & (alpha < 1), partial, alpha)
     return torch.cat([0.5 + (colours - 0.5) * alpha, kept_clear], dim=1)
 
@@ -95,9 +95,17 @@ def straight(images: torch.Tensor) -> torch.Tensor:
     if images.shape[1] != 4:
         return images
     colours, alpha = images.split(3, dim=1)
-    alpha = ((alpha - _ALPHA_MARGIN) / (1 - 2 * _ALPHA_MARGIN)).clamp(0, 1)
+    alpha = ((alpha - _MARGIN) / (1 - 2 * _MARGIN)).clamp(0, 1)
     colours = (0.5 + (colours - 0.5) / alpha.clamp(min=1 / 255)).clamp(0, 1)
     return torch.cat([colours * (alpha > 0.5 / 255), alpha], dim=1)
+
+
+def with_headroom(signed: torch.Tensor) -> torch.Tensor:
+    """Pixels in [−1, 1], with the two ends moved outwards.
+
+    Samples are clamped to that range, so a small error then leaves a white ground white.
+    """
+    return signed * (1 + 2 * _MARGIN * (signed.abs() == 1))
 
 
 def to_picture(image: torch.Tensor) -> Image.Image:

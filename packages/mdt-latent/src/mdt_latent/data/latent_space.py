@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gencore import UserError
 from gencore.class_names import class_key
-from gencore.pictures import premultiplied, with_channels
+from gencore.pictures import premultiplied, with_channels, with_headroom
 from gencore.processes import upload
 from gencore.settings import Size, sides
 from mdt_latent.method.objective import SD_SCALE, sample_latents
@@ -37,15 +37,15 @@ class LatentSpace:
     """Of a picture that is padded for the codec's stride."""
     channels: int = 3
     """Of a picture, which may have fewer than the codec."""
+    pure_ground: bool = False
     noise_scale: float = 1.0
     """Multiplies `sigma_max`."""
 
     def to_model(self, stored: Tensor, channels: int, *, draw: bool = True) -> Tensor:
         """Latents to train on, from pixels, from moments, or from such latents."""
-        if stored.dtype == torch.uint8 and channels == 4:
-            return self.latent_scale * (2 * premultiplied(stored / 255) - 1)
         if stored.dtype == torch.uint8:
-            return self.latent_scale * (stored / 127.5 - 1)
+            signed = 2 * premultiplied(stored / 255) - 1 if channels == 4 else stored / 127.5 - 1
+            return self.latent_scale * (with_headroom(signed) if self.pure_ground else signed)
         if stored.shape[1] == channels:
             return stored
         noise = (torch.randn_like if draw else torch.zeros_like)(stored[:, :channels])

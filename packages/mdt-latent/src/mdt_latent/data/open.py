@@ -152,6 +152,7 @@ def open_data(
     space = replace(
         data.space,
         latent_scale=config.latent_scale or usual,
+        pure_ground=data.rendering.pure_ground,
         classes=list(data.space.classes) if data.transform.num_classes else [],
     )
     return replace(data, space=space, world=world)

@@ -162,6 +162,8 @@ class _Seen(NamedTuple):
     is_transparent: bool
     lost: list[float]
     """For each ground, the share of the visible pixels that would vanish into it."""
+    pure: float
+    """The share of its pixels that are pure white or black."""
     cell: int
     """If it may be pixel art, the side of the squares that it is made of; else 0."""
     extent: np.ndarray | None
@@ -177,11 +179,13 @@ def look_at(source: Source, options: DataOptions) -> Look:
     extents = [one.extent for one in seen if one.extent is not None]
     lost = np.square([one.lost for one in seen if one.is_transparent] or [[0] * 3]).mean(0)
     is_art = bool(np.mean([one.cell > 0 for one in seen]) >= 1 - 2 * _FEW)
+    is_pure = channels < 4 and bool(np.mean([one.pure for one in seen]) >= 0.25)
     rendering = replace(
         given,
         levels=given.levels or (fitting_levels(np.array(extents)) if extents else None),
         ground=options.ground or list(GROUNDS)[np.maximum(lost, _FEW**2).argmin()],
         pixel_art=is_art if options.pixel_art is None else options.pixel_art,
+        pure_ground=is_pure if options.pure_ground is None else options.pure_ground,
     )
     cells = [one.cell for one in seen if one.cell and rendering.pixel_art]
     is_one_size = len({one.shape for one in seen}) == 1  # then a large cell is only a plain picture
@@ -236,9 +240,9 @@ def _measured(picture: Decoded) -> _Seen:
         lost.append(float((alpha * is_alike).sum() / max(alpha.sum(), 1)))
     has_colour = bool((brightest - darkest)[alpha > 0].max(initial=0) > 4)  # lossy files stray
     cell = 0 if deep or image.size != (width, height) else _cell(image)
-    return _Seen(
-        (height, width), has_colour, is_transparent, lost, cell, deep and extent(deep.colours)
-    )
+    pure = 0 if deep else float(((darkest == 255) | (brightest == 0)).mean())
+    values = deep and extent(deep.colours)
+    return _Seen((height, width), has_colour, is_transparent, lost, pure, cell, values)
 
 
 def _cell(image: Image.Image) -> int:

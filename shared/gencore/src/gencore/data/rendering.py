@@ -61,6 +61,7 @@ class Rendering:
     levels: tuple[float, float] | None = None
     ground: str = "white"
     pixel_art: bool = False
+    pure_ground: bool = False
     first_picture: bool = False
     plain_images: bool = False
 

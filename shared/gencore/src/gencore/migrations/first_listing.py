@@ -44,6 +44,7 @@ def with_first_rules(options: DataOptions, run: Path | None = None) -> DataOptio
 
 
 def for_cache(options: DataOptions, manifest: dict[str, Any]) -> DataOptions:
+    options = replace(options, plain_images=True) if manifest["source"]["plain_images"] else options
     return with_first_rules(options) if has_first_rules(manifest) else options
 
 

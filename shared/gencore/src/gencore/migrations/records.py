@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from gencore.migrations.settings import upgraded_source
+
 FIRST_RULES_NOTE = (
     "The data is listed as version 0.1 listed it, so that what it stored keeps its samples and "
     "labels. A new run or cache may read the data differently."
@@ -13,6 +15,7 @@ FIRST_RULES_NOTE = (
 def upgraded(manifest: dict[str, Any]) -> dict[str, Any]:
     """The first release kept no hash or account of the data, and the second named its rules."""
     source = {"content": None, "inventory": {"notes": [FIRST_RULES_NOTE]}} | manifest["source"]
+    source = upgraded_source(source)
     inventory = {key: value for key, value in source["inventory"].items() if key != "reader"}
     return manifest | {"source": source | {"inventory": inventory}}
 

@@ -27,6 +27,7 @@ _TYPED_AT_FIRST = (
     *("deterministic", "tf32"),
 )
 _PLAIN_IMAGES = {"source.plain_images": True, "source.ground": "white", "source.pixel_art": False}
+_PLAIN_IMAGES |= {"source.pure_ground": False}
 
 
 def upgraded_values(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -35,7 +36,7 @@ def upgraded_values(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def upgraded_source(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """A model's settings for reading data. The first two releases took no look at pictures."""
+    """A model's or a cache's record of its data. The first two releases took no look at pictures."""
     return {"plain_images": True, **stored}
 
 

@@ -42,6 +42,9 @@ class DataOptions:
     """What a model without alpha sees behind transparency. By default, a ground that contrasts."""
     pixel_art: bool | None = None
     """Resize by repeating or averaging pixels. By default, for small pictures in few colours."""
+    pure_ground: bool | None = None
+    """Learn pure white and black as a little beyond the range, so that such a ground is drawn
+    clean. By default, if a quarter of all pixels are so."""
     first_picture: bool = False
     """Of a file with several pages, frames or bands, read the first. Otherwise it is unusable."""
     allow_crop: bool = False

@@ -14,6 +14,7 @@ from typing import Any
 from gencore.console import say, size_text
 from gencore.data.formats.file_lists import cache_folder, digest, file_digest, stamp
 from gencore.data.inventory import Inventory
+from gencore.data.look import look_of
 from gencore.data.source import Source
 from gencore.errors import UserError
 from gencore.files import write_text
@@ -60,6 +61,7 @@ def new_manifest(source: Source, recipe: dict[str, Any], seed: int, copies: int)
             "split": source.split,
             "fingerprint": source.fingerprint,
             "classes": list(source.classes),
+            "plain_images": look_of(source).rendering.plain_images,
             "content": content_digest(source),
             "inventory": asdict(inventory) | {"watched": {}},
         },
