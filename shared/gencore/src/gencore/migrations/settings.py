@@ -36,7 +36,7 @@ def upgraded_values(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def upgraded_source(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """A model's or a cache's record of its data. The first two releases took no look at pictures."""
+    """A model's or cache's record of its data. The first two releases took no look at pictures."""
     return {"plain_images": True, **stored}
 
 
