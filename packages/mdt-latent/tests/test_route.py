@@ -2,6 +2,7 @@
 
 import shutil
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,11 +14,13 @@ from gencore import UserError
 from gencore.data import Cache
 from gencore.processes import World
 from gencore.runs import Run
+from gencore.sampling import ipndm_sample
 from gencore.settings import read_yaml
 from mdt_latent import Config, route
 from mdt_latent.data import open as opening
 from mdt_latent.data.codecs import Autoencoder
 from mdt_latent.inputs import open_inputs, resolve
+from mdt_latent.method.sampler import sigma_schedule
 
 A_CORE = 8e10  # operations a second
 
@@ -110,6 +113,21 @@ def test_a_step_has_about_as_many_tokens_at_any_size(planned, tmp_path, side):
     patch, coarsening = config.model.patch_size, config.model.coarsening
     assert 7 <= side / patch / coarsening <= 9 and 3 * patch**2 < config.model.hidden_size
     assert config.noise_scale == pytest.approx(max(side / 32, 1), abs=0.01)
+
+
+@pytest.mark.parametrize("side", [32, 64, 512])
+@pytest.mark.parametrize("larger", [{}, Config.LADDER[-1][0]])
+def test_samples_keep_the_spread_of_brightness(planned, tmp_path, side, larger):
+    config, data = planned(save(tmp_path / "d", range(2)), "3m", image_size=side, codec="pixels")
+    config = config.with_untyped(larger)
+    levels = {key: getattr(config, key) for key in ("sigma_min", "sigma_max", "noise_scale")}
+    space = replace(data.space, **levels).noise_range(config.model.coarsening)
+    sigmas = sigma_schedule(config.eval.num_steps, *space).tolist()
+    # Of photographs' mean brightness, as one coordinate of an orthonormal basis.
+    variance = (0.26 * config.pixel_scale) ** 2 * 3 * side**2
+    start = torch.tensor([sigmas[0]])
+    end = ipndm_sample(lambda x, sigma: x * variance / (variance + sigma**2), start, sigmas)
+    assert 0.95 < end / variance**0.5 < 1.03
 
 
 def test_a_budget_encodes_what_pays_from_every_class(planned, encoded, tmp_path, capsys):

@@ -64,7 +64,7 @@ def open_inputs(run: Run[Config]) -> Inputs:
         data = open_data(config := run.config, world, None, may_reshape)
     config = with_rendering(config, data.rendering)
     if config.p_mean is None and data.space.codec != PIXELS and config.condition != IMAGE:
-        kept = [*(run.plan.settings if run.plan else ()), *["sigma_min"] * bool(start)]
+        kept = [*(run.plan.settings if run.plan else ()), *["sigma_min", "sigma_max"] * bool(start)]
         config = config.with_untyped({k: v for k, v in FOR_LATENTS.items() if k not in kept})
     run.config = config
     if start is not None or not run.is_new:  # its weights know latents as they were scaled then

@@ -20,7 +20,12 @@ MUON_SCALES = {"dit": (4.0, 20.0), "conv_dit": (0.6, 5.0)}
 FOR_PAIRS = {"eval.cfg_scales": [1.5], "val_share": None}
 
 # A decoder adds the finest detail itself, and turns strong guidance into garish colours.
-FOR_LATENTS = {"eval.cfg_scales": [2.5], "eval.internal_guidance": 1.5, "sigma_min": 0.1}
+FOR_LATENTS: dict[str, Any] = {
+    "eval.cfg_scales": [2.5],
+    "eval.internal_guidance": 1.5,
+    "sigma_min": 0.1,
+}
+FOR_LATENTS |= {"sigma_max": 40.0}
 
 PRESETS: dict[str, dict[str, Any]] = {
     "demo": {
@@ -95,7 +100,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "noise_scale": None,
         "p_std": 1.0,
         "sigma_min": 0.2,  # below it, a short run's estimates add more noise than detail
-        "sigma_max": 40.0,
+        "sigma_max": 120.0,  # a lower start draws the brightness of all pictures towards grey
         "inherit_noise_range": True,
         "bold_positions": False,
         "augment_latents": None,
@@ -169,7 +174,8 @@ def _size(depth: int, width: int, tokens: int, batch: int, **settings: Any) -> d
 
 
 # A better model needs less guidance, and can use lower noise levels.
-_ON_GPUS: dict[str, Any] = {"warmup_steps": 1000, "p_mean": 0.0, "sigma_min": 0.01}
+_ON_GPUS: dict[str, Any] = {"warmup_steps": 1000, "p_mean": 0.0}
+_ON_GPUS |= {"sigma_min": 0.02, "sigma_max": 120.0}  # training draws no lower level
 _ON_GPUS |= {"eval": {"cfg_scales": [1.5], "internal_guidance": 1.4, "num_steps": 24}}
 # The larger sizes that --time-budget may choose, each with the fewest steps that it needs.
 LADDER: list[tuple[dict[str, Any], int]] = [

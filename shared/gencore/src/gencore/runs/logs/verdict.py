@@ -50,7 +50,8 @@ def judge(run: History) -> tuple[Trend, str]:
             f"The run was still improving at step {last_step:,}: val_loss fell to {last:.4g}."
         )
     return Trend.LEVEL, (
-        f"The run has stopped improving: val_loss has been {last:.4g} since step {level_since:,}."
+        f"The run has stopped improving by much: val_loss has been within {_CHANGE:.1%} of "
+        f"{best:.4g} since step {level_since:,}."
     )
 
 
