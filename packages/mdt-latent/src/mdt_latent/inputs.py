@@ -26,7 +26,7 @@ from mdt_latent.data.paired_data import for_pairs, with_pair
 from mdt_latent.init_from import SIZES, adopt_settings, find_start, settings_of
 from mdt_latent.migrations import upgraded_description
 from mdt_latent.original.checkpoints import Checkpoint
-from mdt_latent.presets import FOR_LATENTS, MUON_SCALES, SD_VAE
+from mdt_latent.presets import FOR_LATENTS, MUON_SCALES, SD_VAE, TOKENS_FOR_PAIRS
 from mdt_latent.route import choose_size_and_codec, patch_and_coarsening, plan_encoding
 
 # After so many, the held-out loss on the latents of photographs rises without augmentation.
@@ -108,6 +108,8 @@ def resolve(config: Config, inputs: Inputs) -> Config:
     config, on_pixels = _with_length(config, inputs), data.space.codec == PIXELS
     if model.architecture == "dit":
         config = config.with_untyped({"eval.internal_guidance": 1.0})
+    if inputs.condition.pair:
+        config = config.with_untyped({"most_tokens": max(config.most_tokens, TOKENS_FOR_PAIRS)})
     _check_aids(config, inputs)
     values = settings_of(inputs.condition) if inputs.condition.encoder else {}
     values |= {
@@ -123,7 +125,7 @@ def resolve(config: Config, inputs: Inputs) -> Config:
     if config.p_mean is None:
         values["p_mean"] = 0.4 if on_pixels else 0.0
     if config.noise_scale is None:  # a condition picture gives the layout, which needs most noise
-        side = 0 if inputs.condition.pair else math.sqrt(math.prod(sides(data.input_size)))
+        side = math.sqrt(math.prod(sides(data.input_size))) * (0.75 if inputs.condition.pair else 1)
         values["noise_scale"] = round(max(side / 32, coarsening), 2)
     if config.lr is None:
         lr = 2e-3 * 96 / model.hidden_size

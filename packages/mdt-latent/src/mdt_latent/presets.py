@@ -17,7 +17,9 @@ ENCODERS = {
 MUON_SCALES = {"dit": (4.0, 20.0), "conv_dit": (0.6, 5.0)}
 
 # A picture says far more than a class, so it needs little guidance. Scores need unseen pairs.
-FOR_PAIRS = {"eval.cfg_scales": [1.5], "val_share": None}
+FOR_PAIRS = {"eval.cfg_scales": [2.0], "val_share": None}
+# Each place of a pair is a lesson of its own, so finer tokens pay more than a larger batch.
+TOKENS_FOR_PAIRS, BATCH_FOR_PAIRS = 256, 8
 
 # A decoder adds the finest detail itself, and turns strong guidance into garish colours.
 FOR_LATENTS: dict[str, Any] = {

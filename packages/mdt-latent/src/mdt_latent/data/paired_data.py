@@ -14,7 +14,7 @@ from mdt_latent.data.conditions import IMAGE, Condition, Conditioner
 from mdt_latent.data.open import TrainingData
 from mdt_latent.data.pairs import PARTNER, Pair, are_label_maps
 from mdt_latent.data.transforms import CentreCrop
-from mdt_latent.presets import FOR_PAIRS
+from mdt_latent.presets import BATCH_FOR_PAIRS, FOR_PAIRS
 
 _LOOKED_AT = 64
 _USUAL_COLUMNS = "conditioning_image,condition,condition_image,control_image"
@@ -27,6 +27,8 @@ def for_pairs(config: Config, world: World) -> Config:
     config = config.with_untyped(FOR_PAIRS)
     if not (config.condition_from or config.source.is_paired):
         config = config.with_untyped({"source.condition_column": _USUAL_COLUMNS})
+    if config.model.architecture == "conv_dit" and world.kind == "cpu" and world.size == 1:
+        config = config.with_untyped({"global_batch_size": BATCH_FOR_PAIRS})
     if config.codec is None and world.kind == "cpu":  # an autoencoder takes a second a picture
         config = config.with_untyped({"codec": PIXELS})
     return config
