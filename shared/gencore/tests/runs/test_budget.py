@@ -176,11 +176,11 @@ def test_the_last_trial_has_the_runs_side_of_many_epochs(tmp_path, clock, monkey
 
 def test_a_run_ends_early_once_it_memorises(tmp_path, clock, capsys):
     clock.losses = lambda step: (1 + abs(step - 100) / 1500, 1 - step / 1000)
-    clock.crash_at = 145
+    clock.crash_at = 155
     with pytest.raises(Crash):
         budgeted(tmp_path / "run", clock, "1h", save_every=25)
     weights = budgeted(tmp_path / "run", clock, "1h", save_every=25)
-    assert max(clock.rates) == 154 and clock.rates[154] == pytest.approx(0.05)
+    assert max(clock.rates) == 159 and clock.rates[159] == pytest.approx(0.05)
     assert "ended before its budget did. val_loss has risen" in capsys.readouterr().err
     assert_same(budgeted(tmp_path / "run", clock, "2h", save_every=25), weights)
     assert "Raise" not in capsys.readouterr().err
@@ -192,6 +192,7 @@ def test_a_run_ends_early_once_it_memorises(tmp_path, clock, capsys):
     [
         lambda step: (1 + step / 1000, 1 + step / 1000),  # as when a discriminator joins
         lambda step: (1 + 0.1 * (step % 30 > 0), 1 - step / 1000),
+        lambda step: (1 if step == 20 else 1.2 - step / 1000, 1 - step / 1000),  # a lucky one
         lambda step: (1 + step / 1e5, 1 - step / 1000),
     ],
 )

@@ -119,8 +119,8 @@ def test_a_mount_without_chmod_trains(tmp_path, monkeypatch):
 
 def test_a_grid_places_and_enlarges_images(tmp_path):
     picture = grid(torch.tensor([-1, 0.5, 2]).view(3, 1, 1, 1).expand(3, 1, 8, 8))
-    assert picture.size == (134, 134)
-    assert [picture.getpixel(at)[0] for at in ((2, 2), (68, 65), (65, 68))] == [0, 128, 255]
+    assert (picture.size, picture.mode) == ((134, 134), "L")
+    assert [picture.getpixel(at) for at in ((2, 2), (68, 65), (65, 68))] == [0, 128, 255]
     labelled = grid(torch.ones(1, 3, 8, 8), row_labels=["é 猫 " * 999])
     assert labelled.convert("L").getextrema()[0] < 128
     with pytest.raises(UserError, match=r"\.png"):
