@@ -41,11 +41,17 @@ def test_prompts_and_negative_prompts_steer_the_picture(conditioned, tmp_path):
     export(Export(model=str(run), out=str(model := tmp_path / "a.safetensors")))
     dark, light = draw(model, tmp_path / "a", prompt=("dark night", "light day"), num=1)
     assert dark < 80 and light > 170  # the real ones have 30 and 220
+    # Unclipped estimates, since a sample without a prompt may be black or white already.
+    pipeline = mdt_latent.load(model)
+    unprompted = torch.zeros(1, 3, 16, 16), torch.tensor([10.0]), pipeline.vectors([""])
     away_from = [
-        draw(model, tmp_path / "b", prompt=("",), negative_prompt=text, num=1, guidance=4)[0]
+        127.5 * pipeline.space.to_codec(pipeline.guided(4, None, text)(*unprompted)).mean()
         for text in ("light day", "dark night")
     ]
     assert away_from[0] + 60 < away_from[1]
+    asked = {"prompt": ("light day",), "num": 1, "internal_guidance": 1}
+    against_itself = draw(model, tmp_path / "b", **asked, negative_prompt="light day", guidance=4)
+    assert against_itself == pytest.approx(draw(model, tmp_path / "b", **asked, guidance=1))
     with pytest.raises(UserError, match="It takes --prompt"):
         draw(model, tmp_path / "c", classes=("0",))
 

@@ -123,7 +123,7 @@ def test_the_original_preset_steps_at_full_size(mode, millions):
     config = Config.from_layers({"preset": "original", "mode": mode})
     ratio, routes = config.token_dropping()
     sizes = vars(config.model) | ({} if ratio else {"decoder_depth": 0})
-    assert sizes.pop("architecture") == "dit"
+    assert (sizes.pop("architecture"), sizes.pop("coarsening")) == ("dit", 1)
     with torch.device("meta"):
         model, latents = DiT(**sizes, routes=routes), torch.empty(256, 4, 32, 32)
         sigma, labels = torch.empty(256), torch.empty(256, dtype=torch.int64)

@@ -23,7 +23,7 @@ def one(*argv):
 
 def test_the_original_preset_is_the_script_and_the_tree():
     config = one("--preset", "original")
-    assert list(vars(config.model).values()) == ["dit", 12, 768, 12, 2, 4.0, 8, 512, 16, True]
+    assert list(vars(config.model).values()) == ["dit", 12, 768, 12, 2, 1, 4.0, 8, 512, 16, True]
     assert (config.lr, config.betas, config.eps, config.weight_decay) == (
         1e-4,
         (0.9, 0.999),
