@@ -70,6 +70,8 @@ def clock(monkeypatch):
         return step(updater, **hyperparameters)
 
     monkeypatch.setattr(Updater, "step", slow_step)
+    real = SimpleNamespace(perf_counter=time.perf_counter)
+    monkeypatch.setattr("gencore.processes.speed.time", real)  # it waits for time to pass
     for name in ("time", "perf_counter"):
         monkeypatch.setattr(time, name, lambda: clock.now)
     return clock

@@ -26,7 +26,7 @@ from mdt_latent.data.paired_data import for_pairs, with_pair
 from mdt_latent.init_from import SIZES, adopt_settings, find_start, settings_of
 from mdt_latent.migrations import upgraded_description
 from mdt_latent.original.checkpoints import Checkpoint
-from mdt_latent.presets import FOR_LATENTS, MUON_SCALES, SD_VAE, TOKENS_FOR_PAIRS
+from mdt_latent.presets import FOR_LATENTS, FOR_TRANSPARENCY, MUON_SCALES, SD_VAE, TOKENS_FOR_PAIRS
 from mdt_latent.route import choose_size_and_codec, patch_and_coarsening, plan_encoding
 
 # After so many, the held-out loss on the latents of photographs rises without augmentation.
@@ -63,9 +63,11 @@ def open_inputs(run: Run[Config]) -> Inputs:
         run.follow({"codec": PIXELS})
         data = open_data(config := run.config, world, None, may_reshape)
     config = with_rendering(config, data.rendering)
-    if config.p_mean is None and data.space.codec != PIXELS and config.condition != IMAGE:
+    if config.p_mean is None and config.condition != IMAGE:
+        own = FOR_TRANSPARENCY if data.space.channels == 4 else {}
+        own = own if data.space.codec == PIXELS else FOR_LATENTS
         kept = [*(run.plan.settings if run.plan else ()), *["sigma_min", "sigma_max"] * bool(start)]
-        config = config.with_untyped({k: v for k, v in FOR_LATENTS.items() if k not in kept})
+        config = config.with_untyped({k: v for k, v in own.items() if k not in kept})
     run.config = config
     if start is not None or not run.is_new:  # its weights know latents as they were scaled then
         earlier = start.description if start else upgraded_description(run.saved_description or {})

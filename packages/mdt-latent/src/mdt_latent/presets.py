@@ -28,6 +28,12 @@ FOR_LATENTS: dict[str, Any] = {
     "sigma_min": 0.1,
 }
 FOR_LATENTS |= {"sigma_max": 40.0}
+# An outline is decided at higher noise levels than a texture, and strong guidance frays it.
+FOR_TRANSPARENCY: dict[str, Any] = {
+    "p_mean": 1.3,
+    "eval.cfg_scales": [2.0],
+    "eval.internal_guidance": 1.5,
+}
 
 PRESETS: dict[str, dict[str, Any]] = {
     "demo": {
