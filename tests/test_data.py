@@ -22,7 +22,7 @@ def test_the_summary_and_notes_are_inspects_and_the_same_data_resumes(trainer, c
     data = tmp_path / "photos"
     picture_folder(data / "set" / "train", 6)
     picture_folder(data / "set" / "val", 2)
-    for name in ("labels.xlsx", "raw.cr2"):
+    for name in ("labels.xlsx", "film.mov"):
         (data / name).touch()
     expected = call(["gencore", "inspect", data]).out.splitlines()[:7]
     assert expected[0].endswith("6 images") and "labels.xlsx" in expected[-1]

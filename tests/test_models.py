@@ -142,9 +142,10 @@ def test_a_folder_of_pictures_trains_with_and_without_preparing(trainer, tmp_pat
     data = picture_folder(tmp_path / "my data", 12)
     (data / "dogs" / "broken.jpg").write_text("<html>404</html>")
     (data / "dogs" / "broken.txt").write_text("lost")
+    accepting = ["--source.max-bad-share", 0.2]
 
     def train(run_dir, source):
-        flags = ["--preset", "demo", "--data", source, "--max-steps", 4]
+        flags = ["--preset", "demo", "--data", source, "--max-steps", 4, *accepting]
         result = run(trainer.training(run_dir, *flags))
         assert len(metrics(run_dir)) == 4
         return result
@@ -156,7 +157,7 @@ def test_a_folder_of_pictures_trains_with_and_without_preparing(trainer, tmp_pat
             flag.replace("{run}", str(tmp_path / "direct")) for flag in trainer.flags("prepare")
         ]
         out = tmp_path / "prepared"
-        result = run(trainer.command("prepare", *flags, "--data", data, "--out", out))
+        result = run(trainer.command("prepare", *flags, *accepting, "--data", data, "--out", out))
         assert "broken.jpg" in result.stderr
         if trainer.contract.get("trains_on_prepared", True):
             train(tmp_path / "cached", out)

@@ -63,6 +63,7 @@ def home(tmp_path, monkeypatch):
 def training(trainer, home, *flags):
     usual = ["--preset", "demo", "--data", home / "photos", "--max-steps", 2, "--sample-every", 2]
     usual += ["--wandb-entity", ACCOUNT, "--master-address", HOST]  # one process contacts no one
+    usual += ["--source.max-bad-share", 0.2]  # one picture of the thirteen is broken
     return trainer.training(home / "run", *usual, *flags)
 
 

@@ -157,7 +157,7 @@ def test_the_cards_example_runs(trainer, finished, call, tmp_path, monkeypatch):
 def test_no_export_holds_a_place_and_eval_finds_the_data_through_the_run(trainer, call, tmp_path):
     data, run = picture_folder(tmp_path / "PRIVATE" / "photos", 12), tmp_path / "PRIVATE" / "run"
     flags = ["--preset", "demo", "--data", data, "--max-steps", 2, "--wandb-entity", "PRIVATE"]
-    call(trainer.training(run, *flags))
+    call(trainer.training(run, *flags, "--image-size", 16))  # the originals take only squares
     call(trainer.command("export", run, "--out", f"{tmp_path}/out/"))
     if "original-format" in trainer.declared:
         other = ["--format", "original", *trainer.flags("allow_loss")]
@@ -192,7 +192,7 @@ def test_drawing_copies_stops_an_export(trainer, model, call, tmp_path, monkeypa
     assert not list(tmp_path.glob("x*"))
     call([*command, "--allow-copies"])
     copying(5)
-    assert "Checking 100 samples" in call(command).err
+    assert "Checking samples for copies" in call(command).err
 
 
 GRAPHS = {

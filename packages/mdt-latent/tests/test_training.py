@@ -18,8 +18,8 @@ from gencore.settings import read_yaml
 from mdt_latent import cli
 from mdt_latent.config import EvalConfig
 from mdt_latent.data.conditions import Condition
+from mdt_latent.data.crop import CentreCrop
 from mdt_latent.data.latent_space import LatentSpace
-from mdt_latent.data.transforms import CentreCrop
 from mdt_latent.evaluate import evaluate
 from mdt_latent.flags import Evaluate
 from mdt_latent.linear_probe import LinearProbe

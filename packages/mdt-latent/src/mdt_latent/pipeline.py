@@ -32,8 +32,8 @@ from mdt_latent.data.codecs import (
     without_codec,
 )
 from mdt_latent.data.conditions import CAPTION, EMBEDDING, Condition, Conditioner, encoder_name
+from mdt_latent.data.crop import CentreCrop
 from mdt_latent.data.latent_space import LatentSpace
-from mdt_latent.data.transforms import CentreCrop
 from mdt_latent.method import sampler as heun
 from mdt_latent.method.conv_dit import ConvDiT
 from mdt_latent.method.dit import DiT

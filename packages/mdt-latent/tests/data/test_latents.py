@@ -19,9 +19,9 @@ from gencore.errors import Stopped
 from gencore.processes import World
 from mdt_latent.commands import prepare
 from mdt_latent.data.codecs import Codec, load_codec
+from mdt_latent.data.crop import CentreCrop
 from mdt_latent.data.latent_shards import read_latent
 from mdt_latent.data.open import open_data
-from mdt_latent.data.transforms import CentreCrop
 from mdt_latent.flags import Prepare
 
 SHARDS = Path(__file__).parents[1] / "shards"

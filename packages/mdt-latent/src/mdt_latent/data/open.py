@@ -18,17 +18,13 @@ from gencore.training import augment
 from mdt_latent.config import Config
 from mdt_latent.data.codecs import PIXELS, Codec, codec_name, load_codec
 from mdt_latent.data.conditions import CAPTION, VECTORS, Condition, Conditioner
+from mdt_latent.data.crop import CentreCrop
 from mdt_latent.data.infer import choose_conditioner, classes_for, usual_shape
 from mdt_latent.data.latent_shards import PLAIN, find_manifest
 from mdt_latent.data.latent_space import LatentSpace
 from mdt_latent.data.pairs import PARTNER
 from mdt_latent.data.teacher import Teacher
-from mdt_latent.data.transforms import (
-    CachedSceneTransform,
-    CentreCrop,
-    LatentShape,
-    LatentTransform,
-)
+from mdt_latent.data.transforms import CachedSceneTransform, LatentShape, LatentTransform
 from mdt_latent.method.objective import SD_SCALE
 from mdt_latent.method.sizes import rows_and_columns
 from mdt_latent.presets import SD_VAE

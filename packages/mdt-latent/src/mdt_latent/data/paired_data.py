@@ -11,9 +11,9 @@ from gencore.processes import World
 from mdt_latent.config import Config
 from mdt_latent.data.codecs import PIXELS
 from mdt_latent.data.conditions import IMAGE, Condition, Conditioner
+from mdt_latent.data.crop import CentreCrop
 from mdt_latent.data.open import TrainingData
 from mdt_latent.data.pairs import PARTNER, Pair, are_label_maps
-from mdt_latent.data.transforms import CentreCrop
 from mdt_latent.presets import BATCH_FOR_PAIRS, FOR_PAIRS
 
 _LOOKED_AT = 64
