@@ -77,7 +77,7 @@ def settings(scale: Scale) -> Config:
 
 def original_unet(config: Config) -> baseline.UNet:
     sizes = asdict(config.design().model)
-    del sizes["channels"], sizes["resamp_with_conv"], sizes["architecture"]
+    del sizes["channels"], sizes["resamp_with_conv"], sizes["architecture"], sizes["coarsening"]
     return baseline.UNet(**sizes)
 
 

@@ -6,6 +6,7 @@ import tarfile
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -97,9 +98,12 @@ def cached_loader(batch: int, count: int, bench: Bench) -> Step:
     from gencore.data import Batches, ImageTransform, open_source, write_cache
 
     def encode(loaded: dict) -> dict:
-        return {"image": loaded["image"], "label": torch.zeros(len(loaded["key"]), dtype=int)}
+        return {
+            "image": loaded["image"],
+            "label": torch.zeros(len(loaded["key"]), dtype=torch.long),
+        }
 
-    def row(sample: object, _rng: object) -> dict:
+    def row(sample: Any, _rng: object) -> dict:
         return {"image": sample.members["image"], "label": sample.label}
 
     source, transform = open_source(f"{bench.folder}/*.tar"), ImageTransform(CACHED_SIZE)
@@ -136,7 +140,7 @@ def plain_loader(batch: int, count: int, workers: int, bench: Bench) -> Step:
 
 def tensor_loader(batch: int, count: int, bench: Bench) -> Step:
     images = torch.zeros(batch * count, 3, CACHED_SIZE, CACHED_SIZE, dtype=torch.uint8)
-    rows = torch.utils.data.TensorDataset(images, torch.zeros(len(images), dtype=int))
+    rows = torch.utils.data.TensorDataset(images, torch.zeros(len(images), dtype=torch.long))
     loader = torch.utils.data.DataLoader(rows, batch, shuffle=True)
 
     def step() -> None:
