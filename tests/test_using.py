@@ -250,7 +250,8 @@ def test_an_onnx_graph_gives_generates_pictures(case, call, tmp_path, monkeypatc
     model = importlib.import_module(trainer.module).load(run)
     expected = model.generate(*asked, noise=torch.from_numpy(np.load("noise.npy"))).numpy()
     images = np.load("images.npy")
-    assert (images.dtype, images.shape) == (np.uint8, (4, 3, 16, 16))
+    channels = 1 if "DATA" in flags and "original" not in flags else 3  # those pictures are grey
+    assert (images.dtype, images.shape) == (np.uint8, (4, channels, 16, 16))
     assert (
         np.abs(images.astype(int) - expected).max()
         <= 2

@@ -106,7 +106,7 @@ def _encoded_already(data: TrainingData) -> tuple[int, int]:
 
 def _seconds_for_a_picture(data: TrainingData) -> float:
     assert data.codec and data.remembered and data.image_size
-    count, laps = 1 if data.world.kind == "cpu" else _AT_ONCE, []
+    count, laps = 1 if data.world.kind == "cpu" else _AT_ONCE, list[float]()
     shape = count, 3, *sides(data.image_size)
     images = data.codec.prepared(torch.zeros(shape, dtype=torch.uint8, device=data.world.device))
     while len(laps) < 2 or sum(laps[1:]) < 1:  # the first call prepares its kernels

@@ -19,7 +19,7 @@ class Coarsened(Denoiser):
     ) -> None:
         super().__init__(image_size, unet.in_channels)
         self.unet = unet
-        self.detail = DetailHead(unet.in_channels, factor, unet.conv_in.out_channels)
+        self.detail = DetailHead(unet.in_channels, factor, unet.linear_out.weight.shape[1])
         self.register_buffer("sigmas", sigmas.float())
 
     def forward(self, x: Tensor, t: Tensor, augment_labels: Tensor | None = None) -> Tensor:

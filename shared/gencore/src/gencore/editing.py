@@ -138,7 +138,7 @@ def _read(name: Picture) -> Decoded:
 
 def as_tensor(picture: Image.Image) -> Tensor:
     """uint8 (C, H, W)."""
-    return torch.tensor(np.atleast_3d(picture)).permute(2, 0, 1)
+    return torch.tensor(np.atleast_3d(np.asarray(picture))).permute(2, 0, 1)
 
 
 def _open_mask(name: Picture, size: tuple[int, int]) -> Image.Image:

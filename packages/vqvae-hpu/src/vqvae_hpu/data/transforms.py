@@ -110,7 +110,7 @@ class PairTransform:
             row = dict(zip(("image", "mask"), squares, strict=False))
         if self.channels == 1:
             grey = Image.fromarray(row["image"].transpose(1, 2, 0)).convert("L")
-            row["image"] = np.stack([grey] * 3)
+            row["image"] = np.stack([np.asarray(grey)] * 3)
         if self.turns:
             quarters = int(rng.integers(4))
             row = {name: np.rot90(pixels, quarters, (1, 2)).copy() for name, pixels in row.items()}

@@ -96,18 +96,19 @@ def _read_tiff(stream: IO[bytes]) -> Decoded:
     from tifffile import EXTRASAMPLE, PHOTOMETRIC, TiffFile
 
     with TiffFile(stream) as tiff:
-        page: Any = tiff.pages.first
+        pages: Any = tiff.pages
+        page = pages.first
         if page.size > 4 * MAX_PIXELS or page.imagewidth * page.imagelength > MAX_PIXELS:
             raise BadSample(_TOO_LARGE)
         is_grey = page.photometric in (PHOTOMETRIC.MINISBLACK, PHOTOMETRIC.MINISWHITE)
         is_direct = is_grey or page.photometric == PHOTOMETRIC.RGB
         has_alpha = any(kind != EXTRASAMPLE.UNSPECIFIED for kind in page.extrasamples[:1])
         bands = (1 if is_grey else 3) + has_alpha
-        info = {"icc_profile": page.iccprofile}
+        info: dict[Any, Any] = {"icc_profile": page.iccprofile}
         if is_direct and page.samplesperpixel > bands:
             info[UNREAD] = f"{page.samplesperpixel} bands"
         is_for_pillow = not is_direct or (page.dtype in (bool, np.uint8) and UNREAD not in info)
-        if page.imagedepth > 1 or any(not other.subfiletype & 5 for other in tiff.pages[1:]):
+        if page.imagedepth > 1 or any(not other.subfiletype & 5 for other in pages[1:]):
             info[UNREAD] = "several pages"  # that are neither previews nor masks
         if is_for_pillow:
             stream.seek(0)

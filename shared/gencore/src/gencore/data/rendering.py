@@ -70,7 +70,9 @@ class Rendering:
         """From those of the data's `options` that are set."""
         names = [field.name for field in fields(cls)]
         given = {name: options[name] for name in names if options.get(name) is not None}
-        return cls(**given | ({"levels": tuple(given["levels"])} if "levels" in given else {}))
+        if "levels" in given:  # JSON has them as a list
+            given["levels"] = tuple(given["levels"])
+        return cls(**given)
 
     def applied_to(self, options: DataOptions) -> DataOptions:
         """Options that read other pictures in this way, except where they say otherwise."""

@@ -36,8 +36,9 @@ Channels = Literal["auto", 1, 3, 4]
 def sides(size: str | int | Sequence[int]) -> tuple[int, int]:
     """The height and width of a square's side, of "WIDTHxHEIGHT", or of (height, width)."""
     if isinstance(size, str):
-        size = [int(side) for side in reversed(re.split("[xX×]", size, maxsplit=1))]
-    return (size[0], size[-1]) if isinstance(size, Sequence) else (size, size)
+        width_first = re.split("[xX×]", size, maxsplit=1)
+        return int(width_first[-1]), int(width_first[0])
+    return (int(size[0]), int(size[-1])) if isinstance(size, Sequence) else (size, size)
 
 
 def as_size(height: int, width: int) -> str | int:

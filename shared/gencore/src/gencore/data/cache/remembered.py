@@ -42,7 +42,7 @@ class Remembered:
 
     @cached_property
     def _places(self) -> dict[bytes, tuple[str, int]]:
-        places = {}
+        places: dict[bytes, tuple[str, int]] = {}
         for file in sorted(self._folder.glob("[!.]*.npy")):
             with suppress(OSError, ValueError, EOFError):
                 keys = np.load(file, mmap_mode="r")["key"].tolist()
