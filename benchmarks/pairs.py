@@ -17,6 +17,7 @@ import mdt_latent
 from gencore.data import DataOptions, open_source
 from gencore.evaluation import frechet_distance, load_features
 from gencore.pictures import grid, save_picture, with_channels
+from gencore.settings import updated
 from mdt_latent.evaluate import read_pairs
 
 NETWORKS = {"dinov2": 56, "timm/resnet18.a1_in1k": 64}  # as in quality.py
@@ -66,9 +67,11 @@ def main() -> None:
     args = parser.parse_args()
 
     model = mdt_latent.load(args.model)
-    pair = model.condition.pair
-    source = open_source(args.data, DataOptions(pairs=pair.half))
+    if (pair := model.condition.pair) is None:
+        parser.error(f"{args.model} was not trained on pairs")
+    source = open_source(args.data, updated(DataOptions(), {"pairs": pair.half}))
     labels, _, real = read_pairs(source, None, model, args.num)
+    assert real is not None
     samples, given = model.generate(labels=labels, guidance=args.guidance), with_channels(labels, 3)
     scores = {"own_is_nearest": own_is_nearest(samples, real), "psnr": decibels(samples, real)}
     if pair.made_by == "gray":

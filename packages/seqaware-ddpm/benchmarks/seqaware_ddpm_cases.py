@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gencore.layers import swap_in_cpu_kernels
-from gencore.settings import flatten, updated
+from gencore.settings import flatten, sides, updated
 from gencore.training import Updater, distribute
 from gencore_benchmarking import Bench, Case, Scale, Step
 from seqaware_ddpm import Config, antithetic_timesteps, beta_schedule, sample_images
@@ -90,7 +90,7 @@ def peer(config: Config) -> Any:
 
 
 def _shape(config: Config) -> tuple[int, ...]:
-    return config.global_batch_size, 3, config.image_size, config.image_size
+    return config.global_batch_size, 3, *sides(config.design().model.image_size)
 
 
 def _images(config: Config, bench: Bench) -> Tensor:
