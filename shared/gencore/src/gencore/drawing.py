@@ -15,7 +15,7 @@ __all__ = ["Batch", "Callback", "plan_batches", "walk"]
 
 T = TypeVar("T")
 Callback = Callable[[int, Tensor], object]
-"""Gets a step's number, from 0, and its estimate of a batch's pictures: uint8 (B, 3, H, W)."""
+"""Gets a step's number, from 0, and its estimate of a batch's pictures: uint8 (B, C, H, W)."""
 
 
 @dataclass(frozen=True)

@@ -28,7 +28,7 @@ import onnxruntime
 session = onnxruntime.InferenceSession({0})
 shape = session.get_inputs()[0].shape[1:]
 inputs = {{"noise": np.random.default_rng(0).standard_normal((4, *shape), np.float32)}}
-{1}(images,) = session.run(["images"], inputs)  # uint8 (4, 3, H, W)
+{1}(images,) = session.run(["images"], inputs)  # uint8 (4, C, H, W)
 np.save("images.npy", images)"""
 
 

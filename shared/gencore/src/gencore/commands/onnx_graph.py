@@ -36,7 +36,7 @@ class OnnxSampler:
     estimate: Callable[..., Tensor]
     """The guided estimate of clean data, from x, its level as a tensor, and any condition."""
     finish: Callable[[Tensor], Tensor]
-    """From the sampler's result to uint8 (N, 3, H, W)."""
+    """From the sampler's result to uint8 (N, C, H, W)."""
     modules: Sequence[nn.Module]
     """The networks that those two call."""
     conditions: Mapping[str, Tensor]
