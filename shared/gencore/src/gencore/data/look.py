@@ -172,7 +172,9 @@ class _Seen(NamedTuple):
 def look_at(source: Source, options: DataOptions) -> Look:
     """Of pictures from all over `source`. What `options` set is kept."""
     given = Rendering.of(vars(options))
-    if options.plain_images or "image" not in source.fields or not (seen := _some(source)):
+    is_recorded = None not in (options.ground, options.pixel_art, options.pure_ground)  # by a run
+    has_pictures = "image" in source.fields and not options.plain_images
+    if not has_pictures or not (seen := _some(source, 1 if is_recorded else _LONGER)):
         return Look(rendering=given)
     clear = float(np.mean([one.is_transparent for one in seen]))
     channels = 4 if clear >= _MANY else 3 if any(one.has_colour for one in seen) else 1
@@ -199,10 +201,10 @@ def look_at(source: Source, options: DataOptions) -> Look:
     return Look(channels, rendering, tuple(shapes), is_photographic, clear > 0)
 
 
-def _some(source: Source) -> list[_Seen]:
+def _some(source: Source, longer: int) -> list[_Seen]:
     seen, pixels, has_colour, is_deep = list[_Seen](), 0, False, False
     for count, sample in enumerate(_samples(source)):
-        times = _LONGER if seen and (is_deep or not has_colour) else 1
+        times = longer if seen and (is_deep or not has_colour) else 1
         if count >= times * _MOST or (len(seen) >= _FEWEST and pixels > times * _MOST_PIXELS):
             break
         with suppress(BadSample):  # it is skipped by name when its turn comes
