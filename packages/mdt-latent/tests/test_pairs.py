@@ -241,3 +241,15 @@ def test_a_model_without_pairs_can_start_one_with_them(train, tmp_path):
         mdt_latent.load(run).network for run in (first, train(**settings, init_from=first, lr=0))
     )
     assert after.picture_embedder and torch.equal(before.pos_embed, after.pos_embed)
+
+
+def test_eval_reports_lpips_with_the_weights_that_it_is_given(train, tmp_path):
+    from torchvision.models.vgg import cfgs, make_layers
+
+    torch.manual_seed(0)
+    weights = {f"features.{key}": w for key, w in make_layers(cfgs["D"]).state_dict().items()}
+    torch.save(weights, tmp_path / "vgg.pth")
+    side_by_side(tmp_path / "data" / "test", range(20, 24))
+    run = train(**side_by_side(tmp_path / "data" / "train") | MODERN | {"data": tmp_path / "data"})
+    flags = {"num": 4, "features": "demo", "perceptual_net": f"vgg:{tmp_path / 'vgg.pth'}"}
+    assert 0 < evaluate(Evaluate(model=str(run), **flags))["lpips_cfg1.5"] < 1
