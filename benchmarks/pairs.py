@@ -8,6 +8,7 @@ The model draws once for each pair. The conditions themselves are scored too, as
 import argparse
 import json
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -46,7 +47,7 @@ def distances(sets: dict[str, Tensor], real: Tensor) -> dict[str, float]:
     for network, side in NETWORKS.items():
         features = load_features(network, size=side)
 
-        def statistics(images: Tensor, features=features) -> tuple[Tensor, Tensor]:
+        def statistics(images: Tensor, features: Any = features) -> tuple[Tensor, Tensor]:
             rows = torch.cat([features(part) for part in images.split(100)]).double()
             return rows.mean(0), rows.T.cov()
 

@@ -31,6 +31,7 @@ FOR_LATENTS |= {"sigma_max": 40.0}
 # An outline is decided at higher noise levels than a texture, and strong guidance frays it.
 FOR_TRANSPARENCY: dict[str, Any] = {
     "p_mean": 1.3,
+    "sigma_min": 0.5,  # lower levels are then seldom trained, and add grain
     "eval.cfg_scales": [2.0],
     "eval.internal_guidance": 1.5,
 }

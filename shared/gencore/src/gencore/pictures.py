@@ -23,7 +23,7 @@ __all__ = [
 ]
 
 _GAP = 2
-_MARGIN = 0.1
+_HEADROOM, _ALPHA_MARGIN = 0.2, 0.25
 _MIN_TILE = 64
 _LINE_HEIGHT, _LEAST_TEXT_WIDTH = 15, 192
 
@@ -85,7 +85,7 @@ def premultiplied(images: torch.Tensor) -> torch.Tensor:
     if images.shape[1] != 4:
         return images
     colours, alpha = images.split(3, dim=1)
-    partial = _MARGIN + (1 - 2 * _MARGIN) * alpha
+    partial = _ALPHA_MARGIN + (1 - 2 * _ALPHA_MARGIN) * alpha
     kept_clear = torch.where((alpha > 0) & (alpha < 1), partial, alpha)
     return torch.cat([0.5 + (colours - 0.5) * alpha, kept_clear], dim=1)
 
@@ -95,7 +95,7 @@ def straight(images: torch.Tensor) -> torch.Tensor:
     if images.shape[1] != 4:
         return images
     colours, alpha = images.split(3, dim=1)
-    alpha = ((alpha - _MARGIN) / (1 - 2 * _MARGIN)).clamp(0, 1)
+    alpha = ((alpha - _ALPHA_MARGIN) / (1 - 2 * _ALPHA_MARGIN)).clamp(0, 1)
     colours = (0.5 + (colours - 0.5) / alpha.clamp(min=1 / 255)).clamp(0, 1)
     return torch.cat([colours * (alpha > 0.5 / 255), alpha], dim=1)
 
@@ -105,7 +105,7 @@ def with_headroom(signed: torch.Tensor) -> torch.Tensor:
 
     Samples are clamped to that range, so a small error then leaves a white ground white.
     """
-    return signed * (1 + 2 * _MARGIN * (signed.abs() == 1))
+    return signed * (1 + _HEADROOM * (signed.abs() == 1))
 
 
 def to_picture(image: torch.Tensor) -> Image.Image:

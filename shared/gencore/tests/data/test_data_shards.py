@@ -117,7 +117,7 @@ def test_a_command_that_stalls_is_given_up():
 
 
 def test_a_command_has_its_own_session_and_is_reaped(tmp_path):
-    write(tmp_path, {"a.tar": tar(pairs(range(40)))})
+    write(tmp_path, {"a.tar": tar(pairs(range(600)))})  # more than a look at the data reads
     command = f"pipe:echo $$ > {tmp_path}/pid; cat {tmp_path}/a.tar; sleep 60"
     stream = open_source(command, quiet=True).read(0)
     next(stream)
