@@ -1,11 +1,12 @@
 """How fast this device convolves, measured in a fraction of a second."""
 
 import time
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-_SECONDS = 0.1
+_WIDTH, _SECONDS, _LONG_ENOUGH = 128, 0.1, 0.002
 # Winograd's convolutions need float32, and make that twice as fast. A margin so wide also keeps
 # the choice the same from one measurement to the next.
 _LEAST_GAIN_OF_BF16 = 2.5
@@ -13,17 +14,21 @@ _LEAST_GAIN_OF_BF16 = 2.5
 
 def convolution_flops(device: torch.device, dtype: torch.dtype | None = None) -> float:
     """The operations a second of a wide 3 × 3 convolution on all of torch's threads, at best."""
-    count, width, side = (1, 128, 32) if device.type == "cpu" else (32, 256, 64)
-    x, weight = (
-        torch.ones(shape, device=device, dtype=dtype).contiguous(memory_format=torch.channels_last)
-        for shape in ((count, width, side, side), (width, width, 3, 3))
-    )
-    laps: list[float] = []
-    while len(laps) < 2 or sum(laps[1:]) < _SECONDS:  # the first call chooses a kernel
-        began = time.perf_counter()
-        F.conv2d(x, weight, padding=1)[0, 0, 0, 0].item()
-        laps.append(time.perf_counter() - began)
-    return 18 * x.numel() * width / min(laps)
+    layout: dict[str, Any] = {
+        "device": device,
+        "dtype": dtype,
+        "memory_format": torch.channels_last,
+    }
+    weight = torch.empty(_WIDTH, _WIDTH, 3, 3, **layout).fill_(1)
+    for count in (1, 16, 256):  # an accelerator is busy only with many pictures
+        x, laps = torch.empty(count, _WIDTH, 32, 32, **layout).fill_(1), list[float]()
+        while len(laps) < 2 or sum(laps[1:]) < _SECONDS:  # the first call chooses a kernel
+            began = time.perf_counter()
+            F.conv2d(x, weight, padding=1)[0, 0, 0, 0].item()
+            laps.append(time.perf_counter() - began)
+        if device.type == "cpu" or min(laps) > _LONG_ENOUGH:
+            break
+    return 18 * x.numel() * _WIDTH / min(laps)
 
 
 def cpu_gains_by_bf16() -> bool:
