@@ -140,6 +140,7 @@ def bare(session: nox.Session) -> None:
     small = [
         "braceexpand",
         "lazy_loader",
+        "psutil",
         "pydantic",
         "pymupdf-fonts",
         "pyyaml",
