@@ -199,8 +199,8 @@ def _announce(model: Network, objective: object, config: Config, data: TrainingD
         )
     if config.time_budget:
         lowest, highest = space.noise_range(side)
-        is_guided = model.num_classes or condition.encoder or condition.pair
-        guidance = f", with guidance {config.eval.scales()[-1]:g}" * bool(is_guided)
+        is_guided = condition.can_guide(model.num_classes)
+        guidance = f", with guidance {config.eval.scales()[-1]:g}" * is_guided
         say(f"Sampling goes from the noise level {highest:g} down to {lowest:g}{guidance}.")
 
 

@@ -219,9 +219,7 @@ class Pipeline(BasePipeline[Network]):
             guidance = self.options.scales()[-1]
         elif not math.isfinite(guidance):
             raise UserError("--guidance must be a finite number.")
-        elif guidance != 1 and not (
-            self.network.num_classes or self.condition.encoder or self.condition.pair
-        ):
+        elif guidance != 1 and not self.condition.can_guide(self.network.num_classes):
             raise UserError("This model has no classes to guide by. Leave out --guidance.")
         guided: Callable[..., Tensor] = partial(guided_denoise, internal_scale=internal)
         if isinstance(self.network, DiT):

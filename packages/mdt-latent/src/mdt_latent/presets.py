@@ -26,8 +26,8 @@ FOR_LATENTS: dict[str, Any] = {
     "eval.cfg_scales": [2.5],
     "eval.internal_guidance": 1.5,
     "sigma_min": 0.1,
+    "sigma_max": 40.0,
 }
-FOR_LATENTS |= {"sigma_max": 40.0}
 # An outline is decided at higher noise levels than a texture, and strong guidance frays it.
 FOR_TRANSPARENCY: dict[str, Any] = {
     "p_mean": 1.3,

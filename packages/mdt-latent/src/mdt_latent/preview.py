@@ -48,11 +48,8 @@ class Monitor:
         validation: Validation,
     ) -> None:
         self._config, self._data, self._world, self._folder = config, data, world, folder
-        self._scales = (
-            config.eval.scales()
-            if model.num_classes or model.condition_width or model.picture_embedder
-            else [1.0]
-        )
+        is_guided = data.conditioner.condition.can_guide(model.num_classes)
+        self._scales = config.eval.scales() if is_guided else [1.0]
         is_demo, reference = config.data is None, None
         if config.eval.every:
             own = config.eval.reference is None and data.images == config.data

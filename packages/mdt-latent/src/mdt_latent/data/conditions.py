@@ -40,6 +40,10 @@ class Condition:
         if isinstance(self.pair, dict):  # as a model file holds it
             object.__setattr__(self, "pair", Pair(**self.pair))
 
+    def can_guide(self, num_classes: int) -> bool:
+        """Whether a network with so many classes has anything to be guided by."""
+        return bool(num_classes or self.encoder or self.pair)
+
     def record(self) -> dict[str, Any]:
         return {key: value for key, value in asdict(self).items() if key != "pair" or value}
 

@@ -28,13 +28,13 @@ _FEW_IMAGES = 20_000
 
 
 def encoding(
-    data: TrainingData, remember: bool = False
+    data: TrainingData, embed: Callable[[Any], Any] | None = None
 ) -> tuple[Transform, Callable[[Batch], Batch]]:
-    """A transform for the samples, and the function from its batches to the columns to store."""
+    """A transform for the samples, and the function from its batches to the columns to store.
+
+    `embed` stands for the condition's image encoder.
+    """
     conditioner = data.conditioner
-    embed: Callable[[Any], Any] = conditioner.of_images
-    if remember:
-        embed = Remembered(embed, repr(conditioner.condition), *_encoder_state(data))
     every = None
     if conditioner.condition.kind == CAPTION:
         every = EveryCaption.fitting(data.source, data.transform)
@@ -48,9 +48,10 @@ def encoding(
             captions, each = every.unpack(batch)
             batch = {"caption": each}
         with data.world.autocast():
-            vectors = (
-                embed(batch["encoder_image"]) if "encoder_image" in batch else conditioner(batch)
-            )
+            if embed and "encoder_image" in batch:
+                vectors = embed(batch["encoder_image"])
+            else:
+                vectors = conditioner(batch)
         assert vectors is not None
         return columns | {VECTORS: vectors.unflatten(0, (count, -1)).half(), "captions": captions}
 
@@ -102,8 +103,10 @@ def cached(run: Run[Config], data: TrainingData, seconds: float | None) -> Train
     most = (count, data.transform) if (count := run.config.max_pictures) else None
     recipe |= {"pictures": count} if count else {}
     options: dict[str, Any] = {"recipe": recipe, "batch_size": 32, "workers": run.config.workers}
-    transform, encode = encoding(data, remember=True)
-    shaping = recipe, repr(transform), run.config.codec_precision, _encoder_state(data)
+    conditioner, state = data.conditioner, _encoder_state(data)
+    embed = Remembered(conditioner.of_images, repr(conditioner.condition), *state)
+    transform, encode = encoding(data, embed)
+    shaping = recipe, repr(transform), run.config.codec_precision, state
     with caching(run, data.source, most=most, shared_as=shaping, seconds=seconds) as place:
         folder, ranks, part = place
         cache = write_cache(folder, part, transform, encode, ranks, **options)
