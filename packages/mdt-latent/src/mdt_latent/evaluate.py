@@ -27,9 +27,17 @@ from gencore.commands import (
 from gencore.console import say, warn
 from gencore.data import DataOptions, Source, open_source, scan
 from gencore.demo import Scenes, judge, oracle_accuracy
-from gencore.evaluation import CopySearch, ImageScorer, Perceptual, open_reference, reference_size
+from gencore.evaluation import (
+    CopySearch,
+    ImageScorer,
+    Perceptual,
+    open_reference,
+    psnr,
+    reference_size,
+    ssim,
+)
 from gencore.evaluation import frechet_distance as frechet_distance  # published by this package
-from gencore.pictures import grid, save_image, save_picture
+from gencore.pictures import grid, save_image, save_picture, with_channels
 from gencore.processes import World, on_every_rank
 from gencore.settings import Size, sides
 from mdt_latent.data.conditions import Conditioner
@@ -39,7 +47,6 @@ from mdt_latent.data.pairs import PARTNER
 from mdt_latent.data.transforms import LatentTransform
 from mdt_latent.flags import Evaluate
 from mdt_latent.linear_probe import LinearProbe
-from mdt_latent.paired_scores import paired_scores
 from mdt_latent.pipeline import Pipeline, load
 
 _GRID_IMAGES, _MOST_LABELS = 16, 20_000
@@ -156,7 +163,7 @@ class Evaluator:
                     asked = list(islice(captions, len(images))) or None
                     hits["oracle"] = judge(images, labels=classes, captions=asked)
                 if real := list(islice(targets, len(images))):
-                    hits |= paired_scores(images, torch.stack(real), self._perceptual)
+                    hits |= self._closeness(images, torch.stack(real))
                 if self._probe and classes is not None:
                     hits["probe_accuracy"] = self._probe.classify(images) == classes
                 for seed, image in zip(seeds, images, strict=True) if folder else ():
@@ -178,6 +185,14 @@ class Evaluator:
             named["oracle_accuracy_unseen"] = accuracy
         places = world.concatenate(torch.arange(len(shown)) * world.size + world.rank)
         return named, grid(gathered(shown, world)[places.argsort()[:_GRID_IMAGES]])
+
+    def _closeness(self, images: Tensor, targets: Tensor) -> dict[str, Tensor]:
+        """Of each sample to the real picture of its condition."""
+        images, targets = (with_channels(one.cpu(), 3) for one in (images, targets))
+        scores = {"psnr": psnr(images, targets), "ssim": ssim(images, targets)}
+        if perceptual := self._perceptual:
+            scores[perceptual.label] = perceptual(images / 127.5 - 1, targets / 127.5 - 1)
+        return scores
 
 
 def _classes_of(reference: Source, model: Pipeline) -> list[int]:

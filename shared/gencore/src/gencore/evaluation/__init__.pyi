@@ -1,6 +1,8 @@
 from .copies import CopySearch as CopySearch
 from .features import Features as Features
 from .features import load_features as load_features
+from .fidelity import psnr as psnr
+from .fidelity import ssim as ssim
 from .perceptual import Perceptual as Perceptual
 from .reference import open_reference as open_reference
 from .scorer import ImageScorer as ImageScorer

@@ -3,7 +3,7 @@ import torch
 from scipy import ndimage
 
 from gencore import UserError
-from vqvae_hpu.evaluate import psnr, ssim
+from gencore.evaluation import psnr, ssim
 
 
 def test_psnr_and_ssim():
