@@ -36,16 +36,17 @@ def plan_budget(
     """
     if run.config.time_budget is None:
         return
+    reason = ""
     if not (run.plan and run.plan.step_seconds):
         say(f"Timing some steps, to plan for {run.config.time_budget}.")
         with Trial(run, set_up, take_step) as trial:
             timing, reason = _choose_size(run, trial)
             settings, costs = _plan(run, trial, _time_as_it_will_run(run, trial, timing))
         run.follow(settings, **costs)
-        if reason:
-            say(f"A larger model {reason}.")
     if run.is_new:
         say(f"Plan for {run.config.time_budget}: {run.plan}.")
+    if reason:
+        say(f"A larger model {reason}.")
 
 
 def _choose_size(run: Run[Any], trial: Trial[Any]) -> tuple[Timing, str]:

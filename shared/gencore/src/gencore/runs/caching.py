@@ -50,6 +50,7 @@ def caching(
         folder = _shared_folder(run, source, part, [most and most[0], shared_as]) or folder
     if run.config.dry_run and not is_finished_cache(folder):
         count = min(len(part), _SAMPLES_IF_COSTLY if seconds else _SAMPLES_OF_A_DRY_CACHE)
+        say(f"A dry run encodes only {count} samples, into a temporary folder.")
         start, times, folder = time.perf_counter(), len(part) / count, run.folder / "cache"
         yield folder, run.world.alone(), Subset(part, spread(len(part), count))
         run.cache_seconds = seconds or times * (time.perf_counter() - start) / run.world.size

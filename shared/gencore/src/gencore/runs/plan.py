@@ -48,7 +48,8 @@ class Plan:
         write_text(folder / PLAN_NAME, text + "\n")
 
     def __str__(self) -> str:
-        others = {key: value for key, value in self.settings.items() if key != "max_steps"}
-        listed = ", ".join(f"{key} {value}" for key, value in others.items())
+        """Without the intervals, which do not change the model."""
+        hidden = ("max_steps", "_every", "first_sample", "preview_count", "val_samples")
+        listed = ", ".join(f"{k} {v}" for k, v in self.settings.items() if not k.endswith(hidden))
         steps = f"about {self.settings['max_steps']:,} steps of {self.step_seconds:.3g} s"
-        return f"{steps}, with {listed}"
+        return f"{steps}, with {listed}" if listed else steps
