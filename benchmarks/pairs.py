@@ -16,7 +16,7 @@ from torch import Tensor
 
 import mdt_latent
 from gencore.data import DataOptions, open_source
-from gencore.evaluation import frechet_distance, load_features
+from gencore.evaluation import frechet_distance, load_features, psnr
 from gencore.pictures import grid, save_picture, with_channels
 from gencore.settings import updated
 from mdt_latent.evaluate import read_pairs
@@ -35,11 +35,6 @@ def own_is_nearest(samples: Tensor, real: Tensor) -> float:
 
     nearest = (detail(samples) @ detail(real).T).argmax(1)
     return float((nearest == torch.arange(len(real))).double().mean())
-
-
-def decibels(images: Tensor, others: Tensor) -> float:
-    errors = (images.float() - others.float()).square().mean((1, 2, 3))
-    return float(10 * (255**2 / errors.clamp(min=1e-6)).log10().mean())
 
 
 def distances(sets: dict[str, Tensor], real: Tensor) -> dict[str, float]:
@@ -74,9 +69,10 @@ def main() -> None:
     labels, _, real = read_pairs(source, None, model, args.num)
     assert real is not None
     samples, given = model.generate(labels=labels, guidance=args.guidance), with_channels(labels, 3)
-    scores = {"own_is_nearest": own_is_nearest(samples, real), "psnr": decibels(samples, real)}
+    scores = {"own_is_nearest": own_is_nearest(samples, real)}
+    scores["psnr"] = float(psnr(samples, real).mean())
     if pair.made_by == "gray":
-        scores["psnr_of_grey"] = decibels(with_channels(samples, 1), labels)
+        scores["psnr_of_grey"] = float(psnr(with_channels(samples, 1), labels).mean())
     if pair.made_by:
         scores |= distances({"samples": samples, "conditions": given}, real)
     if args.sheet:

@@ -25,7 +25,7 @@ from torch import Tensor
 from torchvision.transforms.functional import to_pil_image
 
 from gencore.data import ImageTransform, open_source, scan, square_image
-from gencore.evaluation import frechet_distance, load_features
+from gencore.evaluation import frechet_distance, load_features, psnr
 from gencore.pictures import save_grid, to_uint8
 from gencore.run_folder import is_run
 from gencore.runs import read_model
@@ -146,8 +146,7 @@ def reconstruct(model: Any, originals: Tensor) -> tuple[Tensor, float]:
     originals = originals / 255
     decoded = [model.decode(*model.encode(2 * part - 1)) for part in originals.split(100)]
     images = to_uint8((torch.cat(decoded) + 1) / 2)
-    errors = (images / 255 - originals).square().mean((1, 2, 3))
-    return images, round(float(-10 * errors.log10().mean()), 2)
+    return images, round(float(psnr(images, originals).mean()), 2)
 
 
 def samples_of(
