@@ -7,6 +7,8 @@ from torch import nn
 from gencore.layers import is_tuned_for, swap_in_cpu_kernels
 from gencore_testing import relative_error
 
+BF16 = torch.bfloat16
+
 
 @pytest.fixture
 def plain():
@@ -32,6 +34,22 @@ def test_half_precision_is_channels_last_too(plain):
         expected, actual = plain(x), swap_in_cpu_kernels(plain)(x)
     assert actual.is_contiguous(memory_format=torch.channels_last) and expected.is_contiguous()
     torch.testing.assert_close(actual, expected, atol=0.05, rtol=0)
+
+
+@pytest.mark.parametrize(("tokens", "is_fused"), [(63, False), (513, True)])
+def test_attention_in_bfloat16_has_torchs_gradients(tokens, is_fused):
+    torch.manual_seed(0)
+    layer = nn.Module()
+    layer.attend_normed = nn.functional.scaled_dot_product_attention
+    parts, wanted = torch.randn(3, 2, 2, tokens, 64), torch.randn(2, 2, tokens, 64)
+    results = []
+    for one, dtype in ((layer, torch.float64), (swap_in_cpu_kernels(copy.deepcopy(layer)), BF16)):
+        qkv = parts.to(dtype).requires_grad_()
+        output = one.attend_normed(*qkv)
+        results.append([output, *torch.autograd.grad(output, qkv, wanted.to(dtype))[0]])
+    assert ("ScaledDotProduct" in type(output.grad_fn).__name__) == is_fused
+    for exact, ours in zip(*results, strict=True):
+        assert (ours - exact).norm() < 0.01 * exact.norm()
 
 
 def test_torch_func_works_on_a_swapped_model(plain):

@@ -18,6 +18,16 @@ def test_it_computes_torchs_convolution(shape):
     assert fast.state_dict().keys() == plain.state_dict().keys()
 
 
+def test_in_bfloat16_it_is_torchs_convolution_and_keeps_its_float32_weights():
+    torch.manual_seed(0)
+    plain = nn.Conv2d(128, 130, 3, padding=1).requires_grad_(False)
+    fast = swap_in_winograd(copy.deepcopy(plain))
+    x = torch.randn(2, 128, 6, 9).contiguous(memory_format=torch.channels_last)
+    with torch.autocast("cpu", torch.bfloat16):
+        torch.testing.assert_close(fast(x), plain(x), atol=0, rtol=0)
+    torch.testing.assert_close(fast.state_dict(), plain.state_dict(), atol=0, rtol=0)
+
+
 @pytest.mark.parametrize("shape", [(8, 8, 8), (9, 7, 9), (16, 6, 11), (2, 16, 16)])
 def test_training_on_small_grids_has_torchs_gradients(shape):
     torch.manual_seed(0)

@@ -164,7 +164,7 @@ class NormedAttention(nn.Module):
 
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
-        self.heads = heads
+        self.heads, self.attend_normed = heads, F.scaled_dot_product_attention
         self.qkv = nn.Linear(width, 3 * width)
         self.proj = nn.Linear(width, width)
 
@@ -172,8 +172,7 @@ class NormedAttention(nn.Module):
         q, k, v = self.qkv(h).unflatten(2, (3, self.heads, -1)).unbind(2)  # (B, L, heads, width)
         q, k = (F.layer_norm(part, part.shape[-1:]) for part in (q, k))
         q, k, v = (part.transpose(1, 2) for part in (q, k, v))
-        mixed = F.scaled_dot_product_attention(q, k, v)
-        return self.proj(mixed.transpose(1, 2).flatten(2))
+        return self.proj(self.attend_normed(q, k, v).transpose(1, 2).flatten(2))
 
 
 class TokenConv(nn.Module):

@@ -117,12 +117,13 @@ class Attention(nn.Module):
         super().__init__()
         self.heads = 1 if width % _HEAD_WIDTH else width // _HEAD_WIDTH
         self.qkv = _xavier(nn.Linear(width, 3 * width))
+        self.attend_normed = F.scaled_dot_product_attention
 
     def forward(self, h: Tensor) -> Tensor:
         parts = self.qkv(h).flatten(1, 2).unflatten(2, (3, self.heads, -1)).unbind(2)
         q, k, v = (part.transpose(1, 2) for part in parts)  # (B, heads, HW, C / heads)
         q, k = (F.layer_norm(part, part.shape[-1:]).to(v.dtype) for part in (q, k))
-        return F.scaled_dot_product_attention(q, k, v).transpose(1, 2).reshape(h.shape)
+        return self.attend_normed(q, k, v).transpose(1, 2).reshape(h.shape)
 
 
 def _modulate(h: Tensor, shift: Tensor, scale: Tensor) -> Tensor:

@@ -4,19 +4,22 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from gencore.layers.winograd import convolve_tiles, convolve_whole, factors_for_tiles
 
 M = TypeVar("M", bound=nn.Module)
+_BF16 = torch.bfloat16
+_MOST_KEYS = 512  # unfused attention keeps a weight for every pair of tokens
 
 
 def swap_in_cpu_kernels(model: M) -> M:
     """Change `model` in place. Its modules, parameters, state-dict keys and hooks all stay.
 
     Activations become channels-last after its first convolution, Mish uses one sigmoid, and wide
-    convolutions over small grids are trained in Winograd's form. Each kernel looks at its input
-    when called, so the model may still move to another device.
+    convolutions over small grids are trained in Winograd's form. A layer's `attend_normed` is
+    unfused in bfloat16. Each kernel looks at its input, so the model may still move to a GPU.
     """
     first = next((layer for layer in model.modules() if isinstance(layer, nn.Conv2d)), None)
     if first is not None:
@@ -26,6 +29,8 @@ def swap_in_cpu_kernels(model: M) -> M:
             layer.__class__ = SigmoidMish
         elif _suits_winograd(layer, fewest_channels=64):
             layer.__class__ = TrainedWinogradConv
+        elif hasattr(layer, "attend_normed"):
+            vars(layer)["attend_normed"] = _attend_normed
     return model
 
 
@@ -49,6 +54,13 @@ def _channels_last(_layer: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
     if is_tuned_for(output) or (is_half and _is_eager()):
         return output.contiguous(memory_format=torch.channels_last)
     return output
+
+
+def _attend_normed(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """The fused backward pass is up to 4 times as slow. Only bounded logits bear this rounding."""
+    if v.is_cpu and v.dtype == _BF16 and v.requires_grad and v.shape[2] <= _MOST_KEYS:
+        return ((q * q.shape[3] ** -0.5) @ k.mT).softmax(dim=3) @ v
+    return F.scaled_dot_product_attention(q, k, v)
 
 
 def _is_eager() -> bool:
@@ -80,9 +92,17 @@ class TrainedWinogradConv(nn.Conv2d):
 
 class FrozenWinogradConv(nn.Conv2d):
     def forward(self, input: Tensor) -> Tensor:
-        if not is_tuned_for(input) or input.requires_grad or self.weight.requires_grad:
-            return super().forward(input)
-        return _with_bias(convolve_tiles(input, *self._factors), self.bias)
+        if input.is_cpu and _is_eager() and not (input.requires_grad or self.weight.requires_grad):
+            if is_tuned_for(input):
+                return _with_bias(convolve_tiles(input, *self._factors), self.bias)
+            if torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == _BF16:
+                return self._conv_forward(input, self._in_bf16, self.bias)
+        return super().forward(input)
+
+    @cached_property
+    def _in_bf16(self) -> Tensor:
+        """Autocast would convert a frozen weight at every call, which takes a fifth of the time."""
+        return self.weight.to(_BF16, memory_format=torch.channels_last)
 
     @cached_property
     def _factors(self) -> tuple[Tensor, Tensor, Tensor]:
