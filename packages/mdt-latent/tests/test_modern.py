@@ -108,6 +108,7 @@ def test_above_64_px_it_takes_the_pretrained_codec(photos, make_vae, monkeypatch
         ({"mode": "routed"}, "every token"),
         ({"mask_ratio": 0.5}, "every token"),
         ({"augment_latents": True}, "an autoencoder's latents"),
+        ({"latent_views": 2}, "an autoencoder's latents"),
         ({"preset": "small", "model.coarsening": 2}, "needs conv_dit"),
         ({"eval.churn": 1}, "takes no `churn`"),
         ({"preset": "small", "augment": True}, "conv_dit"),

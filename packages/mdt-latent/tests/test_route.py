@@ -145,13 +145,43 @@ def test_a_budget_encodes_what_pays_from_every_class(planned, encoded, tmp_path,
     assert chosen("250s") == few and encoded() == 0
     assert few < chosen("400s") and encoded() == 96
     assert len(chosen("200s")) == 192 and encoded() == 0
-    assert len(chosen("20m")) == 300 and encoded() == 108
+    assert len(chosen("10m")) == 300 and encoded() == 108
+
+
+def test_spare_time_encodes_more_views_of_few_pictures(planned, encoded, tmp_path):
+    data = save(tmp_path / "d", range(40))
+
+    def views(budget, **settings):
+        return planned(data, budget, codec=opening.SD_VAE, **settings)[0].latent_views, encoded()
+
+    assert views("150s") == (None, 40)
+    assert views("6m") == (3, 80)
+    assert views("1h") == (8, 200)
+    assert views("1h", latent_views=2) == (2, 0)
+    assert views("1h", augment_latents=False) == (None, 0)
+    assert views("1h", condition_from="gray")[0] is None
+    with pytest.raises(UserError, match="--latent-views needs pictures that are cached"):
+        views("1h", latent_views=2, cache=False)
 
 
 def test_a_budget_that_encoding_would_use_up_is_refused(planned, encoded, tmp_path):
     with pytest.raises(UserError, match=r"encoding 96 pictures.*Give --time-budget 3m"):
         planned(save(tmp_path / "d", range(120)), "1m", codec=opening.SD_VAE)
     assert encoded() == 0 and not (tmp_path / "plan" / "plan.json").exists()
+
+
+def test_a_run_with_views_learns_from_them_and_resumes_exactly(train, vae, photos, cache):
+    settings = {"preset": "modern", "data": photos, "codec": opening.SD_VAE, "image_size": 16}
+    settings |= {"cooldown": None, "warmup_steps": 0, "max_steps": 4}
+    plain, steady = train("plain", **settings), train("steady", latent_views=4, **settings)
+    train(latent_views=4, **settings | {"max_steps": 2})
+    shutil.rmtree(cache)
+    runs = plain, steady, train(latent_views=4, **settings)
+    plain, steady, resumed = (mdt_latent.load(run).state_dict() for run in runs)
+    torch.testing.assert_close(resumed, steady, rtol=0, atol=0)
+    (name,) = (key for key in plain if key.endswith("t_embedder.0.weight"))
+    is_learnt = (steady[name] - plain[name])[:, -9:].abs().amax(0) > 1e-6
+    assert is_learnt.tolist() == [True, False, True] + [False] * 6  # mirrored and zoomed
 
 
 def test_runs_share_the_cache_and_outlive_it(train, encoded, photos, cache):

@@ -256,8 +256,11 @@ class Config(TrainingConfig):
     augment: bool | None = False
     """For conv_dit: non-leaky augmentation of the images. None is off."""
     augment_latents: bool | None = False
-    """For conv_dit: mirror, flip and shift the latents, and tell the network, so that nothing is
-    encoded again and nothing leaks. None: if the run has over 250 epochs."""
+    """For conv_dit: shift the latents, and tell the network, so that nothing is encoded again and
+    nothing leaks. None: if the run has over 250 epochs."""
+    latent_views: Literal[1, 2, 3, 4, 5, 6, 7, 8] | None = None
+    """For conv_dit: cache so many views of each picture, which are plain, mirrored, zoomed or
+    upside down, and tell the network. None: as many as --time-budget pays for, or 1."""
     dropout: Fraction | None = None
     """For conv_dit. Unset: 0.1 with --augment, and otherwise 0."""
     repa: str | None = None
@@ -276,7 +279,7 @@ class Config(TrainingConfig):
         *("image_size", "input_size", "in_channels", "num_classes", "bold_positions", "dropout"),
         *("augment", "repa", "condition", "text_encoder", "image_encoder", "image_encoder_size"),
         *("condition_from", "label_maps", "text_length", "cache", "channels"),
-        *("max_pictures", "codec_precision", "noise_scale", "augment_latents"),
+        *("max_pictures", "codec_precision", "noise_scale", "augment_latents", "latent_views"),
     )
     LADDER: ClassVar[Sequence[tuple[Mapping[str, Any], int]]] = presets.LADDER
     SIZES: ClassVar[tuple[str, ...]] = ("model",)

@@ -74,9 +74,11 @@ def open_inputs(run: Run[Config]) -> Inputs:
     inputs = Inputs(data, data.source.sample_count(), condition, start)
     with muted():  # settings that do not fit are refused before hours of encoding
         resolve(config, inputs)
+    if (config.latent_views or 1) > 1 and not (data.has_pixels and should_cache(config, data)):
+        raise UserError("--latent-views needs pictures that are cached, not latents or a stream.")
     if should_cache(config, data):
         data = remembering(run, data)
-        data = cached(run, data, plan_encoding(run, data))
+        data = cached(run, data, plan_encoding(run, data, _may_move_latents(config, inputs)))
         count = min(inputs.sample_count or 0, run.config.max_pictures or math.inf)
         return inputs._replace(data=data, sample_count=int(count))
     if config.max_pictures:
@@ -138,10 +140,11 @@ def _may_move_latents(config: Config, inputs: Inputs) -> bool:
 
 def _check_aids(config: Config, inputs: Inputs) -> None:
     data, model, needs_images = inputs.data, config.model, config.augment or config.repa
-    if config.augment_latents and not _may_move_latents(config, inputs):
+    has_views = (config.latent_views or 1) > 1
+    if (config.augment_latents or has_views) and not _may_move_latents(config, inputs):
         raise UserError(
-            "--augment-latents needs conv_dit on an autoencoder's latents, without --augment, "
-            "--repa or pairs."
+            "--augment-latents and --latent-views need conv_dit on an autoencoder's latents, "
+            "without --augment, --repa or pairs."
         )
     is_on_pixels = model.architecture == "conv_dit" and data.space.codec == PIXELS
     if (model.coarsening or 1) > 1 and not is_on_pixels:

@@ -15,6 +15,7 @@ from gencore.settings import sides
 from mdt_latent.config import MOST_SHOWN, Config
 from mdt_latent.data.codecs import PIXELS
 from mdt_latent.data.open import TrainingData
+from mdt_latent.data.views import MOST_VIEWS
 
 # Each side with the operations that it needs: six minutes of a core, half a day of two, and an hour
 # of an H100. A step costs at least as much as the area, and a larger picture needs more steps.
@@ -23,6 +24,7 @@ _SIDES = {64: 0.0, 128: 3e13, 256: 7e15, 512: 2e18}
 _FLOPS_FOR_A_PIXEL = 3e13 / 128**2
 _ENCODING_SHARE, _FEWEST_BATCHES, _AT_ONCE = 0.5, 3, 32
 _PREVIEW_SHARE = 0.012
+_VIEWS_SHARE, _MOST_LATENTS = 0.25, 16_000  # so many of 256 px can be served from the device
 
 
 def choose_size_and_codec(run: Run[Config]) -> None:
@@ -60,7 +62,7 @@ def _codec_type(config: Config, world: World) -> torch.dtype | None:
     return torch.bfloat16 if takes_bf16 else world.autocast_dtype
 
 
-def plan_encoding(run: Run[Config], data: TrainingData) -> float | None:
+def plan_encoding(run: Run[Config], data: TrainingData, may_vary: bool) -> float | None:
     """Choose how many pictures to encode and to preview. Returns the seconds of that encoding."""
     config, codec, world = run.config, data.codec, run.world
     if not (codec and data.remembered and run.is_new and (config.time_budget or config.dry_run)):
@@ -76,8 +78,11 @@ def plan_encoding(run: Run[Config], data: TrainingData) -> float | None:
     if is_free and looked_at >= 0.75 * count:  # then training has more use for the time
         count = min(looked_at, total)
     new = count - round(known * min(count / max(looked_at, 1), 1))
+    views = _choose_views(run, count, each) if may_vary and data.has_pixels else 1
+    for_views = (views - 1) * count * each
     if config.time_budget:
-        run.require_time(1.3 * new * each, f"encoding {new:,} pictures and some training")
+        what = f"encoding {new + (views - 1) * count:,} pictures and some training"
+        run.require_time(1.3 * (new * each + for_views), what)
         shown = max(int(_PREVIEW_SHARE * config.budget_seconds() / decoding), 1)
         settings = {"max_pictures": count, "val_samples": held_out_count(count)}
         run.follow((settings if count < total else {}) | {"preview_count": min(shown, MOST_SHOWN)})
@@ -86,8 +91,22 @@ def plan_encoding(run: Run[Config], data: TrainingData) -> float | None:
         line += f" The run takes {count:,} of {total:,}, from every class."
     if count < total and is_free:
         line += f" A budget of {math.ceil(total * each / _ENCODING_SHARE / 60)}m would take all."
+    if views > 1:
+        line += (
+            f" Taking {views} views of each, against overfitting, adds {for_views / 60:.1f} min."
+        )
     say(line)
-    return new * each
+    return new * each + for_views
+
+
+def _choose_views(run: Run[Config], count: int, each: float) -> int:
+    """Pictures that are all encoded in so little of the time would get hundreds of epochs."""
+    config = run.config
+    if config.time_budget and config.latent_views is None and config.augment_latents is not False:
+        affordable = 1 + int(_VIEWS_SHARE * run.seconds_left() / (count * each))
+        if (views := min(affordable, MOST_VIEWS, _MOST_LATENTS // count)) > 1:
+            run.follow({"latent_views": views})
+    return run.config.latent_views or 1
 
 
 def _encoded_already(data: TrainingData) -> tuple[int, int]:

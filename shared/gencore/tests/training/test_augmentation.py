@@ -14,11 +14,10 @@ def test_augmentation_labels_tell_every_change():
     assert torch.equal((moved - expected).abs().amax((1, 2, 3)) < 1e-5, is_plain)
 
 
-@pytest.mark.parametrize("exact", [False, True])
-def test_augmentation_stays_in_float32_under_autocast(exact):
+def test_augmentation_stays_in_float32_under_autocast():
     images, results = torch.rand(16, 3, 64, 64), []
     for is_half in (False, True):
         torch.manual_seed(0)
         with torch.autocast("cpu", torch.bfloat16, enabled=is_half):
-            results.append(augment(images, exact=exact))
+            results.append(augment(images))
     torch.testing.assert_close(*results, rtol=0, atol=0)

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+import torch
+
 from gencore.data import (
     EveryCaption,
     IndexedSource,
@@ -21,13 +23,14 @@ from mdt_latent.data.conditions import CAPTION, VECTORS
 from mdt_latent.data.latent_shards import CACHED, Batch
 from mdt_latent.data.open import TrainingData
 from mdt_latent.data.pairs import PARTNER
+from mdt_latent.data.views import VIEWS, view
 
 # So few are seen many times, and decoding a photograph takes longer than a small model's step.
 _FEW_IMAGES = 20_000
 
 
 def encoding(
-    data: TrainingData, embed: Callable[[Any], Any] | None = None
+    data: TrainingData, embed: Callable[[Any], Any] | None = None, views: int = 1
 ) -> tuple[Transform, Callable[[Batch], Batch]]:
     """A transform for the samples, and the function from its batches to the columns to store.
 
@@ -40,6 +43,8 @@ def encoding(
 
     def encode(batch: Batch) -> Batch:
         columns: dict[str, Any] = {CACHED: data.stored(batch)}
+        if others := [data.stored({"image": view(batch["image"], n)}) for n in range(1, views)]:
+            columns[VIEWS] = torch.stack(others, dim=1)
         if conditioner.condition.encoder is None:
             return columns | {name: batch[name] for name in ("label", PARTNER) if name in batch}
         captions, count = [[caption] for caption in batch["caption"]], len(batch["key"])
@@ -101,11 +106,12 @@ def cached(run: Run[Config], data: TrainingData, seconds: float | None) -> Train
     recipe |= {"num_classes": data.transform.num_classes}
     most = (count, data.transform) if (count := run.config.max_pictures) else None
     recipe |= {"pictures": count} if count else {}
+    recipe |= {"views": views} if (views := run.config.latent_views or 1) > 1 else {}
     options: dict[str, Any] = {"recipe": recipe, "batch_size": 32, "workers": run.config.workers}
     conditioner, encoder = data.conditioner, data.condition.encoder
     state = encoder_state(encoder, data.world) if encoder else []
     embed = Remembered(conditioner.of_images, repr(conditioner.condition), *state)
-    transform, encode = encoding(data, embed)
+    transform, encode = encoding(data, embed, views)
     shaping = recipe, repr(transform), run.config.codec_precision, state
     with caching(run, data.source, most=most, shared_as=shaping, seconds=seconds) as place:
         folder, ranks, part = place

@@ -25,6 +25,7 @@ from mdt_latent.data.latent_space import LatentSpace
 from mdt_latent.data.pairs import PARTNER
 from mdt_latent.data.teacher import Teacher
 from mdt_latent.data.transforms import LatentShape, LatentTransform
+from mdt_latent.data.views import VIEWS, varied
 from mdt_latent.method.objective import SD_SCALE
 from mdt_latent.method.sizes import rows_and_columns
 from mdt_latent.presets import SD_VAE
@@ -99,10 +100,10 @@ class TrainingData:
         if self.teacher:
             with self.world.autocast():
                 examples["teacher_features"] = self.teacher(batch[name])
-        examples["latents"] = latents = self.latents(batch)
-        if self.augments_latents:
-            examples["latents"], examples["augment_labels"] = augment(latents, exact=True)
-        return examples
+        if self.augments_latents or VIEWS in batch:
+            stored, labels = varied(self.stored(batch), batch.get(VIEWS), self.augments_latents)
+            batch, examples["augment_labels"] = {"latent": stored}, labels
+        return examples | {"latents": self.latents(batch)}
 
     def _augmented(self, batch: dict[str, Any], name: str) -> tuple[dict[str, Any], Tensor]:
         """A picture and its condition move together. Hidden colours must not seep in."""

@@ -12,6 +12,7 @@ from mdt_latent.data.conditions import Condition
 from mdt_latent.data.crop import CentreCrop
 from mdt_latent.data.latent_shards import CACHED, read_latent
 from mdt_latent.data.pairs import PARTNER
+from mdt_latent.data.views import VIEWS
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class LatentTransform:
                 raise BadSample(f"its label {sample.label} is not below {self.num_classes}")
             row["label"] = self.renumbering[sample.label] if self.renumbering else sample.label
         if CACHED in sample.members:
-            row |= {PARTNER: sample.members[PARTNER]} if pair else {}
+            row |= {name: one for name, one in sample.members.items() if name in (PARTNER, VIEWS)}
             return row | {"latent": sample.members[CACHED]}
         if isinstance(self.content, CentreCrop):
             row |= self.content(sample, rng)

@@ -32,25 +32,19 @@ def may_overfit(config: RunConfig, data: Any, remedy: str) -> bool:
 
 
 def augment(
-    images: Tensor, probability: float = 0.12, *, label_channels: int = 0, exact: bool = False
+    images: Tensor, probability: float = 0.12, *, label_channels: int = 0
 ) -> tuple[Tensor, Tensor]:
     """Float images (B, C, H, W), each transformed at random, and the labels (B, 9).
 
     Half are mirrored. Each of the other five transforms has this `probability`.
     The last `label_channels` are not interpolated, and so keep their values.
-    `exact` only mirrors, flips and shifts by whole cells, since latents cannot be interpolated.
     """
     if torch.is_autocast_enabled(images.device.type):  # half precision would shift every picture
         with torch.autocast(images.device.type, enabled=False):
-            return augment(images, probability, label_channels=label_channels, exact=exact)
+            return augment(images, probability, label_channels=label_channels)
     mirror, flip, turn, axis, is_oblique = torch.rand(5, len(images), device=images.device)
     zoom, stretch, x, y = torch.randn(4, len(images), device=images.device)
-    chances = (1 / 3, 0, 0, 1 / 2, 0) if exact else [probability] * 5
-    draws = torch.rand(5, len(images), device=images.device)
-    applies = [draw < chance for draw, chance in zip(draws, chances, strict=True)]
-    if exact:  # a shift of 1 is an eighth of the side
-        rows, columns = images.shape[2] / 8, images.shape[3] / 8
-        x, y = (x * columns).round() / columns, (y * rows).round() / rows
+    applies = torch.rand(5, len(images), device=images.device) < probability
     mirror, flip = (mirror < 0.5).float(), (flip < 0.5).float() * applies[0]
     zoom, stretch, x, y = zoom * applies[1], stretch * applies[2], x * applies[3], y * applies[3]
     turn = math.pi * (2 * turn - 1) * applies[4]
