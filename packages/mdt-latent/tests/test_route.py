@@ -164,6 +164,16 @@ def test_spare_time_encodes_more_views_of_few_pictures(planned, encoded, tmp_pat
         views("1h", latent_views=2, cache=False)
 
 
+@pytest.mark.parametrize(
+    ("count", "budget", "views"),
+    [(1000, "2h", 2), (3000, "5h", 1), (3000, "12h", 2), (3000, "9d", 5), (9000, "9d", 1)],
+)
+def test_a_larger_set_spends_less_on_views(tmp_path, monkeypatch, count, budget, views):
+    monkeypatch.setattr(Run, "seconds_left", lambda run: run.config.budget_seconds())
+    with Run(Config.create(time_budget=budget, run_dir=tmp_path, preset="modern"), World()) as run:
+        assert route._choose_views(run, count, each=1.0) == views
+
+
 def test_a_budget_that_encoding_would_use_up_is_refused(planned, encoded, tmp_path):
     with pytest.raises(UserError, match=r"encoding 96 pictures.*Give --time-budget 3m"):
         planned(save(tmp_path / "d", range(120)), "1m", codec=opening.SD_VAE)

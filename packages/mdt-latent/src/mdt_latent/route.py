@@ -24,7 +24,8 @@ _SIDES = {64: 0.0, 128: 3e13, 256: 7e15, 512: 2e18}
 _FLOPS_FOR_A_PIXEL = 3e13 / 128**2
 _ENCODING_SHARE, _FEWEST_BATCHES, _AT_ONCE = 0.5, 3, 32
 _PREVIEW_SHARE = 0.012
-_VIEWS_SHARE, _MOST_LATENTS = 0.25, 16_000  # so many of 256 px can be served from the device
+_VIEWS_SHARE, _FEW_PICTURES = 0.25, 1000  # a larger set overfits less, so its share is smaller
+_MOST_LATENTS = 16_000  # so many of 256 px can be served from the device
 
 
 def choose_size_and_codec(run: Run[Config]) -> None:
@@ -103,7 +104,8 @@ def _choose_views(run: Run[Config], count: int, each: float) -> int:
     """Pictures that are all encoded in so little of the time would get hundreds of epochs."""
     config = run.config
     if config.time_budget and config.latent_views is None and config.augment_latents is not False:
-        affordable = 1 + int(_VIEWS_SHARE * run.seconds_left() / (count * each))
+        share = _VIEWS_SHARE * min(_FEW_PICTURES / count, 1)
+        affordable = 1 + int(share * run.seconds_left() / (count * each))
         if (views := min(affordable, MOST_VIEWS, _MOST_LATENTS // count)) > 1:
             run.follow({"latent_views": views})
     return run.config.latent_views or 1
