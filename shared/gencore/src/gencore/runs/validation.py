@@ -130,9 +130,10 @@ class Validation:
             return
         assert isinstance(source, IndexedSource)
         measured, left_out = held_out_share(self._run, source, training.transform)
-        more = f", and {len(left_out) - len(measured):,} copies or others" * (left_out != measured)
+        extra = len(left_out) - len(measured)
+        more = f", and {extra:,} more, such as their copies" if extra else ""
         count = (self._run.source or source).unit_count()
-        say(f"Holding out {len(measured):,} of {count:,} samples{more}, for val_loss.")
+        say(f"Holding out {len(measured):,} of {count:,} samples for val_loss{more}.")
         self.share = flags(source, left_out)
         if (is_measured := flags(source, measured)).any():
             self._held_out, self._flags = training, is_measured
