@@ -148,12 +148,14 @@ def test_a_budget_encodes_what_pays_from_every_class(planned, encoded, tmp_path,
     assert len(chosen("10m")) == 300 and encoded() == 108
 
 
-def test_spare_time_encodes_more_views_of_few_pictures(planned, encoded, tmp_path):
+def test_spare_time_encodes_more_views_of_few_pictures(planned, encoded, cache, tmp_path):
     data = save(tmp_path / "d", range(40))
 
     def views(budget, **settings):
         return planned(data, budget, codec=opening.SD_VAE, **settings)[0].latent_views, encoded()
 
+    assert views("1h", dry_run=True) == (8, 8)
+    shutil.rmtree(cache, ignore_errors=True)
     assert views("150s") == (None, 40)
     assert views("6m") == (3, 80)
     assert views("1h") == (8, 200)

@@ -1,6 +1,6 @@
 """Running the codec and the condition's encoder once: for a run's cache, and for `-prepare`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -30,7 +30,7 @@ _FEW_IMAGES = 20_000
 
 
 def encoding(
-    data: TrainingData, embed: Callable[[Any], Any] | None = None, views: int = 1
+    data: TrainingData, embed: Callable[[Any], Any] | None = None, views: Sequence[int] = ()
 ) -> tuple[Transform, Callable[[Batch], Batch]]:
     """A transform for the samples, and the function from its batches to the columns to store.
 
@@ -43,7 +43,11 @@ def encoding(
 
     def encode(batch: Batch) -> Batch:
         columns: dict[str, Any] = {CACHED: data.stored(batch)}
-        if others := [data.stored({"image": view(batch["image"], n)}) for n in range(1, views)]:
+        if views:
+            others = [
+                data.stored({"image": view(batch["image"], number)}) if number else columns[CACHED]
+                for number in views
+            ]
             columns[VIEWS] = torch.stack(others, dim=1)
         if conditioner.condition.encoder is None:
             return columns | {name: batch[name] for name in ("label", PARTNER) if name in batch}
@@ -111,7 +115,9 @@ def cached(run: Run[Config], data: TrainingData, seconds: float | None) -> Train
     conditioner, encoder = data.conditioner, data.condition.encoder
     state = encoder_state(encoder, data.world) if encoder else []
     embed = Remembered(conditioner.of_images, repr(conditioner.condition), *state)
-    transform, encode = encoding(data, embed, views)
+    # A dry run's rows are thrown away, so the plain view can stand in for the others.
+    further = [0 if run.config.dry_run else number for number in range(1, views)]
+    transform, encode = encoding(data, embed, further)
     shaping = recipe, repr(transform), run.config.codec_precision, state
     with caching(run, data.source, most=most, shared_as=shaping, seconds=seconds) as place:
         folder, ranks, part = place
