@@ -80,10 +80,10 @@ def plan_encoding(run: Run[Config], data: TrainingData, may_vary: bool) -> float
         count = min(looked_at, total)
     new = count - round(known * min(count / max(looked_at, 1), 1))
     views = _choose_views(run, count, each) if may_vary and data.has_pixels else 1
-    for_views = (views - 1) * count * each
+    further = (views - 1) * count
+    seconds = (new + further) * each
     if config.time_budget:
-        what = f"encoding {new + (views - 1) * count:,} pictures and some training"
-        run.require_time(1.3 * (new * each + for_views), what)
+        run.require_time(1.3 * seconds, f"encoding {new + further:,} pictures and some training")
         shown = max(int(_PREVIEW_SHARE * config.budget_seconds() / decoding), 1)
         settings = {"max_pictures": count, "val_samples": held_out_count(count)}
         run.follow((settings if count < total else {}) | {"preview_count": min(shown, MOST_SHOWN)})
@@ -93,11 +93,10 @@ def plan_encoding(run: Run[Config], data: TrainingData, may_vary: bool) -> float
     if count < total and is_free:
         line += f" A budget of {math.ceil(total * each / _ENCODING_SHARE / 60)}m would take all."
     if views > 1:
-        line += (
-            f" Taking {views} views of each, against overfitting, adds {for_views / 60:.1f} min."
-        )
+        minutes = further * each / 60
+        line += f" Taking {views} views of each, against overfitting, adds {minutes:.1f} min."
     say(line)
-    return new * each + for_views
+    return seconds
 
 
 def _choose_views(run: Run[Config], count: int, each: float) -> int:

@@ -92,11 +92,13 @@ class TrainedWinogradConv(nn.Conv2d):
 
 class FrozenWinogradConv(nn.Conv2d):
     def forward(self, input: Tensor) -> Tensor:
-        if input.is_cpu and _is_eager() and not (input.requires_grad or self.weight.requires_grad):
-            if is_tuned_for(input):
-                return _with_bias(convolve_tiles(input, *self._factors), self.bias)
-            if torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == _BF16:
-                return self._conv_forward(input, self._in_bf16, self.bias)
+        if input.requires_grad or self.weight.requires_grad:
+            return super().forward(input)
+        if is_tuned_for(input):
+            return _with_bias(convolve_tiles(input, *self._factors), self.bias)
+        is_bf16 = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == _BF16
+        if is_bf16 and input.is_cpu and _is_eager():
+            return self._conv_forward(input, self._in_bf16, self.bias)
         return super().forward(input)
 
     @cached_property
