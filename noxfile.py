@@ -213,7 +213,9 @@ def install_torch(session: nox.Session) -> Path:
         )
         index = ["--index-url", os.environ["TORCH_INDEX"]] if os.getenv("TORCH_INDEX") else []
         for wanted in (["torch", "torchvision", *index], ["uv"]):
-            session.run_install(python, "-m", "pip", "install", *wanted, external=True, silent=True)
+            # Most of torch's modules are never imported, and compiling them all takes a minute.
+            command = [python, "-m", "pip", "install", "--no-compile", *wanted]
+            session.run_install(*command, external=True, silent=True)
         session.run_install("touch", done, external=True)  # so that -R skips it with the rest
     return python
 

@@ -166,6 +166,16 @@ def test_spare_time_encodes_more_views_of_few_pictures(planned, encoded, cache, 
         views("1h", latent_views=2, cache=False)
 
 
+def test_views_that_an_earlier_run_encoded_cost_no_time(planned, encoded, tmp_path, capsys):
+    data, settings = save(tmp_path / "d", range(40)), {"codec": opening.SD_VAE}
+    planned(data, "1h", latent_views=5, **settings)
+    assert encoded() == 200 and "adds 2.7 min" in capsys.readouterr().err
+    assert planned(data, "150s", **settings)[0].latent_views == 5  # it could pay for none
+    assert encoded() == 0 and "adds 0.0 min" in capsys.readouterr().err
+    planned(data, "150s", latent_views=7, **settings)
+    assert encoded() == 80 and "adds 1.3 min" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("count", "budget", "views"),
     [(1000, "2h", 2), (3000, "5h", 1), (3000, "12h", 2), (3000, "9d", 5), (9000, "9d", 1)],

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -141,3 +142,16 @@ def test_a_seed_gives_one_embedding_in_any_batch(train):
     assert not torch.allclose(five[0], five[1])
     later = model.generate("a circle", num=4, seed=4, steps=4, batch_size=3)
     torch.testing.assert_close(five[1:], later, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize(("typed", "shown"), [({}, [6, 10, 15]), ({"eval_every": 2}, None)])
+def test_frequent_validation_is_all_logged_but_shown_once_per_log_step(
+    train, monkeypatch, capsys, typed, shown
+):
+    monkeypatch.setitem(prior.Config.PRESETS["demo"], "eval_every", 2)  # as a plan would set it
+    run_dir = train(max_steps=15, log_every=5, val_samples=8, **typed)
+    rows = map(json.loads, (run_dir / "metrics.jsonl").read_text().splitlines())
+    measured = [row["step"] for row in rows if "val_loss" in row]
+    assert measured == [2, 4, 6, 8, 10, 12, 14, 15]
+    said = re.findall(r"^step (\d+)  val_loss", capsys.readouterr().err, re.MULTILINE)
+    assert [*map(int, said)] == (shown or measured)

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,7 @@ from gencore.settings import sides
 from mdt_latent.config import MOST_SHOWN, Config
 from mdt_latent.data.codecs import PIXELS
 from mdt_latent.data.open import TrainingData
-from mdt_latent.data.views import MOST_VIEWS
+from mdt_latent.data.views import MOST_VIEWS, view
 
 # Each side with the operations that it needs: six minutes of a core, half a day of two, and an hour
 # of an H100. A step costs at least as much as the area, and a larger picture needs more steps.
@@ -79,8 +80,11 @@ def plan_encoding(run: Run[Config], data: TrainingData, may_vary: bool) -> float
     if is_free and looked_at >= 0.75 * count:  # then training has more use for the time
         count = min(looked_at, total)
     new = count - round(known * min(count / max(looked_at, 1), 1))
-    views = _choose_views(run, count, each) if may_vary and data.has_pixels else 1
-    further = (views - 1) * count
+    views = had = 1
+    if may_vary and data.has_pixels:
+        had = world.on_main(lambda: _views_encoded(data))
+        views = _choose_views(run, count, each, at_least=1 if new else had)
+    further = (views - 1) * count - (min(views, had) - 1) * (count - new)
     seconds = (new + further) * each
     if config.time_budget:
         run.require_time(1.3 * seconds, f"encoding {new + further:,} pictures and some training")
@@ -99,29 +103,45 @@ def plan_encoding(run: Run[Config], data: TrainingData, may_vary: bool) -> float
     return seconds
 
 
-def _choose_views(run: Run[Config], count: int, each: float) -> int:
+def _choose_views(run: Run[Config], count: int, each: float, at_least: int = 1) -> int:
     """Pictures that are all encoded in so little of the time would get hundreds of epochs."""
     config = run.config
     if config.time_budget and config.latent_views is None and config.augment_latents is not False:
         share = _VIEWS_SHARE * min(_FEW_PICTURES / count, 1)
-        affordable = 1 + int(share * run.seconds_left() / (count * each))
+        affordable = max(1 + int(share * run.seconds_left() / (count * each)), at_least)
         if (views := min(affordable, MOST_VIEWS, _MOST_LATENTS // count)) > 1:
             run.follow({"latent_views": views})
     return run.config.latent_views or 1
 
 
+@muted()
 def _encoded_already(data: TrainingData) -> tuple[int, int]:
     """How far into the order of choice most pictures are in the cache, and how many of those."""
-    assert isinstance(data.source, IndexedSource) and data.codec and data.remembered
-    looked_at = known = 0
-    with muted():
-        in_order = Subset(data.source, fair_order(data.source))
-        for batch in scan(in_order, data.transform, batch_size=_AT_ONCE):
-            found = data.remembered.knows(data.codec.prepared(batch["image"]))
-            if 2 * sum(found) < len(found):
-                return looked_at, known
-            looked_at, known = looked_at + len(found), known + sum(found)
-    return len(in_order), known + len(in_order) - looked_at
+    total, looked_at, known = data.source.unit_count(), 0, 0
+    for images in _in_order(data):
+        if 2 * (found := _known(data, images)) < len(images):
+            return looked_at, known
+        looked_at, known = looked_at + len(images), known + found
+    return total, known + total - looked_at
+
+
+@muted()
+def _views_encoded(data: TrainingData) -> int:
+    """How many views of the first pictures are in the cache, counting the plain one."""
+    images = next(_in_order(data))
+    lacking = (n for n in range(1, MOST_VIEWS) if 2 * _known(data, view(images, n)) < len(images))
+    return next(lacking, MOST_VIEWS)
+
+
+def _in_order(data: TrainingData) -> Iterator[torch.Tensor]:
+    assert isinstance(data.source, IndexedSource)
+    in_order = Subset(data.source, fair_order(data.source))
+    return (batch["image"] for batch in scan(in_order, data.transform, batch_size=_AT_ONCE))
+
+
+def _known(data: TrainingData, images: torch.Tensor) -> int:
+    assert data.codec and data.remembered
+    return sum(data.remembered.knows(data.codec.prepared(images)))
 
 
 def _seconds_for_a_picture(data: TrainingData) -> float:

@@ -77,10 +77,12 @@ class Validation:
             run.held_out += f"/{self._count}"
 
     def job(self, ema: EMA[Any]) -> Job:
-        def measure(_step: int) -> None:
-            self._run.log.scores(self._measure(ema.module()))
-            if since := self._run.best.since:
-                self._run.log.scores({"val_since": since})
+        def measure(step: int) -> None:
+            config, since = self._run.config, self._run.best.since
+            scores = self._measure(ema.module()) | ({"val_since": since} if since else {})
+            # On a small set a plan validates every few seconds. One result per log step is shown.
+            is_repeat = step % config.log_every >= (config.eval_every or math.inf)
+            self._run.log.scores(scores, quietly=is_repeat and not config.is_typed("eval_every"))
 
         if self._held_out is None:
             return Job(0, measure)

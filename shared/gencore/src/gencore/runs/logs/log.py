@@ -33,6 +33,7 @@ class Log:
         self._exponents: set[str] = set()
         self._latest: dict[str, float] = {}
         self.step_scores: dict[str, Any] = {}
+        self._has_news = False
         self._last_line, self._last_step = done, config.max_steps
         self._window_start = self._last_record = time.perf_counter()
         tells = world.is_main and not config.dry_run
@@ -64,9 +65,13 @@ class Log:
         self._exponents.update(values)
         self.record(**values)
 
-    def scores(self, scores: Mapping[str, Any]) -> None:
-        """Add an evaluation's results to this step's line, which is then written in any case."""
+    def scores(self, scores: Mapping[str, Any], *, quietly: bool = False) -> None:
+        """Add an evaluation's results to this step's line, which is then written in any case.
+
+        Scores that come `quietly` reach the terminal only on a step that is shown anyway.
+        """
         self.step_scores |= scores
+        self._has_news |= not quietly
 
     def move_end(self, last_step: int) -> None:
         self._bar.total = self._last_step = last_step
@@ -131,9 +136,11 @@ class Log:
         if self._world.is_main:
             with (self._folder / METRICS_NAME).open("a") as file:
                 file.write(to_json(row) + "\n")
-            self._show(row, (self._last_step - step) / steps_per_s)
+            is_due = step % self._config.log_every == 0 or step == self._last_step
+            if is_due or self._has_news or not self.step_scores:
+                self._show(row, (self._last_step - step) / steps_per_s)
             self._dashboards.each(lambda board: board.row(row))
-        self._sums, self._latest, self.step_scores = {}, {}, {}
+        self._sums, self._latest, self.step_scores, self._has_news = {}, {}, {}, False
         self._last_line, self._window_start, self._last_record = step, now, now
 
     def unwritten(self) -> list[Any]:
