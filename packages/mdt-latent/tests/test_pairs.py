@@ -234,6 +234,23 @@ def test_eval_scores_held_out_pairs_and_the_model_goes_on_elsewhere(train, tmp_p
     assert torch.equal(*(one.generate(condition_image=pair(0)[0]) for one in (before, after)))
 
 
+@pytest.mark.parametrize("kind", ["label maps", "gray", "downscale:2", "copies"])
+def test_samples_that_repeat_the_users_pictures_are_not_shared(train, tmp_path, kind):
+    settings = two_folders(tmp_path) | MODERN | {"sample_every": 4, "val_share": 0.3}
+    if kind == "copies":  # in flat colours, so they pass for label maps
+        settings["data"] = shutil.copytree(tmp_path / "maps", tmp_path / "same")
+    elif kind == "label maps":
+        for n in range(12):  # that its map does not give away
+            save(pair(n + 50)[1], tmp_path / "photos" / f"{n:02d}.png")
+    else:
+        settings |= {"condition_data": None, "condition_from": kind}
+    run = train(**settings)
+    export(Export(model=str(run), out=f"{tmp_path}/export/", allow_copies=True))
+    in_report = "data:image/png" in (run / "report.html").read_text()
+    assert in_report == (tmp_path / "export" / "samples.png").exists() == (kind == "label maps")
+    assert list(run.glob("samples/*-pairs-*.png"))
+
+
 def test_a_model_without_pairs_can_start_one_with_them(train, tmp_path):
     settings = side_by_side(tmp_path / "data") | MODERN
     first = train("first", data=settings["data"], **MODERN, **{"model.coarsening": 2})

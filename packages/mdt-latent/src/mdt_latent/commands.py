@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import Tensor
 
 from gencore import UserError
@@ -189,7 +190,7 @@ def export(args: Export) -> None:
     content: Any = None
     if args.format != "safetensors":
         content = _as_onnx(model) if args.format == "onnx" else _for_the_original(model, args)
-    card = replace(_card(model), draw=partial(checked_samples, args, load, training_images, _draw))
+    card = replace(_card(model), draw=partial(_card_picture, model, args))
     write_export(replace(args, model=str(latest_in(args.model))), model.saved, content, card)
 
 
@@ -241,6 +242,14 @@ def _as_onnx(model: Pipeline) -> OnnxSampler:
 
     modules = [network, *([codec.network] if isinstance(codec, Autoencoder) else [])]
     return OnnxSampler(model.latent_shape, solve, estimate, finish, modules, conditions, example)
+
+
+def _card_picture(model: Pipeline, args: Export) -> Image.Image | None:
+    picture = checked_samples(args, load, training_images, _draw)
+    if picture and (pair := model.condition.pair) and pair.shows_in_samples:
+        say("The card has no picture: its samples would show your own pictures.")
+        return None
+    return picture
 
 
 def _draw(model: Pipeline, count: int, source: Source | None) -> Tensor:

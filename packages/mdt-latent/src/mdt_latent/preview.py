@@ -124,14 +124,15 @@ class Monitor:
             log.picture(step, grid(images, columns=columns), f"samples-{name}")
 
     def _sheet(self, model: Pipeline, scale: float, step: int) -> None:
-        """It has the user's pictures, so only the samples alone may be shared."""
+        """It has the user's pictures, so at most the samples alone may be shared."""
         (conditions, real), log, name = self._pairs.values(), self._run.log, scale_name(scale)
         samples = model.generate(labels=conditions, **model.options.guiding(scale))
         channels = max(conditions.shape[1], samples.shape[1])
         rows = torch.cat([with_channels(one, channels) for one in (conditions, samples, real)])
         sheet = grid(rows, columns=len(samples), row_labels=["condition", "sample", "real"])
         log.picture(step, sheet, f"pairs-{name}", has_data=True)
-        log.picture(step, grid(samples, columns=len(samples)), f"samples-{name}")
+        if (pair := model.condition.pair) and not pair.shows_in_samples:
+            log.picture(step, grid(samples, columns=len(samples)), f"samples-{name}")
 
     def _pipeline(self, network: Network) -> Pipeline:
         data = self._data

@@ -17,7 +17,7 @@ from gencore.settings import Size, as_size, sides
 
 PARTNER = "condition_image"
 """A column of a batch and of a run's cache: uint8 (C, H, W), at the size of the target."""
-_MOST_GAIN = 8.0
+_MOST_GAIN, _GAIN_OF_A_LIKENESS = 8.0, 1.5
 _EDGE_BLUR = 1.0
 _BLANK_IN_A_DRAWING = 0.8
 _NO_DRAWS: Any = None  # a central crop needs no generator
@@ -46,6 +46,11 @@ class Pair:
     @property
     def factor(self) -> int:
         return int((self.made_by or "").partition(":")[2] or 1)
+
+    @property
+    def shows_in_samples(self) -> bool:
+        """Whether a sample may be the user's own picture again, only in colour or sharper."""
+        return not self.is_label_map or self.gain > _GAIN_OF_A_LIKENESS
 
     def read(self, condition: Sample, crop: ImageTransform) -> np.ndarray:
         """Cut as `crop` cuts its target."""
