@@ -4,13 +4,16 @@ import shutil
 import sys
 
 import pytest
+import yaml
 from toy_trainer import train
 
 from gencore.commands import record_evaluation
 from gencore.processes import World
 from gencore.runs import read_model
 from gencore.runs.history import History
+from gencore.runs.logs.table import score_table
 from gencore.runs.logs.verdict import next_step, verdict
+from gencore.runs.plan import Plan
 from gencore.tools.cli import main
 
 
@@ -50,6 +53,24 @@ def test_seeds_are_averaged_and_unlike_scores_are_kept_apart(finished, tmp_path,
     ]
     assert r"| =1+1\|\<b\> | 0.2 | 1 |" in (tmp_path / "table.md").read_text()
     assert "<td>=1+1|&lt;b&gt;</td><td>0.2</td>" in (tmp_path / "page.html").read_text()
+
+
+def test_seeds_of_one_budget_share_a_row_whatever_their_lengths(finished, tmp_path):
+    def budgeted(name, seed, steps, typed):
+        run = shutil.copytree(finished, tmp_path / name)
+        planned = {"max_steps": steps, "ema_decay": 1 - 1 / steps}
+        own = {"seed": seed, "time_budget": "1m", "revisions": [[0, 0.0, steps]]}
+        settings = yaml.safe_load((run / "config.yaml").read_text()) | planned | own | typed
+        (run / "config.yaml").write_text(yaml.safe_dump(settings))
+        Plan(60, settings={key: planned[key] for key in planned.keys() - typed}).write(run)
+        return History.read(run)
+
+    runs = budgeted("a", 0, 50, {}), budgeted("b", 1, 60, {})
+    assert score_table([*runs, budgeted("c", 0, 70, {"ema_decay": 0.5})]) == [
+        ["runs", "ema_decay", "seeds"],
+        ["a b", "planned", 2],
+        ["c", 0.5, 1],
+    ]
 
 
 @pytest.mark.parametrize(

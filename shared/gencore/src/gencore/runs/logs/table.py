@@ -11,6 +11,7 @@ from statistics import fmean, stdev
 from typing import Any
 
 from gencore.runs.history import History
+from gencore.runs.plan import Plan
 from gencore.secrets import shareable
 from gencore.settings import flatten
 
@@ -21,7 +22,10 @@ Table = list[list[str | float]]
 _INCIDENTAL = re.compile(
     r"seed|run_dir|wandb_.*|tensorboard|device|devices|nproc|nnodes|node_rank|master_.*|workers"
     r"|collective_timeout|peak_tflops|(log|save|keep|sample|eval)_every|keep_last|share_data"
+    r"|first_sample|preview_count"
 )
+# Where a time budget chose these, they follow the clock, and differ between any two runs.
+_OF_THE_LENGTH = {"max_steps", "warmup_steps", "ema_decay", "ema_start"}
 
 
 def score_table(runs: Sequence[History]) -> Table:
@@ -29,6 +33,8 @@ def score_table(runs: Sequence[History]) -> Table:
     groups: dict[str, dict[Any, History]] = defaultdict(dict)
     for run in runs:
         settings = {"package": run.package, **flatten(run.settings)}
+        plan = Plan.read(run.folder) if settings.get("time_budget") else None
+        settings |= dict.fromkeys(_OF_THE_LENGTH & {*plan.settings} if plan else (), "planned")
         same = {key: value for key, value in settings.items() if not _INCIDENTAL.fullmatch(key)}
         groups[json.dumps(same, sort_keys=True)][settings.get("seed")] = run
     settings_of = [json.loads(group) for group in groups]
