@@ -1,5 +1,6 @@
 """What a time budget chooses, and the cache that runs share."""
 
+import json
 import shutil
 from collections import Counter
 from dataclasses import replace
@@ -14,6 +15,7 @@ from gencore import UserError
 from gencore.data import Cache
 from gencore.processes import World
 from gencore.runs import Run
+from gencore.runs.history import History
 from gencore.sampling import ipndm_sample
 from gencore.settings import read_yaml
 from mdt_latent import Config, route
@@ -148,6 +150,12 @@ def test_a_budget_encodes_what_pays_from_every_class(planned, encoded, tmp_path,
     assert len(chosen("10m")) == 300 and encoded() == 108
 
 
+def test_a_budget_that_pays_for_all_takes_all_although_most_are_cached(planned, encoded, tmp_path):
+    data, settings = save(tmp_path / "d", range(120)), {"codec": opening.SD_VAE, "val_share": 0}
+    assert planned(data, "200s", **settings)[0].max_pictures == 96 == encoded()
+    assert len(planned(data, "5m", **settings)[1].source) == 120 and encoded() == 24
+
+
 def test_spare_time_encodes_more_views_of_few_pictures(planned, encoded, cache, tmp_path):
     data = save(tmp_path / "d", range(40))
 
@@ -204,6 +212,18 @@ def test_a_run_with_views_learns_from_them_and_resumes_exactly(train, vae, photo
     (name,) = (key for key in plain if key.endswith("t_embedder.0.weight"))
     is_learnt = (steady[name] - plain[name])[:, -9:].abs().amax(0) > 1e-6
     assert is_learnt.tolist() == [True, False, True] + [False] * 6  # mirrored and zoomed
+
+
+def test_each_run_names_what_the_shared_cache_skipped(train, tmp_path, capsys):
+    data = save(tmp_path / "d", range(30))
+    (data / "broken.png").write_text("no picture")
+    for name in ("first", "second"):
+        run = train(name, preset="modern", data=data, image_size=16, cooldown=None)
+        assert not (run / "cache").exists()
+        assert capsys.readouterr().err.count("skipped broken.png") == 1
+        assert json.loads((run / "skipped.jsonl").read_text())["name"] == "broken.png"
+        assert "broken.png" in (run / "report.html").read_text()
+        assert History.read(run).counts["skipped_samples"] == 1
 
 
 def test_runs_share_the_cache_and_outlive_it(train, encoded, photos, cache):

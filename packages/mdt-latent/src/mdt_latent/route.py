@@ -77,7 +77,7 @@ def plan_encoding(run: Run[Config], data: TrainingData, may_vary: bool) -> float
     if is_free and (affordable := _ENCODING_SHARE * run.seconds_left() / each) < 0.85 * total:
         count = min(max(int(affordable) // _AT_ONCE, _FEWEST_BATCHES) * _AT_ONCE, total)
     looked_at, known = world.on_main(lambda: _encoded_already(data))
-    if is_free and looked_at >= 0.75 * count:  # then training has more use for the time
+    if is_free and count < total and looked_at >= 0.75 * count:  # training has more use for time
         count = min(looked_at, total)
     new = count - round(known * min(count / max(looked_at, 1), 1))
     views = had = 1

@@ -119,11 +119,12 @@ class Batches(Iterator[list[Batch]], AbstractContextManager["Batches"]):
 
     def counts(self) -> dict[str, int]:
         """What was skipped or filtered, in total over ranks and resumes."""
-        return {BAD: 0, **(self._up_front.counts + self._counts_while_training())}
+        before = Counter(self.source.lost_counts) + self._up_front.counts
+        return {BAD: 0, **(before + self._counts_while_training())}
 
     def named_problems(self) -> dict[str, str]:
-        """The bad samples and broken shards that this job has warned of, with their reasons."""
-        return self._warnings.named
+        """The bad samples and broken shards that were warned of, with their reasons."""
+        return {**self.source.lost_samples, **self._warnings.named}
 
     def _counts_while_training(self) -> Counter[str]:
         total = Tally.total(self._world.gather(vars(self._tally)))

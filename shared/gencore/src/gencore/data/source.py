@@ -98,6 +98,9 @@ class Source(ABC):
     """Whether work goes on although shards are missing or have failed."""
     partner_columns: Sequence[str] = ()
     """Those in which its samples' conditions are sought."""
+    lost_counts: Mapping[str, int] = {}
+    lost_samples: Mapping[str, str] = {}
+    """Of a cache: how many samples were left out when it was made, and why the first bad ones."""
     max_bad_share = 1.0
     """The share of its samples that may be unusable."""
 

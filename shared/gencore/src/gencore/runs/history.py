@@ -73,7 +73,7 @@ class History:
         """`thinned` reads only enough of a long log to draw its curves."""
         folder = folder.expanduser()
         settings = without_secrets(read_yaml(folder / CONFIG_NAME)) if is_run(folder) else {}
-        versions, _ = settings.pop("versions", None), settings.pop("given", None)
+        versions, *_ = (settings.pop(key, None) for key in ("versions", "given", "revisions"))
         names = versions.keys() - {"format", "gencore", "torch"} if type(versions) is dict else ()
         if not names or not isinstance(settings.get("max_steps"), int):
             raise UserError(
@@ -98,11 +98,11 @@ class History:
         step = int(series.pop("step", [(0, 0)])[-1][0])
         counts = {name: int(series.pop(name)[-1][1]) for name in list(series) if _is_count(name)}
         skipped = _skipped(folder)
-        # A run that encodes its data first meets the bad samples there, and never again.
+        # A run that is still encoding has logged nothing of this, and nor did version 0.1.
         manifest = folder / "cache" / CACHE_MANIFEST
         cache = _object(manifest.read_bytes()) if manifest.is_file() else {}
         for name, count in cache.get("counts", {}).items():
-            counts[name] = counts.get(name, 0) + count
+            counts[name] = max(counts.get(name, 0), count)
         skipped |= cache.get("skipped", {})
         place = folder.resolve()
         return cls(place, min(names), settings, versions, step, dict(series), counts, skipped)

@@ -87,6 +87,7 @@ class Cache(IndexedSource):
         self.origin: str = manifest["source"]["name"]
         self.split: str | None = manifest["source"]["split"]
         self.classes = manifest["source"]["classes"]
+        self.lost_counts, self.lost_samples = manifest["counts"], manifest["skipped"]
         parts = manifest["parts"]
         self._check_sizes(parts)
         content = json.dumps([manifests.identity(manifest), parts], sort_keys=True)

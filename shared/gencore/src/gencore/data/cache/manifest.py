@@ -89,7 +89,8 @@ def load_manifest(path: Path) -> Manifest:
                 f"up to {_VERSION}. Upgrade it, or prepare the data again in another folder."
             )
         needed = {"finished", "recipe", "seed", "copies", "source"}
-        if missing := (needed | {"parts"} if manifest.get("finished") else needed) - set(manifest):
+        needed |= {"parts", "counts", "skipped"} if manifest.get("finished") else set()
+        if missing := needed - set(manifest):
             raise ValueError(f"it lacks {', '.join(sorted(missing))}")
         return records.upgraded(manifest)
     except (OSError, ValueError, KeyError, TypeError) as error:

@@ -171,6 +171,7 @@ class _Job:
             is_unchecked = manifest["source"]["content"] and not stored["source"]["content"]
             caveat = " It has no hash of the data, so an edit that kept a size would go unnoticed."
             say(f"{self.out} is already prepared.{caveat if is_unchecked else ''}")
+            Warnings().name(stored["skipped"])
         return stored["finished"]
 
     def _require_the_same(self, stored: Manifest, wanted: Manifest) -> None:
