@@ -59,6 +59,14 @@ def two_folders(root):
     return {"data": root / "photos", "condition_data": root / "maps"}
 
 
+def unlike_their_maps(root):
+    """As photographs are, of which a label map gives away only the layout."""
+    settings = two_folders(root)
+    for n in range(12):
+        save(pair(n + 50)[1], root / "photos" / f"{n:02d}.png")
+    return settings
+
+
 def metadata(root):
     rows = [
         {"image": f"images/{n:02d}.png", "conditioning_image": f"conditioning_images/{n:02d}.png"}
@@ -157,9 +165,8 @@ def test_unclear_settings_are_refused(train, photos, settings, message):
 
 
 def test_pairs_resume_exactly_and_only_samples_are_shared(train, tmp_path):
-    settings = (
-        two_folders(tmp_path) | MODERN | {"augment": True, "sample_every": 4, "cooldown_share": 0}
-    )
+    settings = unlike_their_maps(tmp_path) | MODERN
+    settings |= {"augment": True, "sample_every": 4, "cooldown_share": 0}
     whole = train("whole", **settings, max_steps=4)
     train("parts", **settings, max_steps=2)
     shutil.move(settings["condition_data"], moved := tmp_path / "moved")
@@ -236,13 +243,10 @@ def test_eval_scores_held_out_pairs_and_the_model_goes_on_elsewhere(train, tmp_p
 
 @pytest.mark.parametrize("kind", ["label maps", "gray", "downscale:2", "copies"])
 def test_samples_that_repeat_the_users_pictures_are_not_shared(train, tmp_path, kind):
-    settings = two_folders(tmp_path) | MODERN | {"sample_every": 4, "val_share": 0.3}
+    settings = unlike_their_maps(tmp_path) | MODERN | {"sample_every": 4, "val_share": 0.3}
     if kind == "copies":  # in flat colours, so they pass for label maps
         settings["data"] = shutil.copytree(tmp_path / "maps", tmp_path / "same")
-    elif kind == "label maps":
-        for n in range(12):  # that its map does not give away
-            save(pair(n + 50)[1], tmp_path / "photos" / f"{n:02d}.png")
-    else:
+    elif kind != "label maps":
         settings |= {"condition_data": None, "condition_from": kind}
     run = train(**settings)
     export(Export(model=str(run), out=f"{tmp_path}/export/", allow_copies=True))

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 import mdt_latent
 from gencore import UserError
@@ -46,6 +47,19 @@ def test_unknown_heads_are_asked_for():
         mdt_latent.load(FILES["maskdit"])
 
 
+@pytest.fixture
+def plain_card(monkeypatch):
+    """The card's picture takes sd-vae, and far longer than the export."""
+    monkeypatch.setattr("mdt_latent.commands.checked_samples", lambda *_: None)
+
+
+def test_the_card_of_an_originals_file_shows_samples(tmp_path):
+    export(Export(model=str(FILES["tread"]), out=f"{tmp_path}/", **HEADS))
+    assert "samples.png" in (tmp_path / "README.md").read_text()
+    assert len(Image.open(tmp_path / "samples.png").getcolors(2**24)) > 1000
+
+
+@pytest.mark.usefixtures("plain_card")
 @pytest.mark.parametrize("kind", FILES)
 @pytest.mark.parametrize("format", ["safetensors", "original", "maskdit"])
 def test_exports_compute_the_same_and_need_no_flags(kind, format, tmp_path):
@@ -53,6 +67,7 @@ def test_exports_compute_the_same_and_need_no_flags(kind, format, tmp_path):
     assert error_of(mdt_latent.load(tmp_path / "out"), f"{kind}_ema") < 1e-5
 
 
+@pytest.mark.usefixtures("plain_card")
 @pytest.mark.parametrize(("kind", "entry"), [("tread", "ema_state_dict"), ("maskdit", "ema")])
 def test_the_original_format_is_what_was_read(kind, entry, tmp_path):
     export(Export(model=str(FILES[kind]), out=str(tmp_path / "out"), format="original", **HEADS))
