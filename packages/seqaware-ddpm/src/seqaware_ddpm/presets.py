@@ -123,7 +123,7 @@ def _size(ch: int, batch: int, warmup_steps: int, sigma_min: float, **sizes: Any
 
 # The larger sizes that --time-budget may choose, each with the fewest steps that it needs.
 LADDER: list[tuple[dict[str, Any], int]] = [
-    (_size(64, 32, 100, 0.1), 10_000),
+    (_size(64, 32, 100, 0.1), 5_000),
     (
         _size(96, 128, 500, 0.05, num_res_blocks=2, attn_resolutions=(8,)) | {"unet_size": 64},
         20_000,
