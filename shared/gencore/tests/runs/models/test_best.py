@@ -1,5 +1,6 @@
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
 
 from gencore.processes import World
@@ -35,3 +36,14 @@ def test_the_best_model_goes_back_with_a_resume(tmp_path):
     assert best_step() == 4
     best.go_back_to(0)
     assert not (tmp_path / "best.safetensors").exists()
+
+
+@pytest.mark.parametrize(
+    ("score", "step"), [("codebook_perplexity", 2), ("codebook_usage", 2), ("perplexity", 1)]
+)
+def test_a_codebook_is_best_when_it_is_used_most(tmp_path, score, step):
+    with ThreadPoolExecutor(1) as writer:
+        best = Best(tmp_path, RunConfig(best_by=score), World(), None, writer)
+        for at in (1, 2):
+            best.consider(at, at / 4, lambda n: SavedModel("toy", {}, {}, step=n), is_last=False)
+    assert read_model(tmp_path / "best.safetensors", "toy").step == step

@@ -15,7 +15,9 @@ from gencore.runs.checkpoints.rotation import list_checkpoints
 from gencore.runs.models.saved_model import SavedModel, write_model
 from gencore.settings import RunConfig
 
-_HIGHER_IS_BETTER = ("accuracy", "psnr", "ssim", "precision", "recall", "clip_score", "codebook_")
+_HIGHER_IS_BETTER: tuple[str, ...]
+_HIGHER_IS_BETTER = ("accuracy", "psnr", "ssim", "precision", "recall", "clip_score", "usage")
+_HIGHER_IS_BETTER += ("codebook_perplexity",)
 
 
 class Best:
