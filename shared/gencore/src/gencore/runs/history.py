@@ -98,7 +98,7 @@ class History:
         step = int(series.pop("step", [(0, 0)])[-1][0])
         counts = {name: int(series.pop(name)[-1][1]) for name in list(series) if _is_count(name)}
         skipped = _skipped(folder)
-        # A run that is still encoding has logged nothing of this, and nor did version 0.1.
+        # Runs of version 0.1 recorded what their cache skipped only there.
         manifest = folder / "cache" / CACHE_MANIFEST
         cache = _object(manifest.read_bytes()) if manifest.is_file() else {}
         for name, count in cache.get("counts", {}).items():
