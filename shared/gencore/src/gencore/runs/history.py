@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from gencore.console import warn
-from gencore.data.cache.manifest import CACHE_MANIFEST
 from gencore.data.loader.bad_samples import BAD, BROKEN, EMPTY, FILTERED
 from gencore.errors import UserError
+from gencore.migrations.records import with_losses_of_cache
 from gencore.run_folder import CONFIG_NAME, EVALUATIONS_NAME, METRICS_NAME, SKIPPED_NAME, is_run
 from gencore.secrets import without_secrets
 from gencore.settings.yaml_file import read_yaml
@@ -97,13 +97,7 @@ class History:
             )
         step = int(series.pop("step", [(0, 0)])[-1][0])
         counts = {name: int(series.pop(name)[-1][1]) for name in list(series) if _is_count(name)}
-        skipped = _skipped(folder)
-        # Runs of version 0.1 recorded what their cache skipped only there.
-        manifest = folder / "cache" / CACHE_MANIFEST
-        cache = _object(manifest.read_bytes()) if manifest.is_file() else {}
-        for name, count in cache.get("counts", {}).items():
-            counts[name] = max(counts.get(name, 0), count)
-        skipped |= cache.get("skipped", {})
+        counts, skipped = with_losses_of_cache(folder, counts, _skipped(folder))
         place = folder.resolve()
         return cls(place, min(names), settings, versions, step, dict(series), counts, skipped)
 

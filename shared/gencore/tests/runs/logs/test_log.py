@@ -106,6 +106,19 @@ def test_half_a_line_costs_only_that_line(tmp_path):
     assert History.read(tmp_path).skipped == {"a.jpg": "empty", "c.jpg": "cut"}
 
 
+def test_losses_that_version_0_1_left_in_its_cache_are_in_the_history(tmp_path):
+    train(tmp_path, max_steps=2)
+    note_skipped(tmp_path, {"a.jpg": "empty"})
+    (tmp_path / "cache").mkdir()
+    manifest = '{"counts": {"skipped_samples": 2}, "skipped": {"b.jpg": "cut"}}'
+    (tmp_path / "cache" / "cache.json").write_text(manifest)
+    history = History.read(tmp_path)
+    assert history.counts["skipped_samples"] == 2
+    assert history.skipped == {"a.jpg": "empty", "b.jpg": "cut"}
+    (tmp_path / "cache" / "cache.json").write_text(manifest[:20])
+    assert History.read(tmp_path).skipped == {"a.jpg": "empty"}
+
+
 def test_a_mount_without_chmod_trains(tmp_path, monkeypatch):
     def refuse(*_, **__):
         raise PermissionError(1, "Operation not permitted")
