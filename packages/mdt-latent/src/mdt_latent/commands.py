@@ -245,11 +245,12 @@ def _as_onnx(model: Pipeline) -> OnnxSampler:
 
 
 def _card_picture(model: Pipeline, args: Export) -> Image.Image | None:
-    picture = checked_samples(args, load, training_images, _draw)
-    if picture and (pair := model.condition.pair) and pair.shows_in_samples:
-        say("The card has no picture: its samples would show your own pictures.")
-        return None
-    return picture
+    if not (model.condition.pair and model.condition.pair.shows_in_samples):
+        return checked_samples(args, load, training_images, _draw)
+    if not args.allow_copies:
+        checked_samples(args, load, training_images, _draw)  # refuses a model that copies
+    say("The card has no picture: its samples would show your own pictures.")
+    return None
 
 
 def _draw(model: Pipeline, count: int, source: Source | None) -> Tensor:

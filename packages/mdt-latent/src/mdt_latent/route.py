@@ -82,7 +82,7 @@ def plan_encoding(run: Run[Config], data: TrainingData, may_vary: bool) -> float
     new = count - round(known * min(count / max(looked_at, 1), 1))
     views = had = 1
     if may_vary and data.has_pixels:
-        had = world.on_main(lambda: _views_encoded(data))
+        had = world.on_main(lambda: _views_encoded(data)) if known else 1
         views = _choose_views(run, count, each, at_least=1 if new else had)
     further = (views - 1) * count - (min(views, had) - 1) * (count - new)
     seconds = (new + further) * each
