@@ -128,7 +128,7 @@ def test_each_size_is_a_larger_network():
         counts.append(sum(p.numel() for p in model.parameters()))
     assert len(counts) > 2 and counts == sorted(set(counts))
     sizes = [updated(config, rung) for rung, _ in config.LADDER]
-    assert [bool(s.disc_factor) for s in sizes] == [bool(s.perceptual_weight) for s in sizes]
+    assert all(s.disc_factor and s.perceptual_weight and not s.model.light for s in sizes)
 
 
 def test_many_epochs_turn_on_augmentation_only_if_asked(modern):

@@ -47,7 +47,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         },
         "usual_scales": (8,),
         "revive_every": 0,
-        "disc_factor": 0.0,  # in a short run it raises the distance, and so does a perceptual loss
+        "disc_factor": 0.0,  # in a short run it raises the distance
         "optimizer": "muon",
         "lr": 3e-3,
         "weight_decay": 0.0,
@@ -92,11 +92,6 @@ PRESETS: dict[str, dict[str, Any]] = {
 }
 
 
-def _size(ch: int, batch: int, *, light: bool, **settings: Any) -> dict[str, Any]:
-    model = {"ch": ch, "ch_mult": (1, 2, 4), "light": light, "norm_groups": 1 if light else 32}
-    return {"model": model, "global_batch_size": batch, "lr": 0.048 / ch, **settings}
-
-
 # A larger model has the capacity, and its run the time, to gain from a discriminator.
 _ADVERSARIAL: dict[str, Any] = {"disc_factor": 1.0, "disc_start": 0.5, "disc_ndf": 64}
 # VQGAN's reconstruction loss, since a discriminator without LPIPS makes pictures worse.
@@ -106,9 +101,13 @@ _ADVERSARIAL |= {
     "pixel_weight": 1.0,
     "perceptual_weight": 1.0,
 }
-# The larger sizes that --time-budget may choose, each with the fewest steps that it needs.
-LADDER: list[tuple[dict[str, Any], int]] = [
-    (_size(32, 32, light=True), 10_000),
-    (_size(64, 64, light=False, **_ADVERSARIAL), 30_000),
-    (_size(128, 128, light=False, **_ADVERSARIAL), 100_000),
-]
+
+
+def _size(ch: int) -> dict[str, Any]:
+    model = {"ch": ch, "ch_mult": (1, 2, 4), "light": False, "norm_groups": 32}
+    return {"model": model, "global_batch_size": ch, "lr": 0.048 / ch, **_ADVERSARIAL}
+
+
+# The larger sizes that --time-budget may choose, each with the fewest steps that it needs. None is
+# merely a wider light network, which reconstructs no better from the same codes.
+LADDER: list[tuple[dict[str, Any], int]] = [(_size(64), 30_000), (_size(128), 100_000)]
