@@ -152,6 +152,24 @@ def test_the_budget_picks_the_largest_size_that_it_can_train(tmp_path, clock, la
         assert ("the time is too short" in capsys.readouterr().err) == (width < 9)
 
 
+@pytest.mark.parametrize("times", [1, 4])
+def test_a_cpu_does_not_time_a_size_whose_batch_alone_is_too_slow(
+    tmp_path, clock, ladder, monkeypatch, times
+):
+    batch = times * ToyConfig.create().global_batch_size
+    monkeypatch.setattr(
+        ToyConfig, "LADDER", [({"model.width": 9, "global_batch_size": batch}, 100)]
+    )
+    widths = set()
+
+    def during(run, step):
+        clock.during(run, step)
+        widths.add(run.config.model.width)
+
+    train(tmp_path, during, time_budget="30s")
+    assert widths == ({1, 9} if times == 1 else {1})
+
+
 def test_few_samples_keep_the_model_small(tmp_path, clock, ladder, monkeypatch, capsys):
     monkeypatch.setattr(
         ToyConfig, "LADDER", [({"model.width": 3}, 100), ({"model.width": 4}, 5000)]

@@ -54,11 +54,14 @@ def _choose_size(run: Run[Any], trial: Trial[Any]) -> tuple[Timing, str]:
     config = run.config
     timing = _fastest(run, trial, {}) or trial.time({})  # under FSDP it may fit all the same
     for larger, least_steps in config.larger_sizes() if run.is_new else ():
-        samples = least_steps * config.with_untyped(larger).global_batch_size
-        if run.sample_count(needed := samples // _MOST_EPOCHS_FOR_A_SIZE) < needed:
+        batch = config.with_untyped(larger).global_batch_size
+        if run.sample_count(needed := least_steps * batch // _MOST_EPOCHS_FOR_A_SIZE) < needed:
             return timing, f"needs {needed:,} training samples, or it memorises them"
         too_slow = f"is better only after {least_steps:,} steps, for which the time is too short"
-        if trial.steps_left(timing) < 1.5 * least_steps:  # a larger size is slower than that
+        # Timing a size may take a download. On a CPU, a step's cost grows at least with its batch.
+        growth = batch / trial.config_with(timing.settings).global_batch_size
+        least_slowdown = max(1.5, growth) if run.world.kind == "cpu" else 1.5
+        if trial.steps_left(timing) < least_slowdown * least_steps:
             return timing, too_slow
         try:
             measured = _fastest(run, trial, larger)
