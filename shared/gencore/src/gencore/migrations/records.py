@@ -1,6 +1,5 @@
 """Caches' manifests, optimizers' states and model files as earlier releases stored them."""
 
-import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -28,15 +27,11 @@ def has_first_rules(manifest: dict[str, Any]) -> bool:
 
 
 def with_losses_of_cache(
-    run: Path, counts: dict[str, int], skipped: dict[str, str]
+    manifest: dict[str, Any], counts: dict[str, int], skipped: dict[str, str]
 ) -> tuple[dict[str, int], dict[str, str]]:
     """Runs of version 0.1 recorded what their cache skipped only in its manifest."""
-    try:
-        cache = json.loads((run / "cache" / "cache.json").read_bytes())
-        lost = {name: max(counts.get(name, 0), count) for name, count in cache["counts"].items()}
-        return counts | lost, skipped | cache["skipped"]
-    except (OSError, ValueError, KeyError, TypeError):  # it is absent, unfinished or damaged
-        return counts, skipped
+    lost = {name: max(counts.get(name, 0), n) for name, n in manifest.get("counts", {}).items()}
+    return counts | lost, skipped | manifest.get("skipped", {})
 
 
 def upgraded_moments(moments: dict[str, Any]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from gencore.console import warn
+from gencore.data.cache.manifest import CACHE_MANIFEST
 from gencore.data.loader.bad_samples import BAD, BROKEN, EMPTY, FILTERED
 from gencore.errors import UserError
 from gencore.migrations.records import with_losses_of_cache
@@ -97,7 +98,9 @@ class History:
             )
         step = int(series.pop("step", [(0, 0)])[-1][0])
         counts = {name: int(series.pop(name)[-1][1]) for name in list(series) if _is_count(name)}
-        counts, skipped = with_losses_of_cache(folder, counts, _skipped(folder))
+        manifest = folder / "cache" / CACHE_MANIFEST
+        cache = _object(manifest.read_bytes()) if manifest.is_file() else {}
+        counts, skipped = with_losses_of_cache(cache, counts, _skipped(folder))
         place = folder.resolve()
         return cls(place, min(names), settings, versions, step, dict(series), counts, skipped)
 
